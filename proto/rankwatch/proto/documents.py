@@ -1,0 +1,40 @@
+"""Messages as JSON documents, for the HTTP API, `--json`, the incident store and report files."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+
+from rankwatch.proto.v1.query_pb2 import Incident
+
+Document = dict[str, Any]
+
+
+def to_document(message: Message) -> Document:
+    """Unlike protobuf's own JSON, this keeps empty lists and zeros, and 64-bit numbers stay numbers."""
+    document: Document = {}
+    for field in message.DESCRIPTOR.fields:
+        value = getattr(message, field.name)
+        if field.has_presence and not message.HasField(field.name):
+            document[field.name] = None
+        else:
+            document[field.name] = _plain(value)
+    return document
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Message):
+        return to_document(value)
+    return value if isinstance(value, str | int | float) else [_plain(item) for item in value]
+
+
+def incident_from_document(document: object) -> Incident:
+    """Raises ValueError for a document that is no incident. Fields of later releases are skipped."""
+    if not isinstance(document, dict) or not document.get("id") or not document.get("kind"):
+        raise ValueError("an incident needs an id and a kind")
+    try:
+        return json_format.ParseDict(document, Incident(), ignore_unknown_fields=True)
+    except (json_format.ParseError, TypeError) as error:
+        raise ValueError(str(error)) from error

@@ -1,0 +1,213 @@
+"""The shared memory between a trainer and its relay. Standard library only.
+
+    header | lane counters | notice | stacks | facts | definitions | events
+
+The trainer writes and the relay reads, except where a header word says otherwise. Events and
+definitions wrap around and overwrite. Facts (identity, groups, lanes, leaving) never do, so the
+relay can send them again at any time. Facts and definitions are lines of JSON whose fields are
+those of `ingest.proto`, except that `members` are packed by `pack_ranks`.
+
+A writer fills in data first and then advances a head word. A reader copies the data, reads the
+head again, and throws away what the writer may have reached meanwhile.
+"""
+
+from __future__ import annotations
+
+import json
+import mmap
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Final
+
+from rankwatch.proto.limits import MAX_LANES_PER_RANK
+
+LAYOUT_VERSION: Final = 0x52_57_00_01
+
+# Header words.
+VERSION: Final = 0
+EVENTS_HEAD: Final = 1
+DEFINITIONS_HEAD: Final = 2
+FACTS_HEAD: Final = 3
+POLLED_NS: Final = 4
+RETIRED: Final = 5  # the process lives on, but writes here no more
+STACKS_GIVEN: Final = 6
+STACKS_WANTED: Final = 7  # this word and the next are the relay's to write
+RELAY_PID: Final = 8
+HEADER_WORDS: Final = 16
+
+# Two words for each lane: the last sequence number started, and the count of pending operations.
+COUNTERS: Final = HEADER_WORDS
+
+# Event kinds and flags, as in ingest.proto.
+START: Final = 1
+END: Final = 2
+FAILED: Final = 3
+REFUSED: Final = 4
+UNOBSERVED: Final = 5
+PENDING: Final = 6
+
+RACED: Final = 1
+WAITED: Final = 2
+BLOCKING: Final = 4
+POSTED: Final = 8
+END_HIDDEN: Final = 16
+
+# time_ns, sequence, detail, reference, lane, kind, flags
+EVENT: Final = struct.Struct("=QQQIHBB")
+EVENT_CAPACITY: Final = 65_536
+NOTICE_BYTES: Final = 1_024
+STACKS_BYTES: Final = 512 * 1024
+FACTS_BYTES: Final = 2 * 1024 * 1024
+DEFINITIONS_BYTES: Final = 2 * 1024 * 1024
+
+_REGION_BYTES = (
+    8 * (HEADER_WORDS + 2 * MAX_LANES_PER_RANK),
+    NOTICE_BYTES,
+    STACKS_BYTES,
+    FACTS_BYTES,
+    DEFINITIONS_BYTES,
+    EVENT.size * EVENT_CAPACITY,
+)
+RING_BYTES: Final = sum(_REGION_BYTES)
+
+Entry = tuple[str, dict[str, Any]]
+
+
+class Slot:
+    """One piece of text, replaced whole."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self._length = memory[:8].cast("Q")
+        self._data = memory[8:]
+
+    def write(self, text: str) -> None:
+        data = text.encode(errors="replace")[: len(self._data)]
+        self._data[: len(data)] = data
+        self._length[0] = len(data)
+
+    def read(self) -> str:
+        return bytes(self._data[: self._length[0]]).decode(errors="replace")
+
+
+class Log:
+    """Lines of JSON in a circle of bytes. Positions count all bytes ever written."""
+
+    def __init__(self, memory: memoryview, words: memoryview, head_word: int) -> None:
+        self._memory = memory
+        self._words = words
+        self._head_word = head_word
+        self.capacity = len(memory)
+        self.max_line = self.capacity // 4
+
+    @property
+    def head(self) -> int:
+        return self._words[self._head_word]
+
+    @staticmethod
+    def encode(kind: str, fields: dict[str, Any]) -> bytes:
+        return json.dumps([kind, fields], separators=(",", ":")).encode() + b"\n"
+
+    def append(self, line: bytes) -> None:
+        if len(line) > self.max_line:
+            raise ValueError(f"a line of {len(line)} bytes does not fit the ring")
+        start = self.head % self.capacity
+        first = line[: self.capacity - start]
+        self._memory[start : start + len(first)] = first
+        self._memory[: len(line) - len(first)] = line[len(first) :]
+        self._words[self._head_word] += len(line)
+
+    def read(self, position: int) -> tuple[list[Entry], int]:
+        """Return the entries from `position` on that still exist, and the next position."""
+        head = self.head
+        start = max(position, head - self.capacity)
+        data = _copy(self._memory, start, head)
+        # A line being written lies beyond the head, and has already overwritten older bytes.
+        intact = max(start, self.head + self.max_line - self.capacity)
+        if intact > position:
+            data = data[intact - start :].partition(b"\n")[2]
+        return [tuple(json.loads(line)) for line in data.splitlines()], head
+
+
+@dataclass(frozen=True)
+class EventColumns:
+    """A stretch of events, and how many were overwritten just before it."""
+
+    records: memoryview
+    dropped: int
+    next_position: int
+
+    def columns(self) -> dict[str, list[int]]:
+        """The events under the field names of the `Events` message."""
+        if not self.records:
+            return {}
+        words = self.records.cast("Q")
+        return {
+            "times_ns": words[0::4].tolist(),
+            "sequences": words[1::4].tolist(),
+            "details": words[2::4].tolist(),
+            "references": self.records.cast("I")[6::8].tolist(),
+            "lanes": self.records.cast("H")[14::16].tolist(),
+            "kinds": self.records[30::32].tolist(),
+            "flags": self.records[31::32].tolist(),
+        }
+
+
+class Ring:
+    """Named views of the memory behind a file descriptor."""
+
+    def __init__(self, fd: int) -> None:
+        memory = memoryview(mmap.mmap(fd, RING_BYTES))
+        regions, start = [], 0
+        for size in _REGION_BYTES:
+            regions.append(memory[start : start + size])
+            start += size
+        words, notice, stacks, facts, definitions, self.events = regions
+        # An item of this view is stored in one instruction, which struct.pack_into does not promise.
+        self.words = words.cast("Q")
+        self.notice = Slot(notice)  # the relay's complaint, for the trainer to print
+        self.stacks = Slot(stacks)
+        self.facts = Log(facts, self.words, FACTS_HEAD)
+        self.definitions = Log(definitions, self.words, DEFINITIONS_HEAD)
+
+    def write_event(
+        self, kind: int, lane: int, sequence: int, time_ns: int, reference: int, detail: int, flags: int
+    ) -> None:
+        head = self.words[EVENTS_HEAD]
+        offset = head % EVENT_CAPACITY * EVENT.size
+        EVENT.pack_into(self.events, offset, time_ns, sequence, detail, reference, lane, kind, flags)
+        self.words[EVENTS_HEAD] = head + 1
+
+    def read_events(self, position: int, limit: int) -> EventColumns:
+        head = self.words[EVENTS_HEAD]
+        start = max(position, head - EVENT_CAPACITY + 1)
+        stop = min(head, start + limit)
+        data = _copy(self.events, start * EVENT.size, stop * EVENT.size)
+        intact = min(stop, max(start, self.words[EVENTS_HEAD] - EVENT_CAPACITY + 1))
+        return EventColumns(memoryview(data)[(intact - start) * EVENT.size :], intact - position, stop)
+
+    def counters(self, lane: int) -> tuple[int, int]:
+        return self.words[COUNTERS + 2 * lane], self.words[COUNTERS + 2 * lane + 1]
+
+
+def pack_ranks(ranks: Iterable[int]) -> list[list[int]]:
+    """Ranks as runs of [first, step, count], which keeps a huge strided group short."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][2] == 1:
+            runs[-1][1:] = rank - runs[-1][0], 2
+        elif runs and rank == runs[-1][0] + runs[-1][1] * runs[-1][2]:
+            runs[-1][2] += 1
+        else:
+            runs.append([rank, 0, 1])
+    return runs
+
+
+def unpack_ranks(runs: Iterable[list[int]]) -> list[int]:
+    return [first + step * index for first, step, count in runs for index in range(count)]
+
+
+def _copy(circle: memoryview, start: int, stop: int) -> bytes:
+    offset = start % len(circle)
+    first = bytes(circle[offset : offset + stop - start])
+    return first + bytes(circle[: stop - start - len(first)])

@@ -1,0 +1,44 @@
+"""All of rankwatch that runs inside a trainer: `install()` and `uninstall()`.
+
+torch imports this module while it is itself being imported, so nothing here imports torch at the top.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+__all__ = ["install", "uninstall"]
+
+SWITCH_VARIABLE = "RANKWATCH"
+
+
+def install() -> None:
+    """Watch this process's collectives. Call it before or after `init_process_group`; twice is harmless.
+
+    Never raises: where the hooks cannot work, they print one warning and stay off.
+    """
+    try:
+        from rankwatch.hooks.lifecycle import HOOKS
+
+        HOOKS.install(switched_on_by_environment=_switched_on())
+    except Exception as error:
+        from rankwatch.hooks.warn import warn_once
+
+        warn_once("off", f"cannot watch this process, which trains on unwatched: {error!r}")
+
+
+def uninstall() -> None:
+    """Undo `install()`. The sidecar then counts this rank as unwatched, not as gone."""
+    if hooks := getattr(sys.modules.get("rankwatch.hooks.lifecycle"), "HOOKS", None):
+        hooks.uninstall()
+
+
+def autoload() -> None:
+    """The `torch.backends` entry point, which `import torch` calls."""
+    if _switched_on():
+        install()
+
+
+def _switched_on() -> bool:
+    return os.environ.get(SWITCH_VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")

@@ -1,0 +1,132 @@
+"""Reads the arguments of c10d's dispatcher ops. Only sizes and types are read, never values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankwatch.hooks import torch_internals
+
+# The dispatcher's name: our op, and the argument whose size the members must agree on.
+_OPS = {
+    "allreduce_": ("ALL_REDUCE", "tensors"),
+    "allreduce_coalesced_": ("ALL_REDUCE", "tensors"),
+    "broadcast_": ("BROADCAST", "tensors"),
+    "reduce_": ("REDUCE", "tensors"),
+    "allgather_": ("ALL_GATHER", "output_tensors"),
+    "_allgather_base_": ("ALL_GATHER", "output_tensor"),
+    "allgather_coalesced_": ("ALL_GATHER", "output_lists"),
+    "allgather_into_tensor_coalesced_": ("ALL_GATHER", "outputs"),
+    "reduce_scatter_": ("REDUCE_SCATTER", "input_tensors"),
+    "_reduce_scatter_base_": ("REDUCE_SCATTER", "input_tensor"),
+    "reduce_scatter_tensor_coalesced_": ("REDUCE_SCATTER", "inputs"),
+    "gather_": ("GATHER", "input_tensors"),
+    "scatter_": ("SCATTER", "output_tensors"),
+    "alltoall_": ("ALL_TO_ALL", "input_tensors"),
+    "alltoall_base_": ("ALL_TO_ALL", "input"),
+    "barrier": ("BARRIER", "tensor"),
+    "monitored_barrier_": ("MONITORED_BARRIER", "tensor"),
+    "send": ("SEND", "tensors"),
+    "recv_": ("RECV", "tensors"),
+    "recv_any_source_": ("RECV", "tensors"),
+}
+_LANE_KINDS = {"send": "SEND", "recv_": "RECEIVE", "recv_any_source_": "RECEIVE_ANY"}
+_REDUCE_OPS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[attr-defined]
+
+Counts = tuple[int, ...]
+# dtype, elements, parts, root, reduce op, send splits, receive splits
+Shape = tuple[torch.dtype, int, Counts, int | None, int | None, Counts, Counts]
+
+
+class CallReader:
+    """Knows where one op keeps each argument. Schemas differ by version, so they are found by name."""
+
+    def __init__(self, name: str, dispatcher_op: Any) -> None:
+        self.name = name
+        self.dispatcher_op = dispatcher_op
+        self.op, payload = _OPS[name]
+        self.lane_kind = _LANE_KINDS.get(name, "COLLECTIVE")
+        at = {argument: index for index, argument in enumerate(torch_internals.argument_names(dispatcher_op))}
+        self.group_at = at["process_group"]
+        self.peer_at = at.get("dst", at.get("src"))
+        self.tag_at = at.get("tag")
+        self._at = at
+        self._payload_at = at[payload]
+        self._root_at = at.get("root_rank")
+        self._reduce_op_at = at.get("reduce_op")
+
+    def first_tensor(self, args: Sequence[Any]) -> torch.Tensor | None:
+        """None for an empty list, which the backend is about to refuse."""
+        value = args[self._payload_at]
+        while type(value) is list:
+            if not value:
+                return None
+            value = value[0]
+        tensor: torch.Tensor = value
+        return tensor
+
+    def shape(self, args: Sequence[Any], tensor: torch.Tensor, members: Sequence[int]) -> Shape:
+        payload = args[self._payload_at]
+        parts: Counts = ()
+        if type(payload) is not list or (len(payload) == 1 and payload[0] is tensor):
+            elements = tensor.numel()
+        elif type(payload[0]) is not list:
+            elements = sum(_counts(payload))
+        else:
+            rows = [_counts(row) for row in payload]
+            elements = sum(map(sum, rows))
+            if self.name != "allgather_coalesced_" and len(set(rows[0])) > 1:
+                parts = rows[0]
+        root = None
+        if self._root_at is not None and 0 <= args[self._root_at] < len(members):
+            root = members[args[self._root_at]]
+        reduce_op = None if self._reduce_op_at is None else args[self._reduce_op_at].op()
+        sent, expected = self._splits(args, len(members)) if self.op == "ALL_TO_ALL" else ((), ())
+        return tensor.dtype, elements, parts, root, reduce_op, sent, expected
+
+    def fields(self, shape: Shape) -> dict[str, Any]:
+        """The shape as fields of the Signature message."""
+        if self.op.endswith("BARRIER"):  # its tensor only picks the device
+            return {"op": f"OP_{self.op}"}
+        dtype, elements, parts, root, reduce_op, sent, expected = shape
+        fields = {
+            "op": f"OP_{self.op}",
+            "dtype": str(dtype).removeprefix("torch."),
+            "element_size": dtype.itemsize,
+            "elements": elements,
+            "parts": parts,
+            "root": root,
+            "reduce_op": None if reduce_op is None else _REDUCE_OPS.get(reduce_op, str(reduce_op)),
+            "send_splits": sent,
+            "receive_splits": expected,
+        }
+        return {name: value for name, value in fields.items() if value not in (None, ())}
+
+    def _splits(self, args: Sequence[Any], size: int) -> tuple[Counts, Counts]:
+        at = self._at
+        if self.name == "alltoall_":
+            return _counts(args[at["input_tensors"]]), _counts(args[at["output_tensors"]])
+        return (
+            _split_counts(args[at["input"]], args[at["input_split_sizes"]], size),
+            _split_counts(args[at["output"]], args[at["output_split_sizes"]], size),
+        )
+
+
+def call_readers() -> Iterator[CallReader]:
+    for name in _OPS:
+        if dispatcher_op := torch_internals.c10d_op(name):
+            yield CallReader(name, dispatcher_op)
+
+
+def _counts(tensors: Sequence[torch.Tensor]) -> Counts:
+    return tuple([tensor.numel() for tensor in tensors])
+
+
+def _split_counts(tensor: torch.Tensor, rows: Sequence[int], size: int) -> Counts:
+    if not rows:
+        return (tensor.numel() // size,)
+    row_elements = tensor.shape[1:].numel()
+    return tuple([max(count, 0) * row_elements for count in rows])

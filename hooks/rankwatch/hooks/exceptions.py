@@ -1,0 +1,82 @@
+"""Describes an exception for the sidecar: its type, text, place and class. Never its variables."""
+
+from __future__ import annotations
+
+import signal
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+from rankwatch.proto import frames
+from rankwatch.proto.failures import FailureCode, classify
+from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
+from rankwatch.proto.text import printable
+
+_MAX_CHAIN = 8
+
+
+def leaving_fields(error: BaseException | None, rank: int) -> dict[str, Any]:
+    """The exception's fields of the Leaving message."""
+    # `sys.exit(1)` in an except block, as in torch.multiprocessing.spawn, stands for what it caught.
+    if isinstance(error, SystemExit):
+        error = error.__context__ if error.code else None
+    if error is None:
+        return {}
+    codes = [_code(link, rank) for link in _chain(error)]
+    error = _own_checkpoint_error(error, rank) or error
+    return {
+        "exception": {
+            "type": printable(type(error).__name__, MAX_NAME_CHARS),
+            "text": printable(_text(error), MAX_TEXT_CHARS),
+            "call_site": _user_call_site(error),
+        },
+        "code": int(next((code for code in codes if code.comes_from_elsewhere), codes[0])),
+    }
+
+
+def raised_by_signal_handler(error: BaseException) -> bool:
+    """A handler can run, and raise, in the middle of our code. That exception is the job's to catch."""
+    if not isinstance(error, Exception):
+        return True
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    codes = {getattr(f, "__code__", None) or getattr(f.__call__, "__code__", None) for f in functions}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _user_call_site(error: BaseException) -> str:
+    """The innermost frame of the user's code that the exception passed, if there is one."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not frames.is_library(frame.f_code.co_filename):
+            return frames.call_site(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return ""
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_MAX_CHAIN):
+        if error is not None:
+            yield error
+            error = error.__cause__ or error.__context__
+
+
+def _code(error: BaseException, rank: int) -> FailureCode:
+    if isinstance(error, KeyboardInterrupt):
+        return FailureCode.ABORTED
+    if type(error).__name__ == "CheckpointException":  # raised on every rank, whichever failed
+        return FailureCode.OTHER if _own_checkpoint_error(error, rank) else FailureCode.REMOTE
+    # A dataset's lost connection to its server has the same words as a lost peer, but is this rank's own.
+    if isinstance(error, OSError):
+        return FailureCode.OTHER
+    return classify(f"{type(error).__name__}: {_text(error)}")
+
+
+def _own_checkpoint_error(error: BaseException, rank: int) -> BaseException | None:
+    failures = getattr(error, "failures", None) if type(error).__name__ == "CheckpointException" else None
+    return failures[rank][0] if failures and rank in failures else None
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its __str__ raised)"

@@ -1,0 +1,122 @@
+"""Who this rank is, from its launcher's environment. All of the hooks' settings are read here."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import socket
+import sys
+import time
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+import torch
+
+from rankwatch.hooks import torch_internals
+from rankwatch.hooks.warn import warn_once
+from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
+from rankwatch.proto.text import parse_duration, printable
+
+JOB_VARIABLE = "RANKWATCH_JOB"
+STALL_AFTER_VARIABLE = "RANKWATCH_STALL_AFTER"
+LAUNCH_VARIABLE = "RANKWATCH_LAUNCH"  # set by `rankwatch run`
+
+
+def from_url(url: str, rank: int, world_size: int) -> tuple[str, int, int] | None:
+    """The address, rank and world size behind an `init_method`. None where torch is about to refuse it."""
+    parts = urlparse(url)
+    query = dict(parse_qsl(parts.query))
+    if parts.scheme == "env":
+        address = _master_address()
+    elif parts.scheme == "file":
+        address = f"file:{parts.path}"
+    else:
+        address = parts.netloc
+    try:
+        rank = rank if rank >= 0 else int(query.get("rank") or os.environ["RANK"])
+        world_size = world_size if world_size > 0 else int(query.get("world_size") or os.environ["WORLD_SIZE"])
+    except (KeyError, ValueError):
+        return None
+    return (address, rank, world_size) if 0 <= rank < world_size else None
+
+
+def store_address(store: Any) -> str:
+    store = torch_internals.innermost_store(store)
+    if hasattr(store, "host"):
+        return f"{store.host}:{store.port}"
+    return f"file:{store.path}" if hasattr(store, "path") else _master_address()
+
+
+def rendezvous_name(address: str, world_size: int) -> str:
+    parts = [address, str(world_size), *map(_variable, ("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"))]
+    # Two pods on one host may both meet at localhost:29500.
+    if re.match(r"localhost|127\.|\[?::1|0\.0\.0\.0", address):
+        with contextlib.suppress(OSError):
+            parts.append(os.readlink("/proc/self/ns/net"))
+    return printable("|".join(parts), MAX_TEXT_CHARS // 2)
+
+
+def hello(rendezvous: str, rank: int, world_size: int, switched_on_by_environment: bool) -> dict[str, Any]:
+    """The fields of the Hello message."""
+    host = printable(socket.gethostname(), MAX_NAME_CHARS)
+    in_kubernetes = "KUBERNETES_SERVICE_HOST" in os.environ
+    return {
+        "instance": os.urandom(8).hex(),
+        "rendezvous": rendezvous,
+        "job": _job_name(),
+        "world_size": world_size,
+        "placement": {
+            "rank": rank,
+            "host": host,
+            "pid": os.getpid(),
+            "pod": (_variable("POD_NAME") or host) if in_kubernetes else "",
+            "slurm_job": _variable("SLURM_JOB_ID"),
+        },
+        "local_ranks": _local_ranks(rank, world_size),
+        "announced_ns": time.monotonic_ns(),
+        "stall_after_seconds": _stall_after(),
+        "switched_on_by_environment": switched_on_by_environment,
+        "launch": _variable(LAUNCH_VARIABLE),
+        "torch_version": str(torch.__version__),
+    }
+
+
+def _variable(name: str) -> str:
+    return printable(os.environ.get(name, ""), MAX_NAME_CHARS)
+
+
+def _master_address() -> str:
+    return f"{_variable('MASTER_ADDR')}:{_variable('MASTER_PORT')}"
+
+
+def _job_name() -> str:
+    if named := _variable(JOB_VARIABLE):
+        return named
+    if slurm_job := _variable("SLURM_JOB_ID"):
+        return printable(f"{_variable('SLURM_JOB_NAME') or 'slurm'}-{slurm_job}", MAX_NAME_CHARS)
+    run_id = _variable("TORCHELASTIC_RUN_ID")
+    # torchrun makes up "none" or a UUID when the user gives no --rdzv-id.
+    if run_id not in ("", "none") and not re.fullmatch(r"[0-9a-f-]{36}", run_id):
+        return run_id
+    script = os.path.basename(sys.argv[0] if sys.argv else "").removesuffix(".py")
+    return printable(script, MAX_NAME_CHARS) if script[:1].isalnum() else "python"
+
+
+def _local_ranks(rank: int, world_size: int) -> list[int]:
+    try:
+        launched = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        first = rank - int(os.environ["LOCAL_RANK"])
+        local = range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))
+    except (KeyError, ValueError):
+        return []
+    fits = launched == (rank, world_size) and rank in local and local.start >= 0 and local.stop <= world_size
+    return list(local) if fits else []
+
+
+def _stall_after() -> float:
+    try:
+        return parse_duration(os.environ.get(STALL_AFTER_VARIABLE) or "0")
+    except ValueError as error:
+        warn_once("stall_after", f"{STALL_AFTER_VARIABLE} is ignored: {error}")
+        return 0.0

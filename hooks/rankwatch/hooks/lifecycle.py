@@ -1,0 +1,255 @@
+"""Follows a trainer from `init_process_group` to its exit, starting a run for each initialisation."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import inspect
+import itertools
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from rankwatch.hooks import identity, torch_internals
+from rankwatch.hooks.exceptions import raised_by_signal_handler
+from rankwatch.hooks.patches import Function, Patches
+from rankwatch.hooks.run import Creation, Run
+from rankwatch.hooks.stop_signals import StopSignals
+from rankwatch.hooks.tap import Tap
+from rankwatch.hooks.warn import warn_once
+
+_MAX_RENDEZVOUS_REMEMBERED = 1_024
+
+
+class Hooks:
+    """Until a process group is made, this holds a few wrappers and nothing else: no kernel, thread or file."""
+
+    def __init__(self) -> None:
+        self._installed = self._watching = self._switched_on_by_environment = False
+        self._patches = Patches()
+        self._tap = Tap(self._switch_off)
+        self._run: Run | None = None
+        self._signals: StopSignals | None = None
+        self._initialisation: Creation | None = None
+        self._initialisations: Counter[str] = Counter()
+        self._parents_runs: list[Run] = []
+        os.register_at_fork(after_in_child=self._forget_parent)
+
+    def install(self, switched_on_by_environment: bool) -> None:
+        if self._installed:
+            return
+        self._installed = self._watching = True
+        self._switched_on_by_environment = switched_on_by_environment
+        with self._contained():
+            self._patches.wrap(distributed_c10d, torch_internals.RENDEZVOUS, self._rendezvous)
+            self._patches.wrap(distributed_c10d, torch_internals.MAKE_GROUP, self._make_group)
+            self._patches.wrap(distributed_c10d, torch_internals.FORGET_GROUP, self._forget_group)
+            self._patches.wrap(distributed_c10d, torch_internals.FORGET_ALL_GROUPS, self._forget_all_groups)
+            self._patches.wrap(sys, "excepthook", self._excepthook)
+            atexit.register(self._at_exit)
+            if dist.is_initialized() and dist.get_backend() != "fake":
+                self._join_late()
+
+    def uninstall(self) -> None:
+        self._installed = self._watching = False
+        with self._contained():
+            atexit.unregister(self._at_exit)
+            self._patches.undo()
+            self._tap.detach()
+            self._retire()
+            self._close_signals()
+
+    # Wrappers. Each calls what it wraps exactly once, whatever goes wrong in the hooks.
+
+    def _rendezvous(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def rendezvous(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Iterator[Any]:
+            stores = original(url, rank, world_size, **kwargs)
+            with self._contained():
+                if self._watching and not dist.is_initialized():
+                    place = identity.from_url(url, rank, world_size)
+                    if place:
+                        self._announce(*place)
+            try:
+                first = next(stores)
+            except BaseException as error:
+                self._end_creation(self._initialisation, error)
+                raise
+            return itertools.chain([first], stores)
+
+        return rendezvous
+
+    def _make_group(self, original: Function) -> Function:
+        parameters = inspect.signature(original)
+
+        @functools.wraps(original)
+        def make_group(*args: Any, **kwargs: Any) -> Any:
+            creation, members = None, []
+            with self._contained():
+                if self._watching:
+                    creation, members = self._start_creation(parameters.bind(*args, **kwargs).arguments)
+            try:
+                made = original(*args, **kwargs)
+            except BaseException as error:
+                self._end_creation(creation, error)
+                raise
+            with self._contained():
+                if creation and self._run and isinstance(made[0], dist.ProcessGroup):
+                    self._run.groups.add(made[0], members, watched_from_start=True)
+            self._end_creation(creation, None)
+            return made
+
+        return make_group
+
+    def _forget_group(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def forget_group(name: str) -> Any:
+            with self._contained():
+                if run := self._tap.run:
+                    run.in_flight.release(run.groups.close(name))
+            return original(name)
+
+        return forget_group
+
+    def _forget_all_groups(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def forget_all_groups() -> Any:
+            # In a `finally` or `except` block, this is the reason for the teardown.
+            being_handled = sys.exc_info()[1]
+            with self._contained():
+                if run := self._tap.run:
+                    self._tap.run = None
+                    self._count_initialisation(run.rendezvous.rpartition("|")[0])
+                    run.leave("DESTROYED", being_handled)
+                    run.release()
+            return original()
+
+        return forget_all_groups
+
+    def _excepthook(self, original: Function) -> Function:
+        def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> Any:
+            if not hasattr(sys, "ps1"):  # an interactive interpreter lives on
+                self._raised(error)
+            return original(kind, error, traceback)
+
+        return excepthook
+
+    # Beginnings.
+
+    def _begin_run(self, rendezvous: str, rank: int, world_size: int, groups_made: int) -> Run:
+        self._retire()
+        self._signals = self._signals or StopSignals()
+        self._signals.listen()
+        self._tap.attach()
+        hello = identity.hello(rendezvous, rank, world_size, self._switched_on_by_environment)
+        self._run = self._tap.run = Run(hello, groups_made, self._signals.read_fd, self._switch_off)
+        if multiprocessing.parent_process():  # its exceptions reach no excepthook, and a fork runs no atexit
+            multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=100)
+        return self._run
+
+    def _numbered(self, address: str, world_size: int) -> str:
+        """Tells successive initialisations at one address apart, the same way on every rank."""
+        name = identity.rendezvous_name(address, world_size)
+        return f"{name}|{self._initialisations[name]}"
+
+    def _count_initialisation(self, name: str) -> None:
+        if len(self._initialisations) >= _MAX_RENDEZVOUS_REMEMBERED:
+            self._initialisations.clear()
+        self._initialisations[name] += 1
+
+    def _announce(self, address: str, rank: int, world_size: int) -> None:
+        rendezvous, run = self._numbered(address, world_size), self._run
+        if not run or run.initialised or (run.rendezvous, run.rank) != (rendezvous, rank):
+            run = self._begin_run(rendezvous, rank, world_size, groups_made=0)
+        self._initialisation = run.start_creation(None)
+
+    def _join_late(self) -> None:
+        address, world_size = identity.store_address(torch_internals.default_store()), dist.get_world_size()
+        rendezvous = self._numbered(address, world_size)
+        run = self._begin_run(rendezvous, dist.get_rank(), world_size, torch_internals.groups_made())
+        for group, members in torch_internals.known_groups().items():
+            run.groups.add(group, members, watched_from_start=False)
+
+    def _start_creation(self, call: dict[str, Any]) -> tuple[Creation | None, list[int]]:
+        if call["backend"] == "fake":
+            return None, []
+        if dist.is_initialized():
+            members = list(call["global_ranks_in_group"] or range(call["group_size"]))
+            # A group made with use_local_synchronization has a hash for a name, and only members call.
+            ordered = call["group_name"].isdigit() and len(call["group_name"]) < 10
+            return self._tap.run and self._tap.run.start_creation(members, ordered), members
+        if self._initialisation is None and call["group_size"] > 0:  # the user brought a store
+            self._announce(identity.store_address(call["store"]), call["group_rank"], call["group_size"])
+        return self._initialisation, list(range(call["group_size"]))
+
+    def _end_creation(self, creation: Creation | None, error: BaseException | None) -> None:
+        self._initialisation = None
+        with self._contained():
+            if creation and self._run:
+                self._run.end_creation(creation, error)
+
+    # Endings.
+
+    def _raised(self, error: BaseException) -> None:
+        with self._contained():
+            if self._run:
+                self._run.leave("RAISED", error)
+
+    def _at_exit(self, being_handled: BaseException | None = None) -> None:
+        # Set for any uncaught exception, also when the user has replaced our excepthook.
+        if (uncaught := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
+            self._raised(uncaught)
+        with self._contained():
+            self._tap.run = None
+            if self._run:
+                self._run.leave("EXITED", being_handled)
+                self._run.release()
+
+    def _at_child_exit(self) -> None:
+        self._at_exit(sys.exc_info()[1])
+
+    def _retire(self) -> None:
+        run, self._run, self._tap.run, self._initialisation = self._run, None, None, None
+        if run:
+            run.retire()
+
+    def _close_signals(self) -> None:
+        signals, self._signals = self._signals, None
+        if signals:
+            signals.close()
+
+    def _forget_parent(self) -> None:
+        """A forked child shares the parent's ring and signal pipe, and must write to neither."""
+        if self._run:
+            # Kept, because freeing a group would wait for threads that the fork did not copy.
+            self._parents_runs.append(self._run)
+        self._run = self._tap.run = self._initialisation = None
+        with contextlib.suppress(Exception):
+            self._close_signals()
+
+    @contextlib.contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._switch_off(error)
+
+    def _switch_off(self, error: Exception) -> None:
+        """The kernels stay and pass calls through, because other threads may be inside them."""
+        if raised_by_signal_handler(error):
+            raise error
+        self._watching = False
+        warn_once("off", f"switched off after an internal error; training goes on unwatched: {error!r}")
+        with contextlib.suppress(Exception):
+            self._retire()
+
+
+HOOKS = Hooks()

@@ -1,0 +1,57 @@
+"""Which thread made a call, and from which lines of the user's code."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from rankwatch.proto import frames
+from rankwatch.proto.limits import MAX_NAME_CHARS
+from rankwatch.proto.text import printable
+
+_MAX_FILES = 4_096
+_MAX_DEPTH = 200
+
+Site = tuple[str, int, str]
+Origin = tuple[str, bool, tuple[Site, ...]]
+
+_is_library: dict[str, bool] = {}
+# Not threading.current_thread(), which would register autograd's threads for ever.
+_python_threads: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
+
+
+def current_origin() -> Origin:
+    """The thread's name, whether it works in the background, and the two innermost user frames."""
+    sites: list[Site] = []
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_MAX_DEPTH):
+        if frame is None:
+            break
+        code = frame.f_code
+        library = _is_library.get(code.co_filename)
+        if library is None:
+            library = _learn(code.co_filename)
+        if not library:
+            sites.append((code.co_filename, frame.f_lineno, code.co_name))
+            if len(sites) == 2:
+                break
+        frame = frame.f_back
+    thread = _python_threads.get(threading.get_ident())
+    if thread is None or type(thread).__name__ == "_DummyThread":
+        return "native", False, tuple(sites)
+    return thread.name, thread is not threading.main_thread(), tuple(sites)
+
+
+def origin_fields(origin: Origin) -> dict[str, Any]:
+    thread, background, sites = origin
+    named = dict(zip(("call_site", "caller"), (frames.call_site(*site) for site in sites), strict=False))
+    return {"thread": printable(thread, MAX_NAME_CHARS), "background": background, **named}
+
+
+def _learn(file: str) -> bool:
+    if len(_is_library) >= _MAX_FILES:
+        _is_library.clear()
+    library = _is_library[file] = frames.is_library(file)
+    return library

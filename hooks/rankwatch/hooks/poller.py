@@ -1,0 +1,103 @@
+"""The hooks' one thread. It finds completions, leaves a heartbeat and answers the relay."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from rankwatch.hooks.in_flight import InFlight
+from rankwatch.hooks.warn import warn_once
+from rankwatch.proto import ring as layout
+from rankwatch.proto.limits import MAX_FRAMES_PER_THREAD, MAX_THREADS_PER_INSPECTION
+from rankwatch.proto.ring import Ring
+
+THREAD_NAME = "rankwatch-poll"
+
+# Fast only while operations end with nobody waiting on them, as DDP's do.
+_FAST_SECONDS = 0.005
+_SLOW_SECONDS = 0.05
+_STAY_FAST_SECONDS = 2.0
+_RELAY_START_SECONDS = 60.0
+_PR_SET_NAME = 15
+_PR_SET_PTRACER = 0x59616D61
+
+
+class Poller:
+    def __init__(self, ring: Ring, in_flight: InFlight, on_error: Callable[[Exception], None]) -> None:
+        self._ring = ring
+        self._in_flight = in_flight
+        self._on_error = on_error
+        self._relay_pid = 0
+        self._started_at = time.monotonic()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        """A daemon thread that is inside torch when the interpreter ends can abort the process."""
+        self._stopping.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join(1.0)
+
+    def _run(self) -> None:
+        try:
+            _prctl(_PR_SET_NAME, ctypes.c_char_p(THREAD_NAME.encode()))
+            fast_until = next_chores = 0.0
+            while not self._stopping.wait(_FAST_SECONDS if time.monotonic() < fast_until else _SLOW_SECONDS):
+                now_ns = time.monotonic_ns()
+                now = now_ns / 1e9
+                if self._in_flight.poll():
+                    fast_until = now + _STAY_FAST_SECONDS
+                self._ring.words[layout.POLLED_NS] = now_ns
+                if now >= next_chores:
+                    next_chores = now + 4 * _SLOW_SECONDS
+                    self._attend_to_relay(now)
+        except Exception as error:
+            self._on_error(error)
+
+    def _attend_to_relay(self, now: float) -> None:
+        words = self._ring.words
+        if self._relay_pid != words[layout.RELAY_PID]:
+            self._relay_pid = words[layout.RELAY_PID]
+            # Where Yama is on, this lets the relay read our stacks. Elsewhere it fails, harmlessly.
+            _prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._relay_pid))
+        if notice := self._ring.notice.read():
+            warn_once("relay", notice)
+        elif self._relay_is_missing(now):
+            warn_once("relay", "this rank's relay is not running, so it trains on unwatched")
+        if (wanted := words[layout.STACKS_WANTED]) != words[layout.STACKS_GIVEN]:
+            self._ring.stacks.write(json.dumps(_own_stacks()))
+            words[layout.STACKS_GIVEN] = wanted
+
+    def _relay_is_missing(self, now: float) -> bool:
+        if self._relay_pid:
+            return not os.path.exists(f"/proc/{self._relay_pid}")
+        return now - self._started_at > _RELAY_START_SECONDS
+
+
+def _prctl(option: int, argument: object) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL(None).prctl(option, argument, *[ctypes.c_ulong(0)] * 3)
+
+
+def _own_stacks() -> list[dict[str, object]]:
+    """The fallback for py-spy, in the shape of its output."""
+    frames = sys._current_frames()
+    return [
+        {
+            "thread_name": thread.name,
+            "frames": [
+                {"filename": frame.f_code.co_filename, "line": line, "name": frame.f_code.co_name}
+                for frame, line in traceback.walk_stack(frames[thread.ident])
+            ][:MAX_FRAMES_PER_THREAD],
+        }
+        for thread in threading.enumerate()[:MAX_THREADS_PER_INSPECTION]
+        if thread.ident in frames
+    ]

@@ -1,0 +1,130 @@
+"""Writes one run's events, definitions and facts into its ring."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from time import monotonic_ns
+from typing import Any
+
+from rankwatch.proto import ring as layout
+from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.limits import MAX_LANES_PER_RANK, MAX_TEXT_CHARS
+from rankwatch.proto.ring import Ring
+from rankwatch.proto.text import printable
+
+# Groups and lanes may fill this share of the facts. The rest is kept for the rank's last words.
+_ROUTINE_FACT_BYTES = layout.FACTS_BYTES // 2
+_ALL_FACT_BYTES = layout.FACTS_BYTES * 3 // 4
+
+
+class Lane:
+    """A series of operations that share a sequence counter."""
+
+    __slots__ = ("id", "issuing", "word")
+
+    def __init__(self, lane_id: int) -> None:
+        self.id = lane_id
+        self.word = layout.COUNTERS + 2 * lane_id
+        self.issuing = 0  # threads between `start` and the backend's answer
+
+
+class Recorder:
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self.signature_ids: dict[Hashable, int] = {}
+        self.optimizer_steps = 0
+        self._words = ring.words
+        # Reentrant, because a signal handler or a finaliser may communicate in the middle of a write.
+        self._lock = threading.RLock()
+        self._lanes = 0
+        self._last_id = 0
+        self._signatures_since = 0
+        self._blind_spots: set[str] = set()
+
+    def fact(self, kind: str, fields: dict[str, Any], *, routine: bool = False) -> bool:
+        """Write what must never be overwritten. False if there is no room."""
+        facts = self.ring.facts
+        line = facts.encode(kind, fields)
+        with self._lock:
+            room = (_ROUTINE_FACT_BYTES if routine else _ALL_FACT_BYTES) - facts.head
+            if len(line) > min(room, facts.max_line):
+                return False
+            facts.append(line)
+            return True
+
+    def blind_spot(self, reason: str) -> None:
+        if reason not in self._blind_spots:
+            self._blind_spots.add(reason)
+            self.fact("blind_spot", {"reason": reason})
+
+    def new_lane(self, kind: str, base: int = 0, **fields: Any) -> Lane | None:
+        with self._lock:
+            fields = {"id": self._lanes, "kind": f"LANE_KIND_{kind}", "base": base, **fields}
+            if self._lanes == MAX_LANES_PER_RANK or not self.fact("lane", fields, routine=True):
+                self.blind_spot(f"it uses more than {MAX_LANES_PER_RANK} groups, peers and tags")
+                return None
+            lane = Lane(self._lanes)
+            self._lanes += 1
+            self._words[lane.word] = base
+            return lane
+
+    def define_signature(self, key: Hashable, fields: dict[str, Any]) -> int:
+        signature = self.signature_ids[key] = self._define("signature", fields)
+        return signature
+
+    def start(self, lane: Lane, signature: int) -> int:
+        """Take the lane's next sequence number. The caller owes one `issued` and one `end`."""
+        words = self._words
+        with self._lock:
+            sequence = words[lane.word] = words[lane.word] + 1
+            words[lane.word + 1] += 1
+            flags = layout.RACED if lane.issuing else 0
+            lane.issuing += 1
+            self.ring.write_event(
+                layout.START, lane.id, sequence, monotonic_ns(), signature, self.optimizer_steps, flags
+            )
+        return sequence
+
+    def issued(self, lane: Lane) -> None:
+        with self._lock:
+            lane.issuing -= 1
+
+    def pending(self, lane: Lane, sequence: int, backend_sequence: int, flags: int) -> None:
+        with self._lock:
+            self.ring.write_event(layout.PENDING, lane.id, sequence, monotonic_ns(), 0, backend_sequence, flags)
+
+    def end(self, kind: int, lane: Lane, sequence: int, backend_sequence: int = 0, failure: int = 0) -> None:
+        with self._lock:
+            self._words[lane.word + 1] -= 1
+            self.ring.write_event(kind, lane.id, sequence, monotonic_ns(), failure, backend_sequence, 0)
+
+    def fail(self, lane: Lane, sequence: int, backend_sequence: int, code: FailureCode, text: str) -> None:
+        fields = {"code": int(code), "text": printable(text, MAX_TEXT_CHARS)}
+        self.end(layout.FAILED, lane, sequence, backend_sequence, self._define("failure", fields))
+
+    def refuse(self, lane: Lane, sequence: int) -> None:
+        with self._lock:
+            self.give_back(lane, sequence)
+            self.end(layout.REFUSED, lane, sequence)
+
+    def give_back(self, lane: Lane, sequence: int) -> None:
+        """Let the lane's next operation take this number again."""
+        if self._words[lane.word] == sequence:
+            self._words[lane.word] = sequence - 1
+        else:
+            raise RuntimeError("a call was refused while another thread used its group, so the count is off")
+
+    def _define(self, kind: str, fields: dict[str, Any]) -> int:
+        definitions = self.ring.definitions
+        with self._lock:
+            # Forgetting early keeps every signature in use within what the log still holds.
+            if definitions.head - self._signatures_since > definitions.capacity // 2:
+                self.signature_ids.clear()
+                self._signatures_since = definitions.head
+            self._last_id = self._last_id % 0xFFFF_FFFF + 1
+            line = definitions.encode(kind, {"id": self._last_id, **fields})
+            if len(line) > definitions.max_line:
+                return 0  # the sidecar reads this as "not known"
+            definitions.append(line)
+            return self._last_id

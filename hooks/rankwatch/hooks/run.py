@@ -1,0 +1,147 @@
+"""One initialisation of torch.distributed in this process, with its ring, relay and polling thread."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from time import monotonic_ns
+from typing import Any
+
+from rankwatch.hooks import torch_internals
+from rankwatch.hooks.calls import CallReader
+from rankwatch.hooks.completion import SUCCEEDED, Operation
+from rankwatch.hooks.exceptions import leaving_fields, raised_by_signal_handler
+from rankwatch.hooks.groups import Backend, Groups
+from rankwatch.hooks.in_flight import InFlight
+from rankwatch.hooks.origins import current_origin, origin_fields
+from rankwatch.hooks.poller import Poller
+from rankwatch.hooks.recorder import Lane, Recorder
+from rankwatch.hooks.relay_process import make_ring, start_relay
+from rankwatch.proto import ring as layout
+from rankwatch.proto.failures import FailureCode, classify
+from rankwatch.proto.ring import pack_ranks
+
+Started = tuple[Operation, Backend]
+Creation = tuple[Lane, int]
+
+
+class Run:
+    def __init__(
+        self, hello: dict[str, Any], groups_made: int, signals_fd: int, on_error: Callable[[Exception], None]
+    ) -> None:
+        self.rendezvous: str = hello["rendezvous"]
+        self.rank: int = hello["placement"]["rank"]
+        self.initialised = groups_made > 0
+        self._ring, ring_fd = make_ring()
+        try:
+            self.recorder = Recorder(self._ring)
+            self.recorder.fact("hello", hello)
+            start_relay(ring_fd, signals_fd)
+        finally:
+            os.close(ring_fd)
+        self.groups = Groups(self.recorder)
+        self.in_flight = InFlight(self.recorder)
+        self._ordered_creations = self.recorder.new_lane(
+            "GROUP_CREATION", groups_made, base_is_inexact=groups_made > 1
+        )
+        self._local_creations = self.recorder.new_lane("GROUP_CREATION", uncounted=True)
+        self._left: set[str] = set()
+        self._poller = Poller(self._ring, self.in_flight, on_error)
+
+    def start(self, reader: CallReader, args: Sequence[Any]) -> Started | None:
+        """Record the start of a call. None if it is no communication that can be watched."""
+        tensor = reader.first_tensor(args)
+        if tensor is None or tensor.is_meta:
+            return None
+        group = self.groups.find(torch_internals.unbox_group(args[reader.group_at]))
+        device = tensor.device
+        backend = group and group.backends.get(device.type)
+        if not group or not backend:
+            return None
+        if reader.tag_at is None:
+            lane = backend.collectives
+        else:
+            peer = 0 if reader.peer_at is None else args[reader.peer_at]
+            if not 0 <= peer < len(group.members):
+                return None
+            lane = backend.peer_lane(reader.lane_kind, group.members[peer], args[reader.tag_at])
+        if lane is None:
+            return None
+        shape, origin = reader.shape(args, tensor, group.members), current_origin()
+        key = reader, shape, device, origin
+        signature = self.recorder.signature_ids.get(key) or self.recorder.define_signature(
+            key, {**reader.fields(shape), "device": str(device), **origin_fields(origin)}
+        )
+        return Operation(lane, self.recorder.start(lane, signature), backend.completion), backend
+
+    def issued(self, started: Started, result: Any) -> None:
+        operation, backend = started
+        self.recorder.issued(operation.lane)
+        if backend.own_counter:
+            operation.backend_sequence = backend.own_counter()
+        if result is None:  # monitored_barrier has no Work, and returns when it is over
+            self.recorder.end(SUCCEEDED.kind, operation.lane, operation.sequence, operation.backend_sequence)
+        else:
+            boxed = result[-1] if type(result) is tuple else result
+            self.in_flight.add(operation, torch_internals.unbox_work(boxed))
+
+    def raised(self, started: Started, error: BaseException) -> None:
+        """The call into the backend raised: either it refused the arguments, or communication failed."""
+        operation, _ = started
+        self.recorder.issued(operation.lane)
+        code = classify(str(error))
+        if raised_by_signal_handler(error):  # which runs once the backend has taken the call
+            self.recorder.end(layout.UNOBSERVED, operation.lane, operation.sequence)
+        elif code is FailureCode.OTHER:
+            self.recorder.refuse(operation.lane, operation.sequence)
+        else:
+            self.recorder.fail(operation.lane, operation.sequence, 0, code, str(error))
+
+    def start_creation(self, members: Sequence[int] | None, ordered: bool = True) -> Creation | None:
+        """Record a call of `new_group`, or of `init_process_group` if there are no members."""
+        lane = self._ordered_creations if ordered else self._local_creations
+        if lane is None:
+            return None
+        fields = {"op": "OP_NEW_GROUP", "members": pack_ranks(members)} if members else {"op": "OP_INIT_PROCESS_GROUP"}
+        signature = self.recorder.define_signature("creation", {**fields, **origin_fields(current_origin())})
+        sequence = self.recorder.start(lane, signature)
+        self.recorder.issued(lane)
+        return lane, sequence
+
+    def end_creation(self, creation: Creation, error: BaseException | None) -> None:
+        lane, sequence = creation
+        if error is None:
+            self.initialised = True
+            self.recorder.end(layout.END, lane, sequence)
+            return
+        text = f"{type(error).__name__}: {error}"
+        if (code := classify(text)) is FailureCode.OTHER:
+            self.recorder.end(layout.UNOBSERVED, lane, sequence)
+        else:
+            self.recorder.fail(lane, sequence, 0, code, text)
+        if not self.initialised:  # a retry must pair with the others' first try
+            self.recorder.give_back(lane, sequence)
+
+    def leave(self, kind: str, error: BaseException | None = None) -> None:
+        if kind in self._left:
+            return
+        self._left.add(kind)
+        # An error that made this rank leave must be on record before the leaving is.
+        self.in_flight.poll()
+        fields = {"kind": f"LEAVING_KIND_{kind}", "time_ns": monotonic_ns()}
+        self.recorder.fact("leaving", {**fields, **leaving_fields(error, self.rank)})
+
+    def release(self) -> None:
+        """Hold nothing of torch's any more."""
+        self._poller.stop()
+        self.in_flight.release()
+        self.groups.forget_all()
+
+    def retire(self) -> None:
+        """Send the relay home although the process lives on."""
+        try:
+            if "DESTROYED" not in self._left:
+                self.recorder.fact("leaving", {"kind": "LEAVING_KIND_UNWATCHED", "time_ns": monotonic_ns()})
+        finally:
+            self._ring.words[layout.RETIRED] = 1
+        self.release()

@@ -1,0 +1,119 @@
+"""The hot path: a kernel on each c10d op, a wrapper of `Work.wait`, and a count of optimizer steps."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from rankwatch.hooks import torch_internals
+from rankwatch.hooks.calls import CallReader, call_readers
+from rankwatch.hooks.exceptions import raised_by_signal_handler
+from rankwatch.hooks.patches import Patches
+from rankwatch.hooks.run import Run
+from rankwatch.hooks.torch_internals import KEYS_AFTER_TAP, DisableTorchFunction, set_eval_frame
+
+
+class Tap:
+    """Passes every call through. While `run` is set, it also records them there."""
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self.run: Run | None = None
+        self._on_error = on_error
+        self._library: torch.library.Library | None = None
+        self._step_hook: Any = None
+        self._patches = Patches()
+
+    def attach(self) -> None:
+        if self._library is not None:
+            return
+        self._library = torch.library.Library("c10d", "IMPL")
+        for reader in call_readers():
+            self._library.impl(reader.name, self._kernel(reader), "BackendSelect", with_keyset=True)
+        self._patches.wrap(dist.Work, "wait", self._wait)
+        self._step_hook = register_optimizer_step_post_hook(self._count_step())
+
+    def detach(self) -> None:
+        self.run = None
+        self._patches.undo()
+        if self._step_hook is not None:
+            self._step_hook.remove()
+        if self._library is not None:
+            torch_internals.remove_kernels(self._library)
+        self._library = self._step_hook = None
+
+    def _kernel(self, reader: CallReader) -> Callable[..., Any]:
+        redispatch = reader.dispatcher_op.redispatch
+
+        @torch_internals.hide_from_dynamo
+        def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            # Dynamo would otherwise trace our helpers, and add graph breaks to compiled models.
+            dynamo = set_eval_frame(None)
+            try:
+                run, started = self.run, None
+                if run is not None:
+                    try:
+                        with DisableTorchFunction():
+                            started = run.start(reader, args)
+                    except Exception as error:
+                        self._on_error(error)
+                if run is None or started is None:
+                    return redispatch(keyset & KEYS_AFTER_TAP, *args, **kwargs)
+                try:
+                    result = redispatch(keyset & KEYS_AFTER_TAP, *args, **kwargs)
+                except BaseException as error:
+                    self._contained(run.raised, started, error)
+                    raise
+                self._contained(run.issued, started, result)
+                return result
+            finally:
+                set_eval_frame(dynamo)
+
+        return kernel
+
+    def _wait(self, native_wait: Callable[..., Any]) -> Callable[..., Any]:
+        @torch_internals.never_inline
+        @functools.wraps(native_wait)
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            dynamo = set_eval_frame(None)
+            try:
+                run = self.run
+                operation = run and run.in_flight.find(work)
+                if not run or not operation:
+                    return native_wait(work, *args, **kwargs)
+                operation.waited = operation.blocked = True
+                try:
+                    result = native_wait(work, *args, **kwargs)
+                except Exception as error:
+                    # A TypeError is a bad argument to `wait`, and says nothing of the operation.
+                    if not isinstance(error, TypeError) and not raised_by_signal_handler(error):
+                        self._contained(run.in_flight.waited, operation, error)
+                    raise
+                else:
+                    self._contained(run.in_flight.waited, operation, None)
+                    return result
+                finally:
+                    operation.blocked = False
+            finally:
+                set_eval_frame(dynamo)
+
+        return wait
+
+    def _count_step(self) -> Callable[..., None]:
+        @torch_internals.hide_from_dynamo
+        def count_step(*_: Any) -> None:
+            # Traced into a compiled optimizer, the changing count would recompile it at every step.
+            if not torch.compiler.is_dynamo_compiling() and self.run is not None:
+                self.run.recorder.optimizer_steps += 1
+
+        return count_step
+
+    def _contained(self, function: Callable[..., None], *args: Any) -> None:
+        try:
+            function(*args)
+        except Exception as error:
+            self._on_error(error)

@@ -1,0 +1,102 @@
+"""Every private torch name that the hooks use. Each holds for torch 2.6 to 2.14 unless it says otherwise."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_native: Any = torch._C
+_c10d: Any = distributed_c10d
+_eval_frame: Any = _native._dynamo.eval_frame
+
+# The public functions look these up in distributed_c10d at each call, so wrapping them there works
+# however the user imported `init_process_group`.
+RENDEZVOUS = "rendezvous"
+MAKE_GROUP = "_new_process_group_helper"
+FORGET_GROUP = "_unregister_process_group"
+FORGET_ALL_GROUPS = "_unregister_all_process_groups"
+
+set_eval_frame: Callable[[Any], Any] = _eval_frame.set_eval_frame
+DisableTorchFunction: Any = _native.DisableTorchFunction
+KEYS_AFTER_TAP: Any = _native._dispatch_keyset_full_after(_native.DispatchKey.BackendSelect)
+unbox_group: Callable[[Any], Any] = dist.ProcessGroup.unbox
+unbox_work: Callable[[Any], Any] = dist.Work.unbox
+
+
+def hide_from_dynamo(function: _Function) -> _Function:
+    """Keep torch.compile out of a function without importing torch._dynamo, which takes over a second."""
+    if hasattr(_eval_frame, "set_code_exec_strategy"):  # 2.7 on
+        skip = _eval_frame._FrameAction.SKIP
+        _eval_frame.set_code_exec_strategy(function.__code__, _eval_frame._FrameExecStrategy(skip, skip))
+    else:
+        _eval_frame.skip_code(function.__code__)
+    return function
+
+
+def never_inline(function: _Function) -> _Function:
+    """Make torch.compile break the graph at a call, as it does at the native method being wrapped."""
+    function.__dict__["_torchdynamo_disable"] = True
+    return hide_from_dynamo(function)
+
+
+def c10d_op(name: str) -> Any | None:
+    packet = getattr(torch.ops.c10d, name, None)
+    return packet and packet.default
+
+
+def argument_names(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def remove_kernels(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def known_groups() -> dict[Any, list[int]]:
+    """Each group that this rank is in, with its members' global ranks in the group's order."""
+    return {
+        group: sorted(ranks, key=ranks.__getitem__)
+        for group, ranks in list(_c10d._world.pg_group_ranks.items())
+        if isinstance(group, dist.ProcessGroup)
+    }
+
+
+def groups_made() -> int:
+    return int(_c10d._world.group_count)
+
+
+def default_store() -> Any:
+    return _c10d._get_default_store()
+
+
+def innermost_store(store: Any) -> Any:
+    return store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
+
+
+def backends_by_device_type(group: Any) -> dict[str, Any]:
+    backends = {device.type: group._get_backend(device) for device in group._device_types}
+    # TORCH_DISTRIBUTED_DEBUG=DETAIL puts a checker around each backend.
+    return {kind: getattr(backend, "wrapped_pg", backend) for kind, backend in backends.items()}
+
+
+def backend_timeout_seconds(backend: Any) -> float:
+    try:
+        return float(backend.options._timeout.total_seconds())
+    except (AttributeError, RuntimeError, TypeError):
+        return 0.0
+
+
+def backend_counter(backend: Any) -> Callable[[], int] | None:
+    """A reader of the backend's own sequence number, if it keeps one."""
+    try:
+        reader: Callable[[], int] = backend._get_sequence_number_for_group
+        reader()
+    except (AttributeError, RuntimeError):
+        return None
+    return reader

@@ -1,0 +1,95 @@
+"""Asks a sidecar about its jobs and incidents. Answers are the messages of query.proto."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import grpc
+
+from rankwatch.proto.addresses import find_socket, grpc_target, socket_problem
+from rankwatch.proto.limits import MAX_ANSWER_BYTES
+from rankwatch.proto.v1 import query_pb2 as query
+from rankwatch.proto.v1.query_pb2_grpc import QueryServiceStub
+
+_Answer = TypeVar("_Answer")
+
+
+class SidecarUnavailable(Exception):
+    """No sidecar answers on the socket."""
+
+
+class NoSuchIncident(LookupError):
+    """The sidecar has no incident of that id."""
+
+
+def open_channel(socket: Path) -> grpc.Channel:
+    return grpc.insecure_channel(
+        grpc_target(socket),
+        options=[
+            ("grpc.max_receive_message_length", MAX_ANSWER_BYTES),
+            ("grpc.default_authority", "localhost"),
+            ("grpc.enable_http_proxy", 0),
+            # By default a new channel inherits the back-off of one that failed.
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 500),
+        ],
+    )
+
+
+class Client:
+    """`socket` defaults to RANKWATCH_SOCKET, then the usual places. Every call ends within `timeout` seconds."""
+
+    def __init__(self, socket: str | os.PathLike[str] | None = None, timeout: float = 5.0) -> None:
+        self.socket = Path(socket) if socket else find_socket()
+        self._timeout = timeout
+        self._channel = open_channel(self.socket)
+        self._stub = QueryServiceStub(self._channel)
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def sidecar(self) -> query.GetSidecarResponse:
+        return self._ask(self._stub.GetSidecar, query.GetSidecarRequest())
+
+    def jobs(self, *, launch: str = "") -> list[query.Job]:
+        return list(self._ask(self._stub.ListJobs, query.ListJobsRequest(launch=launch)).jobs)
+
+    def incidents(
+        self, *, job: str = "", launch: str = "", open_only: bool = False, limit: int = 0
+    ) -> list[query.Incident]:
+        """Newest first."""
+        request = query.ListIncidentsRequest(job=job, launch=launch, open_only=open_only, limit=limit)
+        return list(self._ask(self._stub.ListIncidents, request).incidents)
+
+    def incident(self, incident_id: str) -> query.Incident:
+        return self._ask(self._stub.GetIncident, query.GetIncidentRequest(id=incident_id)).incident
+
+    def _ask(self, method: Callable[..., _Answer], request: Any) -> _Answer:
+        if problem := socket_problem(self.socket):
+            raise SidecarUnavailable(problem)
+        try:
+            return method(request, timeout=self._timeout)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.NOT_FOUND:
+                raise NoSuchIncident(error.details()) from None
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise SidecarUnavailable(f"the sidecar on {self.socket} does not answer") from error
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                raise SidecarUnavailable(unavailable_reason(self.socket)) from error
+            raise SidecarUnavailable(f"the sidecar on {self.socket} says: {error.details()}") from error
+
+
+def unavailable_reason(socket: Path) -> str:
+    if os.path.exists(socket) and not os.access(socket, os.W_OK):
+        return f"this user may not write to the sidecar's socket {socket}"
+    return f"no sidecar is listening on {socket}"

@@ -1,0 +1,158 @@
+"""Looks at a trainer's state and Python stacks without pausing it. Never reads variables."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import linecache
+import os
+import queue
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+from rankwatch.client.relay.threads import start_thread
+from rankwatch.client.relay.trainer import Trainer
+from rankwatch.proto import frames
+from rankwatch.proto import ring as layout
+from rankwatch.proto.limits import MAX_FRAMES_PER_THREAD, MAX_NAME_CHARS, MAX_THREADS_PER_INSPECTION
+from rankwatch.proto.ring import Ring
+from rankwatch.proto.text import printable
+from rankwatch.proto.v1.process_pb2 import Frame, Inspection, ThreadStack
+
+MAX_WAITING_REQUESTS = 16
+
+_CPU_SAMPLE_SECONDS = 0.1
+_PY_SPY_SECONDS = 3.0
+_PY_SPY_TRIES = 3  # a stack that changes while it is read gives an error
+_TRAINER_STACKS_SECONDS = 0.6
+
+Reply = Callable[[Inspection], None]
+Threads = list[dict[str, Any]]
+
+
+class NoStacks(Exception):
+    pass
+
+
+class Inspector:
+    """Works on a thread of its own, since a hung file system can hold up reading a source line."""
+
+    def __init__(self, ring: Ring, trainer: Trainer, rank: int) -> None:
+        self._ring = ring
+        self._trainer = trainer
+        self._rank = rank
+        self._requests: queue.Queue[tuple[int, Reply]] = queue.Queue(MAX_WAITING_REQUESTS)
+        start_thread("rankwatch-look", self._serve)
+
+    def ask(self, rank: int, reply: Reply) -> None:
+        with contextlib.suppress(queue.Full):
+            self._requests.put_nowait((rank, reply))
+
+    def _serve(self) -> None:
+        while True:
+            rank, reply = self._requests.get()
+            inspection = Inspection(rank=rank, oom_kills=self._trainer.oom_kills())
+            try:
+                self._fill(inspection)
+            except (psutil.Error, NoStacks) as error:
+                reason = "its process is gone" if isinstance(error, psutil.NoSuchProcess) else str(error)
+                inspection.stack_problem = printable(reason, 2 * MAX_NAME_CHARS)
+            reply(inspection)
+
+    def _fill(self, inspection: Inspection) -> None:
+        own = inspection.rank == self._rank
+        process = psutil.Process(self._trainer.pid) if own else _find_sibling(inspection.rank)
+        inspection.pid = process.pid
+        inspection.cpu_percent = process.cpu_percent(_CPU_SAMPLE_SECONDS)
+        inspection.state = process.status()
+        try:
+            threads, inspection.stack_source = py_spy_stacks(process.pid), "py-spy"
+        except NoStacks as error:
+            threads = self._stacks_from_trainer() if own else []
+            if not threads:
+                raise NoStacks(f"{error}{'; nor does the trainer answer' if own else ''}") from error
+            inspection.stack_source = "trainer"
+            inspection.stack_problem = printable(str(error), 2 * MAX_NAME_CHARS)
+        linecache.clearcache()
+        threads.sort(key=lambda thread: thread.get("thread_name") != "MainThread")
+        theirs = [thread for thread in threads if not str(thread.get("thread_name")).startswith("rankwatch")]
+        inspection.threads.extend(map(_thread_stack, theirs[:MAX_THREADS_PER_INSPECTION]))
+
+    def _stacks_from_trainer(self) -> Threads:
+        """The polling thread can write the stacks itself, if the process runs and the GIL is to be had."""
+        words = self._ring.words
+        words[layout.STACKS_WANTED] += 1
+        deadline = time.monotonic() + _TRAINER_STACKS_SECONDS
+        while words[layout.STACKS_GIVEN] != words[layout.STACKS_WANTED]:
+            if time.monotonic() > deadline:
+                return []
+            time.sleep(0.02)
+        with contextlib.suppress(ValueError):  # cut off at the slot's size
+            return list(json.loads(self._ring.stacks.read()))
+        return []
+
+
+def find_py_spy() -> str | None:
+    """RANKWATCH_PY_SPY, else the one installed with rankwatch, else one on the PATH."""
+    if named := os.environ.get("RANKWATCH_PY_SPY"):
+        return named
+    folders = [sysconfig.get_path("scripts"), os.path.dirname(sys.executable), os.environ.get("PATH", "")]
+    return shutil.which("py-spy", path=os.pathsep.join(folders))
+
+
+def py_spy_stacks(pid: int) -> Threads:
+    if not (program := find_py_spy()):
+        raise NoStacks("py-spy is not installed")
+    command = [program, "dump", "--nonblocking", "--json", "--pid", str(pid)]
+    for _ in range(_PY_SPY_TRIES):
+        try:
+            done = subprocess.run(command, capture_output=True, timeout=_PY_SPY_SECONDS, check=False)
+            if done.returncode == 0:
+                return list(json.loads(done.stdout.decode(errors="replace")))
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            raise NoStacks(f"py-spy failed: {error}") from error
+        complaint = done.stderr.decode(errors="replace").strip()
+        if "permission" in complaint.lower() or "not permitted" in complaint.lower():
+            raise NoStacks("ptrace is denied, by kernel.yama.ptrace_scope or the container's security profile")
+    raise NoStacks(f"py-spy failed: {complaint.partition(chr(10))[0]}")
+
+
+def _find_sibling(rank: int) -> psutil.Process:
+    """The process that our launcher started for a rank that has no relay."""
+    job = {name: os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")}
+    wanted = {**job, "RANK": str(rank)}
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.uids().real == os.getuid() and "python" in os.path.basename(process.exe()):
+                environment = process.environ()
+                if all(environment.get(name) == value for name, value in wanted.items()):
+                    found.append((process.create_time(), process.pid, process))
+    if not found:
+        raise NoStacks("no process of that rank was found on this host")
+    return min(found)[2]  # the later ones are its workers
+
+
+def _thread_stack(thread: dict[str, Any]) -> ThreadStack:
+    name = printable(thread.get("thread_name") or "unnamed", MAX_NAME_CHARS)
+    theirs = [frame for frame in thread["frames"] if "/rankwatch/hooks/" not in frame["filename"]]
+    stack = map(_frame, theirs[:MAX_FRAMES_PER_THREAD])
+    return ThreadStack(name=name, frames=stack, holds_gil=thread.get("owns_gil", False))
+
+
+def _frame(frame: dict[str, Any]) -> Frame:
+    file, line = frame["filename"], max(frame["line"] or 0, 0)
+    return Frame(
+        file=printable(file[-MAX_NAME_CHARS:], MAX_NAME_CHARS),
+        line=line,
+        function=printable(frame["name"], MAX_NAME_CHARS),
+        source=printable(linecache.getline(file, line).strip(), MAX_NAME_CHARS),
+        library=frames.is_library(file),
+    )

@@ -1,0 +1,24 @@
+"""Pure functions from a snapshot and a time to a finding: no I/O, no clock, no protobuf."""
+
+from __future__ import annotations
+
+from rankwatch.daemon.checks.exited import check_exited
+from rankwatch.daemon.checks.failed import check_failed, check_own_failure
+from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
+from rankwatch.daemon.checks.mismatch import check_mismatch
+from rankwatch.daemon.checks.moment import Moment, is_gathering
+from rankwatch.daemon.checks.stalls import check_stalls
+from rankwatch.daemon.snapshot import Job
+
+__all__ = ["UNDECIDED", "Finding", "Verdict", "diagnose"]
+
+# Causes before their symptoms: a mismatch kills ranks, and a death stalls them and fails their operations.
+_CHECKS = (check_mismatch, check_exited, check_own_failure, check_stalls, check_failed)
+
+
+def diagnose(job: Job, now: float) -> Verdict:
+    """The one fault that explains the job's state, None if there is none, or UNDECIDED if it is too early."""
+    if is_gathering(job, now):
+        return UNDECIDED
+    moment = Moment(job, now)
+    return next((verdict for check in _CHECKS if (verdict := check(moment)) is not None), None)

@@ -1,0 +1,168 @@
+"""`absent`: ranks wait for a live rank that is itself waiting for nobody."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rankwatch.daemon.checks import phrases
+from rankwatch.daemon.checks.finding import Finding, Ranks, Side
+from rankwatch.daemon.checks.stall import Stall
+from rankwatch.daemon.checks.wait_graph import Meeting, Node, meetings_among, ranks_among
+from rankwatch.daemon.checks.waits import Firmness, may_wait_unseen
+from rankwatch.proto.text import count, name_ranks, sentence
+
+_Doubt = str  # why a rank is only a suspect; empty for a culprit
+
+
+def find_absent(stall: Stall) -> Finding | None:
+    ends = dict(_ranks_at_ends(stall))
+    surely_awaited = set(stall.graph.downstream(stall.sources, exact_only=True))
+    only_one_can_move = len(stall.ends) == 1 == len(ends)
+    doubts: dict[int, _Doubt] = {}
+    for number, doubt in ends.items():
+        own_doubt = _judge(stall, number)
+        if own_doubt is None:
+            continue
+        if number not in surely_awaited and not (only_one_can_move and _only_any_source(stall, number)):
+            doubt = doubt or "it is not certain which rank is awaited"
+        doubts[number] = own_doubt or doubt
+    culprits = tuple(sorted(number for number, doubt in doubts.items() if not doubt))
+    named = culprits or tuple(sorted(doubts))
+    if not named:
+        return None
+    meetings = list(dict.fromkeys(m for number in named for m in stall.graph.awaiting(number)))
+    meeting = max(meetings, key=lambda meeting: len(meeting.waits))
+    last_seen = phrases.call_site(meeting.operation)
+    doubted = {doubt: [n for n in doubts if doubts[n] == doubt] for doubt in sorted(set(doubts.values()) - {""})}
+    return _finding(
+        stall,
+        named,
+        meeting,
+        named=named,
+        certain=bool(culprits),
+        advice=f"Find out what keeps {name_ranks(named)} from getting"
+        + (f" to the call that the others make at {last_seen}." if last_seen else " there.")
+        + " If that is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
+        notes=[f"Not sure of {name_ranks(numbers)}: {doubt}." for doubt, numbers in doubted.items()],
+    )
+
+
+def find_unheard(stall: Stall) -> Finding | None:
+    """The waits end at operations whose watched members are all there."""
+    job, moment = stall.moment.job, stall.moment
+    meetings = [
+        meeting
+        for end in stall.ends
+        for meeting in meetings_among(end)
+        if len(end) == 1 and meeting.attendance.unheard and _is_still_awaited(meeting)
+    ]
+    if not meetings:
+        return None
+    meeting = max(meetings, key=lambda meeting: len(meeting.waits))
+    unheard = {number for each in meetings for number in each.attendance.unheard}
+    if phrases.op_name(meeting.operation) != "init_process_group":
+        return _finding(
+            stall,
+            meetings,
+            meeting,
+            named=tuple(sorted(unheard)),
+            certain=False,
+            advice="Those ranks do not report to this sidecar. Ask the sidecars of their hosts.",
+            notes=["Every watched member has arrived, so the cause is an unwatched rank or the network."],
+        )
+    # A rank announces itself as it enters init_process_group, so one that has the hooks has not got there.
+    silent = (unheard & job.expected) - set(job.ranks)
+    sure = job.expected_have_hooks and moment.hears_all(tuple(job.ranks))
+    never_joined = tuple(sorted(silent)) if sure else ()
+    return _finding(
+        stall,
+        meetings,
+        meeting,
+        named=never_joined or tuple(sorted(silent or unheard)),
+        certain=bool(never_joined),
+        advice="Check that each rank was started, and what it does before init_process_group.",
+        notes=[] if never_joined else ["Ranks that are not watched here may have arrived without our knowing."],
+    )
+
+
+def _is_still_awaited(meeting: Meeting) -> bool:
+    return any(wait.until is None or wait.timed_out or not wait.operation.failure for wait in meeting.waits.values())
+
+
+def _ranks_at_ends(stall: Stall) -> Iterator[tuple[int, _Doubt]]:
+    for end in stall.ends:
+        if len(end) == 1:
+            yield from ((number, "") for number in ranks_among(end))
+        else:
+            yield from loose_ranks(stall, end)
+
+
+def loose_ranks(stall: Stall, knot: set[Node]) -> Iterator[tuple[int, _Doubt]]:
+    """Ranks in a cycle that may not be waiting at all, which would make it no cycle."""
+    for number in ranks_among(knot):
+        waits = stall.graph.waits[number]
+        firmest = max(wait.firmness for wait in waits)
+        awaited_flows = {m.operation.flow for m in stall.graph.awaiting(number) if m in knot}
+        if firmest is Firmness.OVERTAKEN:
+            posted = all(wait.operation.posted for wait in waits)
+            yield number, "" if posted else "it may be waiting for an earlier operation"
+        elif firmest is Firmness.POSTED:
+            yield number, "it may be waiting for an operation that it began asynchronously"
+        elif not awaited_flows & {wait.operation.flow for wait in waits}:
+            yield number, "another of its threads waits for other ranks"
+
+
+def _judge(stall: Stall, number: int) -> _Doubt | None:
+    """None for a rank that is not to be named at all."""
+    moment = stall.moment
+    rank = moment.job.ranks[number]
+    trouble = moment.troubles.get(number)
+    if (trouble and trouble.at <= stall.judged_at) or (rank.departure and rank.departure.left_at <= stall.judged_at):
+        return None
+    if not moment.hears(rank):
+        return "its relay has gone silent"
+    # A rank that was itself held until a moment ago, or is busy in other groups, is making progress.
+    flows = {meeting.operation.flow for meeting in stall.graph.awaiting(number)}
+    if all(stall.judged_at - rank.active_at[flow] < stall.patience for flow in flows):
+        return "it has been communicating meanwhile" if stall.past_half_timeout or stall.gave_up else None
+    return "some of its communication cannot be seen" if may_wait_unseen(moment.job, rank) else ""
+
+
+def _only_any_source(stall: Stall, number: int) -> bool:
+    return all(m.is_exact or m.is_any_source for m in meetings_among(stall.graph.upstream([number])))
+
+
+def _finding(
+    stall: Stall,
+    targets: Ranks | list[Meeting],
+    meeting: Meeting,
+    *,
+    named: Ranks,
+    certain: bool,
+    advice: str,
+    notes: list[str],
+) -> Finding:
+    held = set(ranks_among(stall.graph.upstream(targets))) - set(named)
+    waiters = [number for number in meeting.waiters if number not in named] or list(meeting.waiters)
+    if stall.gave_up:
+        how = "gave up after a timeout" if stall.timed_out else "gave up"
+        waiting = f"{name_ranks(waiters)} waited until {'it' if len(waiters) == 1 else 'they'} {how}"
+    else:
+        waiting = phrases.subject(waiters, "waits", "wait")
+    further = f", holding up {count(len(held) - len(waiters), 'more rank')}" if len(held) > len(waiters) else ""
+    where = phrases.waited_in(meeting.operation)
+    if certain:
+        summary = f"{phrases.subject(named, 'has', 'have')} not come to the {where} in which {waiting}{further}"
+    else:
+        summary = f"in {where}, {waiting}, perhaps for {name_ranks(named)}{further}"
+    return stall.finding(
+        targets,
+        kind="absent",
+        summary=sentence(summary),
+        advice=advice,
+        culprits=named if certain else (),
+        suspects=() if certain else named,
+        focus=meeting.operation,
+        sides=(Side(named), Side(tuple(waiters), meeting.waits[waiters[0]].operation)),
+        notes=tuple(notes),
+    )

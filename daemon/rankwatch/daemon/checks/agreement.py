@@ -1,0 +1,87 @@
+"""What must agree at one sequence number, by each op's own rule."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rankwatch.daemon.checks.moment import SETTLE_SECONDS
+from rankwatch.daemon.snapshot import Channel, ChannelKind, Operation, Signature, State, Track
+
+# Operations kept for each track while its peers catch up. A rank further ahead is not compared.
+MAX_COMPARED = 8_192
+
+
+@dataclass(frozen=True)
+class BadSplit:
+    sender: Operation
+    receiver: Operation
+    sent: int
+    expected: int
+
+
+def settled(track: Track) -> int:
+    """The last sequence number that cannot be given back. A start is written before its call is checked."""
+    last = track.recent.get(track.started)
+    if last and last.state is State.PENDING and not last.taken:
+        if track.rank.heard_until - last.started_at < SETTLE_SECONDS:
+            return track.started - 1
+    return track.started
+
+
+def watched_tracks(channel: Channel) -> list[Track]:
+    return [track for track in channel.tracks.values() if track.rank.watched]
+
+
+def known_operations(tracks: Iterable[Track], sequence: int) -> list[Operation]:
+    return [op for track in tracks if (op := track.recent.get(sequence)) and op.signature]
+
+
+def sequences_to_compare(channel: Channel, last: int) -> list[int] | range:
+    """From the first that is not yet agreed up to `last`, less those that are no longer kept."""
+    first = channel.agreed + 1
+    if last - first <= MAX_COMPARED:
+        return range(first, last + 1)
+    return [first, *range(last - MAX_COMPARED, last + 1)]
+
+
+def disagree(channel: Channel, operations: Sequence[Operation]) -> bool:
+    signatures = [op.signature for op in operations if op.signature]
+    if len(signatures) < 2:
+        return False
+    first = signatures[0]
+    if channel.kind is ChannelKind.PAIR:
+        sent, expected = signatures if first.op == "send" else signatures[::-1]
+        return not _fits(sent, expected, channel.backend)
+    agreement = first.agreement
+    for signature in signatures:
+        if signature.agreement != agreement:
+            return True
+    return first.op == "all_to_all" and bool(bad_splits(channel, operations))
+
+
+def bad_splits(channel: Channel, operations: Sequence[Operation]) -> list[BadSplit]:
+    """What rank i sends to j must be what j expects from i."""
+    size = len(channel.members)
+    index = {member: place for place, member in enumerate(channel.members)}
+    bad = []
+    for sender in operations:
+        for receiver in operations:
+            if sender.signature and receiver.signature:
+                sent = _split(sender.signature.send_splits, index[receiver.rank], size)
+                expected = _split(receiver.signature.receive_splits, index[sender.rank], size)
+                if sent is not None and expected is not None and sent != expected:
+                    bad.append(BadSplit(sender, receiver, sent, expected))
+    return bad
+
+
+def _split(splits: tuple[int, ...], place: int, size: int) -> int | None:
+    if len(splits) == 1:
+        return splits[0]
+    return splits[place] if len(splits) == size else None
+
+
+def _fits(sent: Signature, expected: Signature, backend: str) -> bool:
+    # Gloo fills the front of a larger buffer, and programs rely on that for messages of unknown length.
+    room = sent.elements <= expected.elements if backend == "gloo" else sent.elements == expected.elements
+    return room and sent.dtype == expected.dtype

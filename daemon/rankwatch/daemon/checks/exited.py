@@ -1,0 +1,238 @@
+"""`exited`: a rank left while others needed it. It died, raised, or destroyed its groups."""
+
+from __future__ import annotations
+
+import math
+import signal
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rankwatch.daemon.checks import phrases
+from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
+from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, Moment, was_told_to_stop
+from rankwatch.daemon.checks.waits import Firmness, Wait, attendance, members_of, waits_of
+from rankwatch.daemon.snapshot import ChannelKind, Departure, Operation, Rank, State
+from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.text import name_ranks, sentence
+
+# A signal for the whole job reaches all its ranks within this time.
+_SIGNAL_SECONDS = 1.0
+# A rank that lives this much longer than another was not killed along with it.
+_OUTLIVE_SECONDS = 0.3
+# Ranks that fall this soon after the first fell with it.
+_TOGETHER_SECONDS = 2.0
+# A launcher stops the other ranks within this time of a bad exit, at the latest.
+_TEARDOWN_SECONDS = 5.0
+# A dying process closes its connections before it is gone, long before if it has a GPU to release.
+_DYING_SECONDS = 30.0
+_HARDWARE_SIGNALS = (-signal.SIGBUS, -signal.SIGILL)
+
+Needs = dict[int, list[Operation]]
+
+
+@dataclass(frozen=True)
+class _Leaver:
+    rank: Rank
+    departure: Departure
+    how: str
+
+
+def check_exited(moment: Moment) -> Verdict:
+    leavers = [_Leaver(r, r.departure, phrases.how_it_left(r)) for r in moment.ranks if r.departure]
+    if not leavers and not any(track.closed_at for rank in moment.ranks for track in rank.tracks):
+        return None
+    waits = {rank.number: waits_of(moment, rank) for rank in moment.ranks if moment.hears(rank)}
+    needs, group_leavers = _needs(moment, waits)
+    leavers = [
+        leaver
+        for leaver in (*leavers, *group_leavers)
+        if not _is_victim(moment, leaver, waits.get(leaver.rank.number, [])) and _mattered(moment, leaver, needs)
+    ]
+    if not leavers:
+        return None
+    first = min(leavers, key=lambda leaver: leaver.departure.left_at)
+    # The others may yet turn out to have been signalled or killed too, or to have disagreed first.
+    grace = _SIGNAL_SECONDS if was_told_to_stop(first.rank) else SETTLE_SECONDS
+    if moment.horizon < first.departure.left_at + grace:
+        return UNDECIDED
+    fallen = [leaver for leaver in leavers if _fell_with(moment, leaver, first)]
+    return _finding(moment, sorted(fallen, key=lambda leaver: leaver.departure.left_at), needs, waits) if fallen else None
+
+
+def _needs(moment: Moment, waits: dict[int, list[Wait]]) -> tuple[Needs, list[_Leaver]]:
+    """The operations that cannot finish without each rank that left, and the ranks that left only one group."""
+    needs: Needs = defaultdict(list)
+    group_leavers = {}
+    for wait in (wait for own in waits.values() for wait in own if wait.firmness is not Firmness.OVERTAKEN):
+        operation = wait.operation
+        for rank in _lacking(moment, wait):
+            track = operation.channel.tracks.get(rank.number)
+            if rank.departure is None and track and track.closed_at is not None:
+                how = f"destroyed {phrases.group_label(operation.channel)}"
+                group_leavers[rank.number] = _Leaver(rank, Departure(track.closed_at, destroyed=True), how)
+            if rank.departure or rank.number in group_leavers:
+                needs[rank.number].append(operation)
+    return needs, list(group_leavers.values())
+
+
+def _lacking(moment: Moment, wait: Wait) -> list[Rank]:
+    """The members that have not done their part of the operation."""
+    operation, ranks = wait.operation, moment.job.ranks
+    found = attendance(moment.job, operation)
+    overdue = operation.state is State.FAILED or wait.seconds(moment.horizon) >= moment.job.stall_after
+    if operation.channel.kind is ChannelKind.ANY_SOURCE:
+        hopeless = not found.unheard and all(ranks[number].departure for number in found.missing)
+        return [ranks[number] for number in found.missing] if hopeless and overdue else []
+    if not overdue:
+        return [ranks[number] for number in found.missing] if operation.channel.aligned else []
+    unfinished = [n for n, op in found.present.items() if op and op.state in (State.PENDING, State.FAILED)]
+    return [ranks[number] for number in (*found.missing, *unfinished) if number != operation.rank]
+
+
+def _is_victim(moment: Moment, leaver: _Leaver, waits: list[Wait]) -> bool:
+    left_at, trouble = leaver.departure.left_at, moment.first_trouble
+    if leaver.rank.number in moment.troubles and not leaver.rank.recovered:
+        return True
+    if was_told_to_stop(leaver.rank) and moment.cancelled_at is not None:
+        return True
+    if moment.is_cancelled(left_at - RELAY_LAG):
+        return True
+    # A watchdog, the backend's or the job's own, ends a rank that has waited too long.
+    for wait in waits:
+        stalled = wait.timed_out or wait.seconds(left_at) >= moment.job.stall_after
+        if stalled and wait.firmness is Firmness.FIRM and (wait.timed_out or _lacked_someone(moment, wait)):
+            return True
+    if trouble is None or trouble.rank.recovered:
+        return False
+    saw_it_dying = leaver.departure.vanished and trouble.failure.code is not FailureCode.TIMEOUT
+    return left_at > trouble.at + (_DYING_SECONDS if saw_it_dying else 0)
+
+
+def _lacked_someone(moment: Moment, wait: Wait) -> bool:
+    found = attendance(moment.job, wait.operation, wait.until or math.inf)
+    return bool(found.missing or found.unheard)
+
+
+def _mattered(moment: Moment, leaver: _Leaver, needs: Needs) -> bool:
+    departure, number = leaver.departure, leaver.rank.number
+    if number in needs:
+        return True
+    others = [rank for rank in moment.ranks if rank.number != number]
+    status = departure.exit_status
+    if departure.raised or (departure.vanished and status):
+        done = sum(_finished_before(rank, departure.left_at) for rank in others)
+        return done < moment.job.world_size - 1
+    if status == 0 or departure.ended_at is None or (departure.destroyed and not status):
+        return False
+    # The launcher took its end for a failure, and stopped ranks that were still at work.
+    window = departure.ended_at - RELAY_LAG, departure.ended_at + (_TEARDOWN_SECONDS if status else 1.0)
+    return any(
+        rank.stop_signal_at is not None
+        and window[0] <= rank.stop_signal_at <= window[1]
+        and (rank.departure is None or was_told_to_stop(rank))
+        for rank in others
+    )
+
+
+def _finished_before(rank: Rank, time: float) -> bool:
+    departure = rank.departure
+    return bool(departure and departure.left_at < time and not departure.vanished and not departure.exception)
+
+
+def _fell_with(moment: Moment, leaver: _Leaver, first: _Leaver) -> bool:
+    departure = leaver.departure
+    if departure.vanished and not any(_outlived(rank, leaver) for rank in moment.ranks):
+        return False  # the whole job was killed, or the launcher killed what was left of it
+    if leaver is first:
+        return True
+    if was_told_to_stop(leaver.rank) != was_told_to_stop(first.rank):
+        return False
+    if _is_orderly(departure):  # it may have left because of the first, unless that was orderly too
+        return _is_orderly(first.departure)
+    return departure.left_at - first.departure.left_at <= _TOGETHER_SECONDS
+
+
+def _is_orderly(departure: Departure) -> bool:
+    return not departure.vanished and not departure.raised
+
+
+def _outlived(rank: Rank, dead: _Leaver) -> bool:
+    if rank is dead.rank:
+        return False
+    died_at, own = dead.departure.left_at, rank.departure
+    alive_until = own.ended_at if own and own.ended_at is not None else rank.heard_until
+    if alive_until >= died_at + _OUTLIVE_SECONDS:
+        return True
+    if own and own.exited_at is not None and alive_until > died_at and (own.exit_status or 0) >= 0:
+        return True
+    return rank.stop_signal_at is not None and rank.stop_signal_at >= died_at - RELAY_LAG
+
+
+def _may_have_been_aborted(moment: Moment, leaver: _Leaver) -> bool:
+    """Gloo aborts a rank that is sent too much, and the sender may be one that we do not hear."""
+    if not leaver.departure.vanished or leaver.departure.exit_status not in (None, -signal.SIGABRT):
+        return False
+    for track in leaver.rank.tracks:
+        if track.has_unknown_pending:
+            return True
+        for operation in track.pending.values():
+            found = attendance(moment.job, operation)
+            unknown = any(op is None or op.signature is None for op in found.present.values())
+            if unknown or not track.channel.aligned or not moment.hears_all(tuple(members_of(operation))):
+                return True
+    return False
+
+
+def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[int, list[Wait]]) -> Finding:
+    sure = [leaver for leaver in fallen if not _may_have_been_aborted(moment, leaver)]
+    named = tuple(sorted(leaver.rank.number for leaver in sure or fallen))
+    first = (sure or fallen)[0]
+    alike = [leaver.rank.number for leaver in sure or fallen if leaver.how == first.how]
+    how = first.how if len(alike) == 1 else first.how.replace("was ", "were ", 1).replace(" its ", " their ", 1)
+    rest = [number for number in named if number not in alike]
+    needed = [op for number in named for op in needs.get(number, ()) if op.rank not in named]
+    focus = min(needed, key=lambda op: op.started_at, default=None)
+    together = tuple(sorted({op.rank for op in needed if focus and op.channel is focus.channel}))
+    summary = f"{name_ranks(alike)} {how}"
+    if rest:
+        summary += f"; {name_ranks(rest)} left too"
+    elif focus and not first.departure.exception:
+        summary += f" while {name_ranks(together)} needed {'it' if len(named) == 1 else 'them'}"
+        summary += f" in {phrases.waited_in(focus)}"
+    points_at, advice = _next_step(first, focus)
+    return Finding(
+        kind="exited",
+        summary=sentence(summary),
+        advice=advice,
+        points_at=points_at,
+        final=True,
+        culprits=named if sure else (),
+        suspects=() if sure else named,
+        waiting=tuple(sorted(number for number, own in waits.items() if own and number not in named)),
+        focus=focus,
+        sides=(Side(named), *([Side(together, focus)] if focus else [])),
+        notes=() if sure else ("It died inside an operation with ranks that we cannot see, which may be why.",),
+    )
+
+
+def _next_step(leaver: _Leaver, focus: Operation | None) -> tuple[str, str]:
+    departure, who = leaver.departure, f"rank {leaver.rank.number}"
+    if was_told_to_stop(leaver.rank):
+        return "neither", f"Find out who signalled {who} alone: a person, a scheduler or a memory watchdog."
+    if departure.code is FailureCode.DEVICE:
+        return "hardware", f"Check the GPU of {who}: dmesg for Xid errors, and dcgmi diag. A bad kernel does this too."
+    if departure.exception:
+        where = f" at {departure.exception.call_site}" if departure.exception.call_site else ""
+        return "code", f"Fix the {departure.exception.type}{where}. Its traceback is in the log of {who}."
+    if departure.oom_kills and departure.vanished:
+        return "code", "Use less host memory, with fewer DataLoader workers for one, or raise the job's limit."
+    if departure.exit_status in _HARDWARE_SIGNALS:
+        return "neither", f"Look in dmesg on the host of {who}, and check that /dev/shm is not full."
+    if departure.vanished:
+        return "neither", f"Look at the end of the log of {who}, and in dmesg on its host for a crash or a kill."
+    site = phrases.call_site(focus)
+    call = f"the call at {site}" if site else "one more call"
+    return "code", (
+        f"Either {who} stopped early or the others made {call} once too often."
+        " Give all ranks the same number of batches, or use DDP's join()."
+    )

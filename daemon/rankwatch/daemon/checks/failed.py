@@ -1,0 +1,78 @@
+"""`failed`: an operation failed, and nothing earlier explains it."""
+
+from __future__ import annotations
+
+from rankwatch.daemon.checks import phrases
+from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
+from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, Moment, Trouble, was_told_to_stop
+from rankwatch.daemon.checks.waits import attendance
+from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.text import name_ranks, sentence
+
+# A lost peer is usually one that is dying or was signalled, and that news takes a moment.
+_EXPLANATION_SECONDS = 1.0
+
+# Errors that arise on the rank that reports them.
+_OWN = (FailureCode.DEVICE, FailureCode.OUT_OF_MEMORY)
+_WHAT_TO_DO = {
+    FailureCode.DEVICE: ("hardware", "Check that GPU: dmesg for Xid errors, and dcgmi diag. A bad kernel does this too."),
+    FailureCode.OUT_OF_MEMORY: ("code", "Leave more GPU memory free. NCCL allocates outside torch's cache."),
+    FailureCode.NETWORK: ("hardware", "Check the links and switches between the hosts of this group."),
+    FailureCode.SYSTEM: ("neither", "Check /dev/shm, file limits and the network interface. NCCL_DEBUG=WARN says more."),
+    FailureCode.INVALID_USE: ("code", "Check that all members pass the same arguments, and that each has its own GPU."),
+    FailureCode.TIMEOUT: ("neither", "No rank was seen missing. Check the network, and whether the timeout is too short."),
+    FailureCode.PEER_LOST: ("neither", "No watched rank left first. Check the other hosts of the job, and the network."),
+    FailureCode.STORE: ("neither", "Check that the host of the store, usually that of rank 0, is up and reachable."),
+}  # fmt: skip
+_OTHERWISE = "neither", "Read the error in the log of the first rank that reported it."
+
+
+def check_own_failure(moment: Moment) -> Verdict:
+    first = moment.first_trouble
+    return check_failed(moment) if first and first.failure.code in _OWN else None
+
+
+def check_failed(moment: Moment) -> Verdict:
+    first = moment.first_trouble
+    if first is None or moment.is_cancelled(first.at + RELAY_LAG):
+        return None
+    code = first.failure.code
+    if moment.horizon < first.at + (_EXPLANATION_SECONDS if code.comes_from_elsewhere else SETTLE_SECONDS):
+        return UNDECIDED
+    if code.comes_from_elsewhere and code is not FailureCode.TIMEOUT and _whole_job_ended(moment, first):
+        return None
+    alike = tuple(sorted(number for number, trouble in moment.troubles.items() if trouble.failure.code is code))
+    operation, suspects = first.operation, ()
+    if code in (FailureCode.SYSTEM, FailureCode.INVALID_USE, FailureCode.OTHER):
+        suspects = alike
+    elif code is FailureCode.PEER_LOST and operation:
+        suspects = tuple(attendance(moment.job, operation).unheard)
+    culprits = alike if code in _OWN else ()
+    what = phrases.waited_in(operation) if operation else "communication"
+    points_at, advice = _WHAT_TO_DO.get(code, _OTHERWISE)
+    return Finding(
+        kind="failed",
+        summary=sentence(
+            f"the {what} failed on {name_ranks(alike)} ({code.label.replace('_', ' ')}):"
+            f" {phrases.quote(first.failure.text)}"
+        ),
+        advice=advice,
+        points_at=points_at,
+        culprits=culprits,
+        suspects=suspects,
+        waiting=tuple(sorted(set(moment.troubles) - {*culprits, *suspects})),
+        focus=operation,
+        sides=(Side(alike, operation),),
+    )
+
+
+def _whole_job_ended(moment: Moment, first: Trouble) -> bool:
+    """A rank was killed or signalled just then, and `exited` found that it did not fall alone."""
+    return any(
+        rank.departure
+        and (rank.departure.vanished or was_told_to_stop(rank))
+        and rank.number not in moment.troubles
+        and abs(rank.departure.left_at - first.at) <= _EXPLANATION_SECONDS
+        and (rank.stop_signal_at is None or rank.stop_signal_at <= first.at + RELAY_LAG)
+        for rank in moment.ranks
+    )

@@ -1,0 +1,58 @@
+"""What a check returns."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Final
+
+from rankwatch.daemon.snapshot import Operation
+
+Ranks = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Side:
+    """Ranks that did the same thing. No operation means that they made no call."""
+
+    ranks: Ranks
+    operation: Operation | None = None
+
+
+@dataclass(frozen=True)
+class Link:
+    waiters: Ranks
+    awaited: Ranks
+    operation: Operation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    kind: str
+    summary: str
+    advice: str
+    points_at: str = "neither"
+    critical: bool = True
+    final: bool = False  # the job cannot recover, so what happens next does not change the verdict
+    culprits: Ranks = ()
+    suspects: Ranks = ()
+    waiting: Ranks = ()
+    focus: Operation | None = None  # where the fault shows
+    waited_seconds: float = 0.0
+    sides: tuple[Side, ...] = ()
+    chain: tuple[Link, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def named(self) -> Ranks:
+        return self.culprits + self.suspects
+
+
+class Undecided(enum.Enum):
+    """Something is wrong, and news that is on its way could change who is to blame."""
+
+    UNDECIDED = enum.auto()
+
+
+UNDECIDED: Final = Undecided.UNDECIDED
+Verdict = Finding | Undecided | None

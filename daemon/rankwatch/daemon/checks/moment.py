@@ -1,0 +1,93 @@
+"""The facts about a job at one time that several checks need."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from rankwatch.daemon.snapshot import NEVER, Failure, Job, Operation, Rank
+
+# A relay reports ten times a second. One that has been quiet for this long is not waited for.
+SILENT_AFTER = 1.5
+# How long a job's other relays get to start, or to find a restarted sidecar.
+GATHERING_SECONDS = 2.0
+# After this long, a call that is still in its backend is not going to be refused.
+SETTLE_SECONDS = 0.5
+# Relays time signals and deaths when they wake up, so those times are only this good.
+RELAY_LAG = 0.1
+# A job may save a checkpoint between being told to stop and stopping.
+CANCELLATION_SECONDS = 600.0
+
+
+def is_gathering(job: Job, now: float) -> bool:
+    if now - job.first_heard_at >= GATHERING_SECONDS:
+        return False
+    heard = {number for number, rank in job.ranks.items() if rank.heard_until > NEVER}
+    return not heard.issuperset(job.expected or range(job.world_size))
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """A communication error on one rank: a failed operation, or an exception that came from elsewhere."""
+
+    rank: Rank
+    at: float
+    failure: Failure
+    operation: Operation | None
+
+
+def trouble_of(rank: Rank) -> Trouble | None:
+    operation, departure = rank.failed, rank.departure
+    # Work that a rank abandoned as it left may fail without anyone caring.
+    left_at = departure.left_at if departure else math.inf
+    if operation and operation.failure and operation.ended_at is not None and operation.ended_at <= left_at:
+        return Trouble(rank, operation.ended_at, operation.failure, operation)
+    if departure and departure.exception and departure.code and departure.code.comes_from_elsewhere:
+        text = f"{departure.exception.type}: {departure.exception.text}"
+        return None if was_told_to_stop(rank) else Trouble(rank, left_at, Failure(departure.code, text), None)
+    return None
+
+
+def was_told_to_stop(rank: Rank) -> bool:
+    """It left because of a signal."""
+    if rank.departure is None or rank.stop_signal_at is None:
+        return False
+    return -RELAY_LAG <= rank.departure.left_at - rank.stop_signal_at <= CANCELLATION_SECONDS
+
+
+class Moment:
+    def __init__(self, job: Job, now: float) -> None:
+        self.job = job
+        self.now = now
+        self.ranks = job.watched_ranks()
+        # Ranks are judged as of this time, which all that are reporting have told us about.
+        self.horizon = min((rank.heard_until for rank in self.ranks if self.hears(rank)), default=now)
+
+    def hears(self, rank: Rank) -> bool:
+        return rank.heard_until >= self.now - SILENT_AFTER
+
+    def hears_all(self, numbers: list[int] | tuple[int, ...] | range) -> bool:
+        return all((rank := self.job.watched(number)) and self.hears(rank) for number in numbers)
+
+    @cached_property
+    def troubles(self) -> dict[int, Trouble]:
+        return {rank.number: trouble for rank in self.ranks if (trouble := trouble_of(rank))}
+
+    @cached_property
+    def first_trouble(self) -> Trouble | None:
+        return min(self.troubles.values(), key=lambda trouble: trouble.at, default=None)
+
+    @cached_property
+    def cancelled_at(self) -> float | None:
+        """When most of the ranks that were still there were told to stop: by a user, scheduler or launcher."""
+        times = [rank.stop_signal_at for rank in self.ranks if rank.stop_signal_at is not None]
+        times = [time for time in times if time >= max(times) - CANCELLATION_SECONDS]
+        if not times:
+            return None
+        first = min(times)
+        there = [r for r in self.ranks if r.stop_signal_at or not r.departure or r.departure.left_at >= first]
+        return first if 2 * len(times) > len(there) else None
+
+    def is_cancelled(self, at: float) -> bool:
+        return self.cancelled_at is not None and 0 <= at - self.cancelled_at <= CANCELLATION_SECONDS

@@ -1,0 +1,54 @@
+"""Waits that have lasted too long, and what the findings about them have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from rankwatch.daemon.checks.finding import Finding, Ranks
+from rankwatch.daemon.checks.moment import Moment
+from rankwatch.daemon.checks.wait_graph import Node, WaitGraph, ranks_among
+from rankwatch.daemon.checks.waits import Firmness, Wait, timeout_of
+
+# torch's default for NCCL, the shorter of its two.
+_ASSUMED_TIMEOUT = 600.0
+
+
+def has_stalled(moment: Moment, wait: Wait) -> bool:
+    if wait.firmness is Firmness.OVERTAKEN or moment.is_cancelled(wait.until or moment.now):
+        return False
+    return wait.timed_out or wait.seconds(moment.horizon) >= moment.job.stall_after
+
+
+class Stall:
+    def __init__(self, moment: Moment, graph: WaitGraph, stalled: list[Wait]) -> None:
+        self.moment = moment
+        self.graph = graph
+        self.sources: list[Node] = list(dict.fromkeys(map(graph.meeting_of, stalled)))
+        self.ends = graph.ends(self.sources)
+        self.longest = max(wait.seconds(moment.horizon) for wait in stalled)
+        given_up = [wait for wait in stalled if wait.until is not None]
+        self.gave_up = bool(given_up)
+        self.timed_out = any(wait.timed_out for wait in given_up)
+        self.past_half_timeout = any(
+            2 * wait.seconds(moment.horizon) >= (timeout_of(wait.operation) or _ASSUMED_TIMEOUT)
+            for wait in stalled
+        )
+        # Ranks are judged as they were when the first of them gave up, which may be before the threshold.
+        self.judged_at = min((wait.until for wait in given_up if wait.until), default=moment.horizon)
+        self.patience = min([moment.job.stall_after, *(wait.seconds(0) / 2 for wait in given_up)])
+
+    def finding(
+        self, targets: Collection[Node], *, culprits: Ranks = (), suspects: Ranks = (), **fields: Any
+    ) -> Finding:
+        held = set(ranks_among(self.graph.upstream(targets)))
+        return Finding(
+            critical=fields.pop("critical", False) or self.gave_up or self.past_half_timeout,
+            final=self.gave_up,
+            culprits=culprits,
+            suspects=suspects,
+            waiting=tuple(sorted(held - {*culprits, *suspects})),
+            waited_seconds=self.longest,
+            chain=self.graph.chain(targets),
+            **fields,
+        )

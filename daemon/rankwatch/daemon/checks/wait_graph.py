@@ -1,0 +1,127 @@
+"""The graph of who waits for whom, over all groups, sends and receives.
+
+Its nodes are ranks and meetings. A rank points at the meeting it waits in, and a meeting at the members
+that hold it up, which keeps the graph linear in the size of the job.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import networkx
+
+from rankwatch.daemon.checks.finding import Link, Ranks
+from rankwatch.daemon.checks.moment import Moment
+from rankwatch.daemon.checks.waits import Attendance, Wait, attendance
+from rankwatch.daemon.snapshot import ChannelKind, Operation, State
+from rankwatch.proto.failures import FailureCode
+
+
+@dataclass(eq=False)
+class Meeting:
+    """One operation, and the ranks that wait in it."""
+
+    operation: Operation
+    waits: dict[int, Wait] = field(default_factory=dict)
+    attendance: Attendance = field(default_factory=Attendance)
+
+    @property
+    def waiters(self) -> Ranks:
+        return tuple(sorted(self.waits))
+
+    @property
+    def is_any_source(self) -> bool:
+        return self.operation.channel.kind is ChannelKind.ANY_SOURCE
+
+    @property
+    def is_exact(self) -> bool:
+        """Those whom it points at are surely the ones that hold it up."""
+        channel = self.operation.channel
+        return channel.aligned or channel.kind is ChannelKind.PAIR
+
+
+Node = int | Meeting
+
+
+class WaitGraph:
+    def __init__(self, moment: Moment, waits: dict[int, list[Wait]]) -> None:
+        self._moment = moment
+        self.waits = waits
+        self.graph: networkx.DiGraph[Node] = networkx.DiGraph()
+        meetings: dict[object, Meeting] = {}
+        self._meeting_of: dict[Operation, Meeting] = {}
+        for rank, own in waits.items():
+            for wait in own:
+                operation = wait.operation
+                key = operation.channel, operation.sequence if operation.channel.aligned else 0
+                meeting = self._meeting_of[operation] = meetings.setdefault(key, Meeting(operation))
+                meeting.waits[rank] = wait
+                self.graph.add_edge(rank, meeting)
+        for meeting in meetings.values():
+            gave_up_at = min(math.inf if wait.until is None else wait.until for wait in meeting.waits.values())
+            meeting.attendance = attendance(moment.job, meeting.operation, gave_up_at)
+            self.graph.add_edges_from((meeting, member) for member in self._holding_up(meeting))
+
+    def meeting_of(self, wait: Wait) -> Meeting:
+        return self._meeting_of[wait.operation]
+
+    def awaited(self, meeting: Meeting) -> Ranks:
+        return ranks_among(self.graph.successors(meeting))
+
+    def awaiting(self, rank: int) -> list[Meeting]:
+        return meetings_among(self.graph.predecessors(rank))
+
+    def downstream(self, sources: Iterable[Node], exact_only: bool = False) -> list[Node]:
+        """The sources and all that they wait for, nearest first."""
+        graph = self.graph
+        if exact_only:
+            graph = networkx.subgraph_view(graph, filter_edge=lambda a, _: isinstance(a, int) or a.is_exact)
+        return [node for layer in networkx.bfs_layers(graph, list(sources)) for node in layer]
+
+    def upstream(self, targets: Iterable[Node]) -> set[Node]:
+        """The targets and all that wait for them."""
+        layers = networkx.bfs_layers(self.graph.reverse(copy=False), list(targets))
+        return {node for layer in layers for node in layer}
+
+    def ends(self, sources: Iterable[Node]) -> list[set[Node]]:
+        """Where the waits from these nodes lead: each a single node, or a knot with no way out."""
+        return list(networkx.attracting_components(self.graph.subgraph(self.downstream(sources))))
+
+    def chain(self, targets: Iterable[Node]) -> tuple[Link, ...]:
+        """The waits that lead to the targets, farthest first."""
+        layers = list(networkx.bfs_layers(self.graph.reverse(copy=False), list(targets)))
+        return tuple(
+            Link(meeting.waiters, self.awaited(meeting) or tuple(meeting.attendance.unheard), meeting.operation)
+            for layer in reversed(layers)
+            for meeting in sorted(meetings_among(layer), key=lambda meeting: meeting.waiters)
+        )
+
+    def _holding_up(self, meeting: Meeting) -> list[int]:
+        ranks, found = self._moment.job.ranks, meeting.attendance
+        others = [member for member in found.present if member not in meeting.waits]
+        # A lost peer is one that has gone or failed, not one that merely had not arrived yet.
+        failures = [wait.operation.failure for wait in meeting.waits.values()]
+        if all(failure and failure.code is not FailureCode.TIMEOUT for failure in failures):
+            troubles = self._moment.troubles
+            return [m for m in (*found.missing, *others) if ranks[m].departure or m in troubles]
+        return found.missing + [member for member in others if self._is_held(member, found.present[member])]
+
+    def _is_held(self, member: int, theirs: Operation | None) -> bool:
+        """It has enqueued the operation, but cannot get to it."""
+        rank = self._moment.job.ranks[member]
+        if theirs is None:
+            return not self._moment.hears(rank) or any(track.has_unknown_pending for track in rank.tracks)
+        if theirs.state is not State.PENDING:
+            return False
+        earlier = any(wait.operation.started_at < theirs.started_at for wait in self.waits.get(member, ()))
+        return earlier or rank.stopped or not self._moment.hears(rank)
+
+
+def ranks_among(nodes: Iterable[Node]) -> Ranks:
+    return tuple(sorted(node for node in nodes if isinstance(node, int)))
+
+
+def meetings_among(nodes: Iterable[Node]) -> list[Meeting]:
+    return [node for node in nodes if isinstance(node, Meeting)]

@@ -1,0 +1,169 @@
+"""What each rank waits in, and for whom."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from rankwatch.daemon.checks.moment import Moment
+from rankwatch.daemon.snapshot import BACKGROUND, MAIN, ChannelKind, Job, Operation, Rank, State
+from rankwatch.proto.failures import FailureCode
+
+# A polling thread this far behind is starved, and what it calls pending may be over.
+_STARVED_AFTER = 1.0
+# A backend's clock for a timeout starts a little before ours.
+_TIMEOUT_MARGIN = 0.9
+
+
+class Firmness(enum.IntEnum):
+    """How sure it is that the rank is held by the operation."""
+
+    OVERTAKEN = 0  # the rank has finished later operations, though it may have come back to this one
+    POSTED = 1  # its handle has not been waited on, though its future may have
+    FIRM = 2
+
+
+@dataclass(frozen=True)
+class Wait:
+    operation: Operation
+    since: float
+    firmness: Firmness = Firmness.FIRM
+    until: float | None = None  # when the rank gave up, by an error or by leaving
+
+    def seconds(self, horizon: float) -> float:
+        return (horizon if self.until is None else self.until) - self.since
+
+    @property
+    def timed_out(self) -> bool:
+        if failure := self.operation.failure:
+            return failure.code is FailureCode.TIMEOUT
+        timeout = timeout_of(self.operation)
+        return bool(timeout and self.until and self.until - self.operation.started_at >= timeout * _TIMEOUT_MARGIN)
+
+
+@dataclass
+class Attendance:
+    """The members of one operation, by what they had done about it."""
+
+    present: dict[int, Operation | None] = field(default_factory=dict)
+    missing: list[int] = field(default_factory=list)
+    unheard: list[int] = field(default_factory=list)
+
+
+def timeout_of(operation: Operation) -> float | None:
+    group = operation.channel.group
+    return group.timeout if group else None
+
+
+def members_of(operation: Operation) -> Sequence[int]:
+    """The ranks without which it cannot finish."""
+    channel, signature = operation.channel, operation.signature
+    if channel.kind is ChannelKind.CREATION and signature and signature.members:
+        return signature.members if operation.rank in signature.members else ()
+    return channel.members
+
+
+def attendance(job: Job, operation: Operation, at: float = math.inf) -> Attendance:
+    channel, found = operation.channel, Attendance()
+    for member in members_of(operation):
+        track = channel.tracks.get(member)
+        if member == operation.rank:
+            found.present[member] = operation
+        elif not job.watched(member):
+            found.unheard.append(member)
+        elif track is None:
+            found.missing.append(member)
+        elif not channel.aligned:  # only an operation that is pending there too can be the same one
+            if track.pending:
+                found.present[member] = next(iter(track.pending.values()))
+            else:
+                found.missing.append(member)
+        else:
+            theirs = track.pending.get(operation.sequence) or track.recent.get(operation.sequence)
+            if track.reached >= operation.sequence and not (theirs and theirs.started_at > at):
+                found.present[member] = theirs
+            else:
+                found.missing.append(member)
+    return found
+
+
+def is_starved(rank: Rank) -> bool:
+    return rank.stopped or (rank.departure is None and rank.heard_until - rank.polled_at > _STARVED_AFTER)
+
+
+def may_be_over(operation: Operation) -> bool:
+    """Nothing shows that it is still going on."""
+    if operation.state is State.PENDING:
+        return operation.end_hidden or is_starved(operation.track.rank)
+    return operation.state is State.UNOBSERVED
+
+
+def waits_of(moment: Moment, rank: Rank) -> list[Wait]:
+    """At most one for each of the rank's flows of control."""
+    trouble, departure = moment.troubles.get(rank.number), rank.departure
+    if trouble and trouble.operation and not rank.recovered:
+        return [Wait(trouble.operation, _since(rank, trouble.operation), until=trouble.at)]
+    if departure and not departure.vanished and not departure.exception:
+        return []
+    until = departure.left_at if departure else None
+    waits = [wait for op in _unfinished(moment.job, rank) if (wait := _wait_in(moment.job, rank, op, until))]
+    by_flow = ([wait for wait in waits if wait.operation.flow == flow] for flow in (MAIN, BACKGROUND))
+    return [min(candidates, key=_precedence) for candidates in by_flow if candidates]
+
+
+def _precedence(wait: Wait) -> tuple[bool, bool, float]:
+    return not wait.operation.blocking, wait.firmness is Firmness.OVERTAKEN, wait.operation.started_at
+
+
+def _unfinished(job: Job, rank: Rank) -> Iterator[Operation]:
+    for track in rank.tracks:
+        yield from track.pending.values()
+        # Where ends cannot be seen, the first operation that a member has not started is surely unfinished.
+        if track.last_end_unobserved and track.channel.aligned and track.closed_at is None:
+            tracks = track.channel.tracks
+            reached = [tracks[m].reached if m in tracks else 0 for m in track.channel.members if job.watched(m)]
+            operation = track.recent.get(min(reached) + 1)
+            if operation and operation.state is State.UNOBSERVED:
+                yield operation
+
+
+def _wait_in(job: Job, rank: Rank, operation: Operation, until: float | None) -> Wait | None:
+    kind, signature = operation.channel.kind, operation.signature
+    waited = operation.waited_at is not None
+    is_message = kind in (ChannelKind.PAIR, ChannelKind.ANY_SOURCE)
+    if is_message and not waited and (operation.posted or not may_be_over(operation)) and operation.taken:
+        return None
+    if may_be_over(operation) and not attendance(job, operation).missing:
+        return None
+    firmness = Firmness.POSTED if operation.posted else Firmness.FIRM
+    # A root can finish its part, and a send can be buffered, without the others.
+    one_sided = is_message or kind is ChannelKind.CREATION or (signature and signature.root is not None)
+    unseen = operation.state is State.UNOBSERVED or operation.end_hidden
+    if not waited and (_is_overtaken(rank, operation) or (one_sided and unseen)):
+        firmness = Firmness.OVERTAKEN
+    return Wait(operation, _since(rank, operation), firmness, until)
+
+
+def _is_overtaken(rank: Rank, operation: Operation) -> bool:
+    return operation.started_at < rank.overtaken_before[operation.flow]
+
+
+def _since(rank: Rank, operation: Operation) -> float:
+    only_waits_when_asked = operation.channel.kind is not ChannelKind.COLLECTIVE or _is_overtaken(rank, operation)
+    return operation.waited_at if only_waits_when_asked and operation.waited_at else operation.started_at
+
+
+def may_wait_unseen(job: Job, rank: Rank) -> bool:
+    """It could be waiting in something that we cannot follow, so it may be a suspect but no culprit."""
+    if rank.blind_spots:
+        return True
+    for track in rank.tracks:
+        if track.has_unknown_pending:
+            return True
+        if track.last_end_unobserved or any(map(may_be_over, track.pending.values())):
+            channel = track.channel
+            if not all(map(job.watched, channel.members)) or (not channel.aligned and track.last_end_unobserved):
+                return True
+    return False

@@ -1,0 +1,231 @@
+"""What is known of one run of a job. Feeds write it and checks only read it.
+
+Times are seconds on the sidecar's monotonic clock. A rank that is missing from `Job.ranks`, an
+operation that is missing from a track, and a field that is None are all "not known".
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rankwatch.proto.failures import FailureCode
+
+NEVER = -math.inf
+# A rank's flows of control: its main and autograd threads, and all its other threads.
+MAIN, BACKGROUND = 0, 1
+
+
+@dataclass(slots=True, eq=False)
+class Signature:
+    op: str
+    dtype: str = ""
+    element_size: int = 0
+    elements: int = 0
+    parts: tuple[int, ...] = ()
+    root: int | None = None
+    reduce_op: str = ""
+    send_splits: tuple[int, ...] = ()
+    receive_splits: tuple[int, ...] = ()
+    members: tuple[int, ...] = ()
+    device: str = ""
+    thread: str = ""
+    flow: int = MAIN
+    call_site: str = ""
+    caller: str = ""
+    # What must be equal on all members of a collective.
+    agreement: tuple[object, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        # Ranks may send different totals in an all-to-all, whose splits are checked pair by pair.
+        elements = None if self.op == "all_to_all" else self.elements
+        # A group of one involves nobody else, so each rank may make its own.
+        members = self.members if len(self.members) > 1 else ()
+        self.agreement = self.op, self.dtype, elements, self.parts, self.root, self.reduce_op, members
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * self.element_size
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    code: FailureCode
+    text: str
+
+
+class State(enum.Enum):
+    PENDING = "pending"
+    FINISHED = "finished"
+    FAILED = "failed"
+    UNOBSERVED = "unobserved"
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    track: Track
+    sequence: int
+    signature: Signature | None
+    started_at: float
+    step: int = 0
+    raced: bool = False  # another thread issued at the same time, so the order is not sure
+    state: State = State.PENDING
+    taken: bool = False  # the backend is known to have accepted it
+    ended_at: float | None = None
+    backend_sequence: int = 0
+    failure: Failure | None = None
+    waited_at: float | None = None
+    blocking: bool = False  # a thread is blocked in its `wait`
+    posted: bool = False  # the user holds its handle and has not waited on it
+    end_hidden: bool = False  # it may be over although it is pending
+
+    @property
+    def flow(self) -> int:
+        return self.signature.flow if self.signature else MAIN
+
+    @property
+    def rank(self) -> int:
+        return self.track.rank.number
+
+    @property
+    def channel(self) -> Channel:
+        return self.track.channel
+
+
+@dataclass(slots=True, eq=False)
+class Track:
+    """One rank's operations on one channel."""
+
+    rank: Rank
+    channel: Channel
+    base: int = 0
+    base_is_exact: bool = True
+    counted: bool = True
+    started: int = 0  # the last sequence number seen in an event
+    counter_started: int = 0  # the same by the rank's own counter, which dropped events do not touch
+    finished: int = 0
+    pending: dict[int, Operation] = field(default_factory=dict)
+    recent: dict[int, Operation] = field(default_factory=dict)
+    has_unknown_pending: bool = False
+    last_end_unobserved: bool = False
+    closed_at: float | None = None
+
+    @property
+    def reached(self) -> int:
+        return max(self.started, self.counter_started)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Group:
+    name: str
+    description: str
+    members: tuple[int, ...]
+    timeout: float | None = None
+
+
+class ChannelKind(enum.Enum):
+    COLLECTIVE = "collective"
+    PAIR = "pair"  # members are (source, destination)
+    ANY_SOURCE = "any_source"  # only the receiver has a track
+    CREATION = "creation"
+
+
+@dataclass(frozen=True, slots=True)
+class Parting:
+    """Ranks paired up in a collective although they came from different lines or optimizer steps."""
+
+    kind: str  # "call_site" or "step"
+    sequence: int
+    ranks_by_value: dict[str, tuple[int, ...]]
+
+
+@dataclass(slots=True, eq=False)
+class Channel:
+    """Operations that ranks must issue in one order: a group's collectives, or sends to one receiver."""
+
+    kind: ChannelKind
+    group: Group | None
+    backend: str
+    members: Sequence[int]
+    tag: int = 0
+    tracks: dict[int, Track] = field(default_factory=dict)
+    aligned: bool = True  # equal sequence numbers mean the same operation on all members
+    agreed: int = 0  # the watched members have been compared up to here
+    disagreed_since: float | None = None
+    partings: list[Parting] = field(default_factory=list)
+    step_offsets: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RaisedException:
+    type: str
+    text: str
+    call_site: str = ""
+
+
+@dataclass(slots=True)
+class Departure:
+    left_at: float  # the first sign of leaving
+    destroyed: bool = False  # it destroyed its groups
+    raised: bool = False  # an exception ended it while it was in the job
+    exited_at: float | None = None  # the interpreter ran its exit handlers
+    ended_at: float | None = None  # the process was gone
+    exception: RaisedException | None = None
+    code: FailureCode | None = None
+    exit_status: int | None = None
+    oom_kills: int = 0
+
+    @property
+    def vanished(self) -> bool:
+        """The process ended without a word."""
+        return not self.destroyed and not self.raised and self.exited_at is None
+
+
+@dataclass(slots=True)
+class Placement:
+    host: str = ""
+    pid: int = 0
+    device: str = ""
+    gpu_uuid: str = ""
+    pod: str = ""
+    slurm_job: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class Rank:
+    number: int
+    placement: Placement = field(default_factory=Placement)
+    tracks: list[Track] = field(default_factory=list)
+    watched: bool = True
+    heard_until: float = NEVER  # all it did before this is known; infinite once its stream has ended
+    polled_at: float = NEVER
+    stopped: bool = False
+    # By flow: the last start or end, and the start of the newest finished operation.
+    active_at: list[float] = field(default_factory=lambda: [NEVER, NEVER])
+    overtaken_before: list[float] = field(default_factory=lambda: [NEVER, NEVER])
+    failed: Operation | None = None  # its first failure since it last communicated
+    recovered: bool = False  # it has communicated since `failed`
+    departure: Departure | None = None
+    stop_signal_at: float | None = None
+    blind_spots: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    world_size: int
+    stall_after: float
+    first_heard_at: float = NEVER
+    ranks: dict[int, Rank] = field(default_factory=dict)
+    channels: dict[object, Channel] = field(default_factory=dict)
+    # Ranks that the launcher put on this host, and whether they must all have the hooks.
+    expected: set[int] = field(default_factory=set)
+    expected_have_hooks: bool = False
+
+    def watched(self, number: int) -> Rank | None:
+        rank = self.ranks.get(number)
+        return rank if rank and rank.watched else None
+
+    def watched_ranks(self) -> list[Rank]:
+        return [rank for rank in self.ranks.values() if rank.watched]

@@ -1,10 +1,10 @@
 """A typed client for a sidecar's queries.
 
-    from rankwatch.client import Client
+from rankwatch.client import Client
 
-    with Client() as client:
-        for incident in client.incidents(open_only=True):
-            print(incident.kind, incident.culprits, incident.summary)
+with Client() as client:
+    for incident in client.incidents(open_only=True):
+        print(incident.kind, incident.culprits, incident.summary)
 """
 
 from __future__ import annotations

@@ -218,6 +218,7 @@ class Job:
     stall_after: float
     first_heard_at: float = NEVER
     ranks: dict[int, Rank] = field(default_factory=dict)
+    groups: dict[object, Group] = field(default_factory=dict)
     channels: dict[object, Channel] = field(default_factory=dict)
     # Ranks that the launcher put on this host, and whether they must all have the hooks.
     expected: set[int] = field(default_factory=set)

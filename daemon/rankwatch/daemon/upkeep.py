@@ -29,7 +29,10 @@ def keep_up(job: Job, now: float) -> None:
     }
     for channel in job.channels.values():
         # A receive from any source takes messages without counting them against their sender.
-        uncounted = channel.kind is ChannelKind.PAIR and (channel.group, channel.backend, channel.members[-1]) in any_source
+        uncounted = (
+            channel.kind is ChannelKind.PAIR
+            and (channel.group, channel.backend, channel.members[-1]) in any_source
+        )
         channel.aligned = not uncounted and _is_aligned(channel)
         if channel.aligned:
             _compare(job, channel, now)
@@ -78,10 +81,16 @@ def _compare(job: Job, channel: Channel, now: float) -> None:
         channel.agreed = max(channel.agreed, reached_by_all)
         return
     since, channel.disagreed_since = channel.disagreed_since, None
-    if since is not None and now - since > _REPORTED_SECONDS and _is_back_in_step(channel, tracks, reached_by_all):
+    if (
+        since is not None
+        and now - since > _REPORTED_SECONDS
+        and _is_back_in_step(channel, tracks, reached_by_all)
+    ):
         channel.agreed, since = reached_by_all, None
     for sequence in agreement.sequences_to_compare(channel, settled[-2]):
-        ready = tracks if sequence <= reached_by_all else [t for t in tracks if agreement.settled(t) >= sequence]
+        ready = (
+            tracks if sequence <= reached_by_all else [t for t in tracks if agreement.settled(t) >= sequence]
+        )
         operations = agreement.known_operations(ready, sequence)
         if agreement.disagree(channel, operations):
             channel.disagreed_since = now if since is None else since

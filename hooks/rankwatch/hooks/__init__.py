@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 
 __all__ = ["install", "uninstall"]
 
@@ -21,7 +22,7 @@ def install() -> None:
     try:
         from rankwatch.hooks.lifecycle import HOOKS
 
-        HOOKS.install(switched_on_by_environment=_switched_on())
+        HOOKS.install(switched_on_by_environment=is_switched_on(os.environ))
     except Exception as error:
         from rankwatch.hooks.warn import warn_once
 
@@ -36,9 +37,9 @@ def uninstall() -> None:
 
 def autoload() -> None:
     """The `torch.backends` entry point, which `import torch` calls."""
-    if _switched_on():
+    if is_switched_on(os.environ):
         install()
 
 
-def _switched_on() -> bool:
-    return os.environ.get(SWITCH_VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")
+def is_switched_on(environment: Mapping[str, str]) -> bool:
+    return environment.get(SWITCH_VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import signal
+import sys
+import threading
 import traceback
 from collections.abc import Iterator
 from typing import Any
@@ -25,13 +27,25 @@ def leaving_fields(error: BaseException | None, rank: int) -> dict[str, Any]:
     codes = [_code(link, rank) for link in _chain(error)]
     error = _own_checkpoint_error(error, rank) or error
     return {
-        "exception": {
-            "type": printable(type(error).__name__, MAX_NAME_CHARS),
-            "text": printable(_text(error), MAX_TEXT_CHARS),
-            "call_site": _user_call_site(error),
-        },
+        "exception": exception_fields(error),
         "code": int(next((code for code in codes if code.comes_from_elsewhere), codes[0])),
     }
+
+
+def exception_fields(error: BaseException) -> dict[str, str]:
+    """The fields of the RaisedException message."""
+    return {
+        "type": printable(type(error).__name__, MAX_NAME_CHARS),
+        "text": printable(_text(error), MAX_TEXT_CHARS),
+        "call_site": _user_call_site(error),
+    }
+
+
+def handled_by_main_thread() -> BaseException | None:
+    """The exception in whose `except` or `finally` block the main thread is."""
+    handled: Any = sys._current_exceptions().get(threading.main_thread().ident or 0)  # type: ignore[attr-defined,unused-ignore]
+    error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+    return error if isinstance(error, Exception) else None
 
 
 def raised_by_signal_handler(error: BaseException) -> bool:

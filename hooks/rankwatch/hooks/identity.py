@@ -35,7 +35,9 @@ def from_url(url: str, rank: int, world_size: int) -> tuple[str, int, int] | Non
         address = parts.netloc
     try:
         rank = rank if rank >= 0 else int(query.get("rank") or os.environ["RANK"])
-        world_size = world_size if world_size > 0 else int(query.get("world_size") or os.environ["WORLD_SIZE"])
+        world_size = (
+            world_size if world_size > 0 else int(query.get("world_size") or os.environ["WORLD_SIZE"])
+        )
     except (KeyError, ValueError):
         return None
     return (address, rank, world_size) if 0 <= rank < world_size else None

@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+from rankwatch.hooks.exceptions import exception_fields, handled_by_main_thread
 from rankwatch.hooks.in_flight import InFlight
 from rankwatch.hooks.warn import warn_once
 from rankwatch.proto import ring as layout
@@ -56,6 +57,7 @@ class Poller:
                 if self._in_flight.poll():
                     fast_until = now + _STAY_FAST_SECONDS
                 self._ring.words[layout.POLLED_NS] = now_ns
+                self._answer_relay()
                 if now >= next_chores:
                     next_chores = now + 4 * _SLOW_SECONDS
                     self._attend_to_relay(now)
@@ -72,8 +74,13 @@ class Poller:
             warn_once("relay", notice)
         elif self._relay_is_missing(now):
             warn_once("relay", "this rank's relay is not running, so it trains on unwatched")
+
+    def _answer_relay(self) -> None:
+        words = self._ring.words
         if (wanted := words[layout.STACKS_WANTED]) != words[layout.STACKS_GIVEN]:
-            self._ring.stacks.write(json.dumps(_own_stacks()))
+            handling = handled_by_main_thread()
+            answer = {"threads": _own_stacks(), "handling": handling and exception_fields(handling)}
+            self._ring.stacks.write(json.dumps(answer))
             words[layout.STACKS_GIVEN] = wanted
 
     def _relay_is_missing(self, now: float) -> bool:

@@ -92,7 +92,9 @@ class Recorder:
 
     def pending(self, lane: Lane, sequence: int, backend_sequence: int, flags: int) -> None:
         with self._lock:
-            self.ring.write_event(layout.PENDING, lane.id, sequence, monotonic_ns(), 0, backend_sequence, flags)
+            self.ring.write_event(
+                layout.PENDING, lane.id, sequence, monotonic_ns(), 0, backend_sequence, flags
+            )
 
     def end(self, kind: int, lane: Lane, sequence: int, backend_sequence: int = 0, failure: int = 0) -> None:
         with self._lock:

@@ -102,7 +102,11 @@ class Run:
         lane = self._ordered_creations if ordered else self._local_creations
         if lane is None:
             return None
-        fields = {"op": "OP_NEW_GROUP", "members": pack_ranks(members)} if members else {"op": "OP_INIT_PROCESS_GROUP"}
+        fields = (
+            {"op": "OP_NEW_GROUP", "members": pack_ranks(members)}
+            if members
+            else {"op": "OP_INIT_PROCESS_GROUP"}
+        )
         signature = self.recorder.define_signature("creation", {**fields, **origin_fields(current_origin())})
         sequence = self.recorder.start(lane, signature)
         self.recorder.issued(lane)

@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
+from rankwatch.proto.text import printable
 from rankwatch.proto.v1.query_pb2 import Incident
 
 Document = dict[str, Any]
@@ -38,3 +39,17 @@ def incident_from_document(document: object) -> Incident:
         return json_format.ParseDict(document, Incident(), ignore_unknown_fields=True)
     except (json_format.ParseError, TypeError) as error:
         raise ValueError(str(error)) from error
+
+
+def make_printable(message: Message, limit: int) -> None:
+    """Make every text in a message from outside safe for a terminal or a log, and at most this long."""
+    for field, value in message.ListFields():
+        if isinstance(value, str):
+            setattr(message, field.name, printable(value, limit))
+        elif isinstance(value, Message):
+            make_printable(value, limit)
+        elif field.type == field.TYPE_STRING:
+            value[:] = [printable(item, limit) for item in value]
+        elif field.type == field.TYPE_MESSAGE:
+            for item in value:
+                make_printable(item, limit)

@@ -65,7 +65,9 @@ class BatchReader:
             self._add_counters(batch)
         if now - self._usage_ns >= _USAGE_EVERY_NS and not end and (usage := self._trainer.usage()):
             self._usage_ns = now
-            batch.usage.CopyFrom(ProcessUsage(cpu_seconds=usage[0], resident_bytes=usage[1], stopped=usage[2]))
+            batch.usage.CopyFrom(
+                ProcessUsage(cpu_seconds=usage[0], resident_bytes=usage[1], stopped=usage[2])
+            )
         if end and caught_up:
             batch.end.CopyFrom(ProcessEnd(**dataclasses.asdict(end)))
         return batch

@@ -24,7 +24,7 @@ from rankwatch.proto import ring as layout
 from rankwatch.proto.limits import MAX_FRAMES_PER_THREAD, MAX_NAME_CHARS, MAX_THREADS_PER_INSPECTION
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.text import printable
-from rankwatch.proto.v1.process_pb2 import Frame, Inspection, ThreadStack
+from rankwatch.proto.v1.process_pb2 import Frame, Inspection, RaisedException, ThreadStack
 
 MAX_WAITING_REQUESTS = 16
 
@@ -70,33 +70,37 @@ class Inspector:
         own = inspection.rank == self._rank
         process = psutil.Process(self._trainer.pid) if own else _find_sibling(inspection.rank)
         inspection.pid = process.pid
+        self._ring.words[layout.STACKS_WANTED] += own
         inspection.cpu_percent = process.cpu_percent(_CPU_SAMPLE_SECONDS)
         inspection.state = process.status()
         try:
             threads, inspection.stack_source = py_spy_stacks(process.pid), "py-spy"
+            answer = self._trainers_answer(0) if own else {}
         except NoStacks as error:
-            threads = self._stacks_from_trainer() if own else []
+            answer = self._trainers_answer(_TRAINER_STACKS_SECONDS) if own else {}
+            threads = answer.get("threads", [])
             if not threads:
                 raise NoStacks(f"{error}{'; nor does the trainer answer' if own else ''}") from error
             inspection.stack_source = "trainer"
             inspection.stack_problem = printable(str(error), 2 * MAX_NAME_CHARS)
+        if answer.get("handling"):
+            inspection.handling.CopyFrom(RaisedException(**answer["handling"]))
         linecache.clearcache()
         threads.sort(key=lambda thread: thread.get("thread_name") != "MainThread")
         theirs = [thread for thread in threads if not str(thread.get("thread_name")).startswith("rankwatch")]
         inspection.threads.extend(map(_thread_stack, theirs[:MAX_THREADS_PER_INSPECTION]))
 
-    def _stacks_from_trainer(self) -> Threads:
-        """The polling thread can write the stacks itself, if the process runs and the GIL is to be had."""
+    def _trainers_answer(self, patience: float) -> dict[str, Any]:
+        """The polling thread writes its own view, if the process runs and the GIL is to be had."""
         words = self._ring.words
-        words[layout.STACKS_WANTED] += 1
-        deadline = time.monotonic() + _TRAINER_STACKS_SECONDS
+        deadline = time.monotonic() + patience
         while words[layout.STACKS_GIVEN] != words[layout.STACKS_WANTED]:
             if time.monotonic() > deadline:
-                return []
+                return {}
             time.sleep(0.02)
         with contextlib.suppress(ValueError):  # cut off at the slot's size
-            return list(json.loads(self._ring.stacks.read()))
-        return []
+            return dict(json.loads(self._ring.stacks.read()))
+        return {}
 
 
 def find_py_spy() -> str | None:
@@ -120,7 +124,9 @@ def py_spy_stacks(pid: int) -> Threads:
             raise NoStacks(f"py-spy failed: {error}") from error
         complaint = done.stderr.decode(errors="replace").strip()
         if "permission" in complaint.lower() or "not permitted" in complaint.lower():
-            raise NoStacks("ptrace is denied, by kernel.yama.ptrace_scope or the container's security profile")
+            raise NoStacks(
+                "ptrace is denied, by kernel.yama.ptrace_scope or the container's security profile"
+            )
     raise NoStacks(f"py-spy failed: {complaint.partition(chr(10))[0]}")
 
 

@@ -67,7 +67,11 @@ class Link:
                 while stream.error is None and not (ended and stream.acknowledged == sent):
                     wake.clear()
                     stream.in_a_hurry = ended or self._trainer.end is not None
-                    if stream.welcomed and not ended and sent - stream.acknowledged < MAX_UNACKNOWLEDGED_BATCHES:
+                    if (
+                        stream.welcomed
+                        and not ended
+                        and sent - stream.acknowledged < MAX_UNACKNOWLEDGED_BATCHES
+                    ):
                         batch = reader.next_batch()
                         stream.outbox.put(ReportRequest(batch=batch))
                         sent, ended = batch.number, batch.HasField("end")
@@ -116,7 +120,9 @@ class _Stream:
         if answer.HasField("acknowledgement"):
             self.acknowledged = answer.acknowledgement.batch
         elif answer.HasField("inspect"):
-            self._inspector.ask(answer.inspect.rank, lambda seen: self.outbox.put(ReportRequest(inspection=seen)))
+            self._inspector.ask(
+                answer.inspect.rank, lambda seen: self.outbox.put(ReportRequest(inspection=seen))
+            )
         elif answer.HasField("welcome"):
             self._hello.run = answer.welcome.run
             self.welcomed = True

@@ -33,7 +33,9 @@ def find_absent(stall: Stall) -> Finding | None:
     meetings = list(dict.fromkeys(m for number in named for m in stall.graph.awaiting(number)))
     meeting = max(meetings, key=lambda meeting: len(meeting.waits))
     last_seen = phrases.call_site(meeting.operation)
-    doubted = {doubt: [n for n in doubts if doubts[n] == doubt] for doubt in sorted(set(doubts.values()) - {""})}
+    doubted = {
+        doubt: [n for n in doubts if doubts[n] == doubt] for doubt in sorted(set(doubts.values()) - {""})
+    }
     return _finding(
         stall,
         named,
@@ -81,12 +83,16 @@ def find_unheard(stall: Stall) -> Finding | None:
         named=never_joined or tuple(sorted(silent or unheard)),
         certain=bool(never_joined),
         advice="Check that each rank was started, and what it does before init_process_group.",
-        notes=[] if never_joined else ["Ranks that are not watched here may have arrived without our knowing."],
+        notes=[]
+        if never_joined
+        else ["Ranks that are not watched here may have arrived without our knowing."],
     )
 
 
 def _is_still_awaited(meeting: Meeting) -> bool:
-    return any(wait.until is None or wait.timed_out or not wait.operation.failure for wait in meeting.waits.values())
+    return any(
+        wait.until is None or wait.timed_out or not wait.operation.failure for wait in meeting.waits.values()
+    )
 
 
 def _ranks_at_ends(stall: Stall) -> Iterator[tuple[int, _Doubt]]:
@@ -117,7 +123,9 @@ def _judge(stall: Stall, number: int) -> _Doubt | None:
     moment = stall.moment
     rank = moment.job.ranks[number]
     trouble = moment.troubles.get(number)
-    if (trouble and trouble.at <= stall.judged_at) or (rank.departure and rank.departure.left_at <= stall.judged_at):
+    if (trouble and trouble.at <= stall.judged_at) or (
+        rank.departure and rank.departure.left_at <= stall.judged_at
+    ):
         return None
     if not moment.hears(rank):
         return "its relay has gone silent"
@@ -149,10 +157,14 @@ def _finding(
         waiting = f"{name_ranks(waiters)} waited until {'it' if len(waiters) == 1 else 'they'} {how}"
     else:
         waiting = phrases.subject(waiters, "waits", "wait")
-    further = f", holding up {count(len(held) - len(waiters), 'more rank')}" if len(held) > len(waiters) else ""
+    further = (
+        f", holding up {count(len(held) - len(waiters), 'more rank')}" if len(held) > len(waiters) else ""
+    )
     where = phrases.waited_in(meeting.operation)
     if certain:
-        summary = f"{phrases.subject(named, 'has', 'have')} not come to the {where} in which {waiting}{further}"
+        summary = (
+            f"{phrases.subject(named, 'has', 'have')} not come to the {where} in which {waiting}{further}"
+        )
     else:
         summary = f"in {where}, {waiting}, perhaps for {name_ranks(named)}{further}"
     return stall.finding(

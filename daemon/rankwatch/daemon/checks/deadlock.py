@@ -18,7 +18,9 @@ def find_deadlock(stall: Stall) -> Finding | None:
     sides_by_knot = [sorted(meetings_among(knot), key=lambda m: (len(m.waits), m.waiters)) for knot in knots]
     at_fault = [sides[0] for sides in sides_by_knot if _has_clear_minority(sides)]
     # Where the smallest sides tie, any of them may be the one out of order.
-    tied = [m for sides in sides_by_knot for m in sides if len(m.waits) == len(sides[0].waits) or not _sure(sides)]
+    tied = [
+        m for sides in sides_by_knot for m in sides if len(m.waits) == len(sides[0].waits) or not _sure(sides)
+    ]
     named = tuple(sorted({number for meeting in at_fault or tied for number in meeting.waits}))
     sides = next((sides for sides in sides_by_knot if sides[0] in at_fault), sides_by_knot[0])
     first = sides[0]

@@ -46,7 +46,8 @@ def check_exited(moment: Moment) -> Verdict:
     leavers = [
         leaver
         for leaver in (*leavers, *group_leavers)
-        if not _is_victim(moment, leaver, waits.get(leaver.rank.number, [])) and _mattered(moment, leaver, needs)
+        if not _is_victim(moment, leaver, waits.get(leaver.rank.number, []))
+        and _mattered(moment, leaver, needs)
     ]
     if not leavers:
         return None
@@ -56,7 +57,11 @@ def check_exited(moment: Moment) -> Verdict:
     if moment.horizon < first.departure.left_at + grace:
         return UNDECIDED
     fallen = [leaver for leaver in leavers if _fell_with(moment, leaver, first)]
-    return _finding(moment, sorted(fallen, key=lambda leaver: leaver.departure.left_at), needs, waits) if fallen else None
+    return (
+        _finding(moment, sorted(fallen, key=lambda leaver: leaver.departure.left_at), needs, waits)
+        if fallen
+        else None
+    )
 
 
 def _needs(moment: Moment, waits: dict[int, list[Wait]]) -> tuple[Needs, list[_Leaver]]:
@@ -188,7 +193,9 @@ def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[in
     named = tuple(sorted(leaver.rank.number for leaver in sure or fallen))
     first = (sure or fallen)[0]
     alike = [leaver.rank.number for leaver in sure or fallen if leaver.how == first.how]
-    how = first.how if len(alike) == 1 else first.how.replace("was ", "were ", 1).replace(" its ", " their ", 1)
+    how = (
+        first.how if len(alike) == 1 else first.how.replace("was ", "were ", 1).replace(" its ", " their ", 1)
+    )
     rest = [number for number in named if number not in alike]
     needed = [op for number in named for op in needs.get(number, ()) if op.rank not in named]
     focus = min(needed, key=lambda op: op.started_at, default=None)
@@ -211,7 +218,9 @@ def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[in
         waiting=tuple(sorted(number for number, own in waits.items() if own and number not in named)),
         focus=focus,
         sides=(Side(named), *([Side(together, focus)] if focus else [])),
-        notes=() if sure else ("It died inside an operation with ranks that we cannot see, which may be why.",),
+        notes=()
+        if sure
+        else ("It died inside an operation with ranks that we cannot see, which may be why.",),
     )
 
 
@@ -220,16 +229,25 @@ def _next_step(leaver: _Leaver, focus: Operation | None) -> tuple[str, str]:
     if was_told_to_stop(leaver.rank):
         return "neither", f"Find out who signalled {who} alone: a person, a scheduler or a memory watchdog."
     if departure.code is FailureCode.DEVICE:
-        return "hardware", f"Check the GPU of {who}: dmesg for Xid errors, and dcgmi diag. A bad kernel does this too."
+        return (
+            "hardware",
+            f"Check the GPU of {who}: dmesg for Xid errors, and dcgmi diag. A bad kernel does this too.",
+        )
     if departure.exception:
         where = f" at {departure.exception.call_site}" if departure.exception.call_site else ""
         return "code", f"Fix the {departure.exception.type}{where}. Its traceback is in the log of {who}."
     if departure.oom_kills and departure.vanished:
-        return "code", "Use less host memory, with fewer DataLoader workers for one, or raise the job's limit."
+        return (
+            "code",
+            "Use less host memory, with fewer DataLoader workers for one, or raise the job's limit.",
+        )
     if departure.exit_status in _HARDWARE_SIGNALS:
         return "neither", f"Look in dmesg on the host of {who}, and check that /dev/shm is not full."
     if departure.vanished:
-        return "neither", f"Look at the end of the log of {who}, and in dmesg on its host for a crash or a kill."
+        return (
+            "neither",
+            f"Look at the end of the log of {who}, and in dmesg on its host for a crash or a kill.",
+        )
     site = phrases.call_site(focus)
     call = f"the call at {site}" if site else "one more call"
     return "code", (

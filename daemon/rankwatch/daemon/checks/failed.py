@@ -41,7 +41,9 @@ def check_failed(moment: Moment) -> Verdict:
         return UNDECIDED
     if code.comes_from_elsewhere and code is not FailureCode.TIMEOUT and _whole_job_ended(moment, first):
         return None
-    alike = tuple(sorted(number for number, trouble in moment.troubles.items() if trouble.failure.code is code))
+    alike = tuple(
+        sorted(number for number, trouble in moment.troubles.items() if trouble.failure.code is code)
+    )
     operation, suspects = first.operation, ()
     if code in (FailureCode.SYSTEM, FailureCode.INVALID_USE, FailureCode.OTHER):
         suspects = alike

@@ -8,6 +8,8 @@ from typing import Final
 
 from rankwatch.daemon.snapshot import Operation
 
+KINDS = ("mismatch", "exited", "failed", "absent", "deadlock", "stuck")
+
 Ranks = tuple[int, ...]
 
 

@@ -43,7 +43,9 @@ def _first_disagreement(moment: Moment, channel: Channel) -> list[Operation]:
     if len(ahead) < 2:
         return []
     for sequence in agreement.sequences_to_compare(channel, sorted(ahead.values())[-2]):
-        operations = agreement.known_operations((t for t, last in ahead.items() if last >= sequence), sequence)
+        operations = agreement.known_operations(
+            (t for t, last in ahead.items() if last >= sequence), sequence
+        )
         if agreement.disagree(channel, operations):
             # Ranks that clean up after an error or a signal call what they like.
             broken_at = _broken_at(moment)
@@ -177,7 +179,10 @@ def _finding(
     notes: Sequence[str] = (),
 ) -> Finding:
     if all(operation.state is State.FINISHED for operation in operations):
-        notes = [*notes, "It finished without an error, so its results are wrong and nothing else will say so."]
+        notes = [
+            *notes,
+            "It finished without an error, so its results are wrong and nothing else will say so.",
+        ]
     held = {op.rank for op in operations if op.state in (State.PENDING, State.FAILED)}
     return Finding(
         kind="mismatch",

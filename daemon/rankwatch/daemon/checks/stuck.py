@@ -67,4 +67,6 @@ def _finishers(meeting: Meeting) -> tuple[int, ...]:
         return ()
     if signature.root is not None or 0 in (*signature.send_splits, *signature.receive_splits):
         return ()
-    return tuple(n for n, op in sorted(meeting.attendance.present.items()) if op and op.state is State.FINISHED)
+    return tuple(
+        n for n, op in sorted(meeting.attendance.present.items()) if op and op.state is State.FINISHED
+    )

@@ -60,7 +60,9 @@ class WaitGraph:
                 meeting.waits[rank] = wait
                 self.graph.add_edge(rank, meeting)
         for meeting in meetings.values():
-            gave_up_at = min(math.inf if wait.until is None else wait.until for wait in meeting.waits.values())
+            gave_up_at = min(
+                math.inf if wait.until is None else wait.until for wait in meeting.waits.values()
+            )
             meeting.attendance = attendance(moment.job, meeting.operation, gave_up_at)
             self.graph.add_edges_from((meeting, member) for member in self._holding_up(meeting))
 
@@ -93,7 +95,9 @@ class WaitGraph:
         """The waits that lead to the targets, farthest first."""
         layers = list(networkx.bfs_layers(self.graph.reverse(copy=False), list(targets)))
         return tuple(
-            Link(meeting.waiters, self.awaited(meeting) or tuple(meeting.attendance.unheard), meeting.operation)
+            Link(
+                meeting.waiters, self.awaited(meeting) or tuple(meeting.attendance.unheard), meeting.operation
+            )
             for layer in reversed(layers)
             for meeting in sorted(meetings_among(layer), key=lambda meeting: meeting.waiters)
         )

@@ -40,7 +40,9 @@ class Wait:
         if failure := self.operation.failure:
             return failure.code is FailureCode.TIMEOUT
         timeout = timeout_of(self.operation)
-        return bool(timeout and self.until and self.until - self.operation.started_at >= timeout * _TIMEOUT_MARGIN)
+        return bool(
+            timeout and self.until and self.until - self.operation.started_at >= timeout * _TIMEOUT_MARGIN
+        )
 
 
 @dataclass
@@ -123,7 +125,9 @@ def _unfinished(job: Job, rank: Rank) -> Iterator[Operation]:
         # Where ends cannot be seen, the first operation that a member has not started is surely unfinished.
         if track.last_end_unobserved and track.channel.aligned and track.closed_at is None:
             tracks = track.channel.tracks
-            reached = [tracks[m].reached if m in tracks else 0 for m in track.channel.members if job.watched(m)]
+            reached = [
+                tracks[m].reached if m in tracks else 0 for m in track.channel.members if job.watched(m)
+            ]
             operation = track.recent.get(min(reached) + 1)
             if operation and operation.state is State.UNOBSERVED:
                 yield operation
@@ -151,7 +155,9 @@ def _is_overtaken(rank: Rank, operation: Operation) -> bool:
 
 
 def _since(rank: Rank, operation: Operation) -> float:
-    only_waits_when_asked = operation.channel.kind is not ChannelKind.COLLECTIVE or _is_overtaken(rank, operation)
+    only_waits_when_asked = operation.channel.kind is not ChannelKind.COLLECTIVE or _is_overtaken(
+        rank, operation
+    )
     return operation.waited_at if only_waits_when_asked and operation.waited_at else operation.started_at
 
 
@@ -164,6 +170,8 @@ def may_wait_unseen(job: Job, rank: Rank) -> bool:
             return True
         if track.last_end_unobserved or any(map(may_be_over, track.pending.values())):
             channel = track.channel
-            if not all(map(job.watched, channel.members)) or (not channel.aligned and track.last_end_unobserved):
+            if not all(map(job.watched, channel.members)) or (
+                not channel.aligned and track.last_end_unobserved
+            ):
                 return True
     return False

@@ -123,6 +123,7 @@ class Inspection(google.protobuf.message.Message):
     STACK_SOURCE_FIELD_NUMBER: builtins.int
     STACK_PROBLEM_FIELD_NUMBER: builtins.int
     OOM_KILLS_FIELD_NUMBER: builtins.int
+    HANDLING_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """The global rank."""
     pid: builtins.int
@@ -141,6 +142,10 @@ class Inspection(google.protobuf.message.Message):
     def threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ThreadStack]:
         """The main thread first."""
 
+    @property
+    def handling(self) -> global___RaisedException:
+        """The exception that the main thread is handling, if it is in an `except` or `finally` block."""
+
     def __init__(
         self,
         *,
@@ -152,8 +157,10 @@ class Inspection(google.protobuf.message.Message):
         stack_source: builtins.str = ...,
         stack_problem: builtins.str = ...,
         oom_kills: builtins.int = ...,
+        handling: global___RaisedException | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cpu_percent", b"cpu_percent", "oom_kills", b"oom_kills", "pid", b"pid", "rank", b"rank", "stack_problem", b"stack_problem", "stack_source", b"stack_source", "state", b"state", "threads", b"threads"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["handling", b"handling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cpu_percent", b"cpu_percent", "handling", b"handling", "oom_kills", b"oom_kills", "pid", b"pid", "rank", b"rank", "stack_problem", b"stack_problem", "stack_source", b"stack_source", "state", b"state", "threads", b"threads"]) -> None: ...
 
 global___Inspection = Inspection
 

@@ -44,6 +44,7 @@ class GetSidecarResponse(google.protobuf.message.Message):
     STALL_AFTER_SECONDS_FIELD_NUMBER: builtins.int
     STORE_PROBLEM_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
+    EXITS_WHEN_IDLE_FIELD_NUMBER: builtins.int
     version: builtins.str
     host: builtins.str
     pid: builtins.int
@@ -54,6 +55,8 @@ class GetSidecarResponse(google.protobuf.message.Message):
     stall_after_seconds: builtins.float
     store_problem: builtins.str
     """Why incidents cannot be saved at present. Empty when they can."""
+    exits_when_idle: builtins.bool
+    """It goes away with its last job, as one that `rankwatch run` started does."""
     @property
     def refusals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The latest reasons for which relays were turned away."""
@@ -70,8 +73,9 @@ class GetSidecarResponse(google.protobuf.message.Message):
         stall_after_seconds: builtins.float = ...,
         store_problem: builtins.str = ...,
         refusals: collections.abc.Iterable[builtins.str] | None = ...,
+        exits_when_idle: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["host", b"host", "http", b"http", "pid", b"pid", "refusals", b"refusals", "socket", b"socket", "stall_after_seconds", b"stall_after_seconds", "state_dir", b"state_dir", "store_problem", b"store_problem", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exits_when_idle", b"exits_when_idle", "host", b"host", "http", b"http", "pid", b"pid", "refusals", b"refusals", "socket", b"socket", "stall_after_seconds", b"stall_after_seconds", "state_dir", b"state_dir", "store_problem", b"store_problem", "version", b"version"]) -> None: ...
 
 global___GetSidecarResponse = GetSidecarResponse
 

@@ -1,0 +1,77 @@
+"""Option types and options that several commands share."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rankwatch.daemon.checks.finding import KINDS
+from rankwatch.daemon.settings import AUTO_HTTP, split_address
+from rankwatch.proto.addresses import default_state_dir, find_socket
+from rankwatch.proto.text import parse_duration
+
+PATH = click.Path(path_type=Path, readable=False)
+
+
+class Duration(click.ParamType):
+    name = "duration"
+
+    def __init__(self, allow_zero: bool = False) -> None:
+        self._allow_zero = allow_zero
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            seconds = parse_duration(str(value))
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        if not seconds and not self._allow_zero:
+            self.fail("it must be longer than 0", param, ctx)
+        return seconds
+
+
+class Address(click.ParamType):
+    name = "host:port"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            if value != AUTO_HTTP:
+                split_address(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        return str(value)
+
+
+class Kinds(click.ParamType):
+    name = "kinds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> frozenset[str]:
+        kinds = frozenset(kind.strip() for kind in value.split(","))
+        if unknown := kinds - {*KINDS, "any"}:
+            self.fail(f"{min(unknown)!r} is not one of {', '.join(KINDS)} or any", param, ctx)
+        return frozenset(KINDS) if "any" in kinds else kinds
+
+
+def option(flag: str, *names: str, **settings: Any) -> Any:
+    """An option that can also be given as RANKWATCH_<FLAG>."""
+    variable = "RANKWATCH_" + flag.removeprefix("--").replace("-", "_").upper()
+    return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
+
+
+socket = option(
+    "--socket",
+    type=PATH,
+    default=find_socket,
+    callback=lambda _context, _param, path: path.absolute(),
+    help="The sidecar's Unix socket. By default the host's in /run/rankwatch, or else one of this user's.",
+)
+state_dir = option(
+    "--state-dir",
+    type=PATH,
+    default=default_state_dir,
+    callback=lambda _context, _param, path: path.absolute(),
+    help="Where incidents are kept. By default ~/.local/state/rankwatch/HOST.",
+)
+report_dir = option("--report-dir", type=PATH, help="Also write each incident here, as one JSON file.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, with everything in it.")

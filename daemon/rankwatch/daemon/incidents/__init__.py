@@ -1,0 +1,1 @@
+"""From findings to incidents: their life cycle, their evidence, and where they are kept."""

@@ -1,0 +1,220 @@
+"""Writes a finding, and all that the snapshot knows around it, into an incident."""
+
+from __future__ import annotations
+
+import dataclasses
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from rankwatch.daemon.checks import Finding, phrases
+from rankwatch.daemon.checks.finding import Link, Side
+from rankwatch.daemon.checks.moment import trouble_of
+from rankwatch.daemon.incidents.activity import Activity, activity_of
+from rankwatch.daemon.snapshot import BACKGROUND, Channel, ChannelKind, Job, Operation, Parting, Rank
+from rankwatch.proto.text import count, name_ranks, ranges, sentence
+from rankwatch.proto.v1 import process_pb2 as process
+from rankwatch.proto.v1 import query_pb2 as query
+
+MAX_SIDES = 16
+MAX_LINKS = 64
+MAX_RANKS_DESCRIBED = 64
+MAX_HOSTS_PER_SIDE = 256
+MAX_CONSEQUENCES = 16
+MAX_PARTINGS = 4
+RECENT_OPERATIONS = 5
+
+Inspections = Mapping[int, process.Inspection]
+
+
+def describe(incident: query.Incident, finding: Finding, job: Job, inspections: Inspections) -> None:
+    """Replace the incident's verdict and evidence."""
+    incident.kind = finding.kind
+    incident.severity = "critical" if finding.critical else "warning"
+    incident.culprits[:], incident.suspects[:] = finding.culprits, finding.suspects
+    incident.waiting[:] = finding.waiting
+    incident.summary, incident.advice = finding.summary, finding.advice
+    incident.points_at = finding.points_at
+    incident.evidence.CopyFrom(_evidence(finding, job, inspections))
+    if finding.kind == "absent" and finding.culprits:
+        _say_why(incident, finding, [_activity(finding, inspections.get(n)) for n in finding.culprits])
+
+
+def contrast_rank(finding: Finding) -> int | None:
+    """A rank that waits directly for the named ones, where there is such a rank."""
+    waiting = set(finding.waiting)
+    nearest = (number for side in finding.sides for number in side.ranks if number in waiting)
+    return next(nearest, min(waiting, default=None))
+
+
+def placement_of(job: Job, number: int) -> process.Placement:
+    if rank := job.ranks.get(number):
+        return process.Placement(rank=number, **dataclasses.asdict(rank.placement))
+    sibling = next(iter(job.ranks.values()), None) if number in job.expected else None
+    if sibling is None:
+        return process.Placement(rank=number)
+    shared = sibling.placement
+    return process.Placement(rank=number, host=shared.host, pod=shared.pod, slurm_job=shared.slurm_job)
+
+
+def _say_why(incident: query.Incident, finding: Finding, activities: list[Activity | None]) -> None:
+    first = activities[0]
+    if first is None or any(other is not None and other != first for other in activities):
+        return
+    who = "it" if len(activities) == 1 and len(finding.waiting) > 1 else f"rank {finding.culprits[0]}"
+    incident.summary = sentence(f"{finding.summary.removesuffix('.')}; {who} {first.words}")
+    incident.points_at, incident.advice = first.points_at, first.advice or finding.advice
+
+
+def _activity(finding: Finding, inspection: process.Inspection | None) -> Activity | None:
+    signature = finding.focus and finding.focus.signature
+    thread = signature.thread if signature and signature.flow == BACKGROUND else ""
+    return activity_of(inspection, thread) if inspection else None
+
+
+def _evidence(finding: Finding, job: Job, inspections: Inspections) -> query.Evidence:
+    roles = dict.fromkeys(finding.culprits, "culprit") | dict.fromkeys(finding.suspects, "suspect")
+    described = list(roles.items())[:MAX_RANKS_DESCRIBED]
+    if (waiter := contrast_rank(finding)) is not None:
+        described.append((waiter, "waiting"))
+    evidence = query.Evidence(
+        waited_seconds=finding.waited_seconds if math.isfinite(finding.waited_seconds) else 0,
+        sides=[_side(job, side) for side in finding.sides[:MAX_SIDES]],
+        chain=map(_link, finding.chain[-MAX_LINKS:]),
+        ranks=[_rank(finding, job, number, role, inspections.get(number)) for number, role in described],
+        partings=list(_partings(finding, job))[:MAX_PARTINGS],
+        consequences=_consequences(job, set(roles))[:MAX_CONSEQUENCES],
+        notes=[*finding.notes, *_gaps(finding, job)],
+    )
+    if focus := finding.focus:
+        evidence.position, evidence.sequence = phrases.position(focus), focus.sequence
+        evidence.backend = focus.channel.backend
+        if group := focus.channel.group:
+            evidence.group, evidence.group_description = group.name, group.description
+            evidence.timeout_seconds = group.timeout or 0
+    return evidence
+
+
+def _call(operation: Operation) -> query.Call:
+    signature, group = operation.signature, operation.channel.group
+    call = query.Call(
+        op=phrases.op_name(operation),
+        arguments=phrases.arguments(signature),
+        group=group.name if group else "",
+        sequence=operation.sequence,
+        backend_sequence=operation.backend_sequence,
+        step=operation.step,
+        state=operation.state.value,
+    )
+    if operation.channel.kind is ChannelKind.PAIR:
+        source, destination = operation.channel.members
+        call.arguments += f" to={destination}" if call.op == "send" else f" from={source}"
+    if signature:
+        call.call_site, call.caller = signature.call_site, signature.caller
+        call.thread, call.device = signature.thread, signature.device
+    return call
+
+
+def _side(job: Job, side: Side) -> query.Side:
+    placements = [placement_of(job, number) for number in side.ranks if number in job.ranks or job.expected]
+    message = query.Side(
+        ranks=side.ranks,
+        hosts=_distinct(placement.host for placement in placements),
+        devices=_distinct(placement.device for placement in placements),
+    )
+    if side.operation:
+        message.call.CopyFrom(_call(side.operation))
+    first = side.operation.track.rank if side.operation else job.ranks.get(side.ranks[0])
+    if first:
+        message.recent.extend(map(_call, _recent(first, side.operation)))
+    return message
+
+
+def _distinct(names: Iterable[str]) -> list[str]:
+    return sorted(set(names) - {""})[:MAX_HOSTS_PER_SIDE]
+
+
+def _recent(rank: Rank, before: Operation | None) -> list[Operation]:
+    until = before.started_at if before else math.inf
+    known = (op for track in rank.tracks for op in track.recent.values() if op.started_at < until)
+    return heapq.nlargest(RECENT_OPERATIONS, known, key=lambda operation: operation.started_at)[::-1]
+
+
+def _link(link: Link) -> query.Link:
+    verb = "waits" if len(link.waiters) == 1 else "wait"
+    whom = f" for {ranges(link.awaited)}" if link.awaited else ""
+    text = f"{ranges(link.waiters)} {verb}{whom} in {phrases.waited_in(link.operation)}"
+    return query.Link(waiters=link.waiters, awaited=link.awaited, call=_call(link.operation), text=text)
+
+
+def _rank(
+    finding: Finding, job: Job, number: int, role: str, inspection: process.Inspection | None
+) -> query.RankEvidence:
+    evidence = query.RankEvidence(placement=placement_of(job, number), role=role, inspection=inspection)
+    if inspection:
+        evidence.placement.pid = evidence.placement.pid or inspection.pid
+        if inspection.HasField("handling"):
+            evidence.exception.CopyFrom(inspection.handling)
+    if activity := _activity(finding, inspection):
+        evidence.activity = activity.words
+    if rank := job.ranks.get(number):
+        evidence.departure = phrases.how_it_left(rank)
+        if rank.departure and rank.departure.exception:
+            evidence.exception.CopyFrom(
+                process.RaisedException(**dataclasses.asdict(rank.departure.exception))
+            )
+        elif rank.failed and (failure := rank.failed.failure):
+            evidence.exception.CopyFrom(process.RaisedException(type=failure.code.label, text=failure.text))
+        if rank.departure and rank.departure.oom_kills:
+            evidence.inspection.oom_kills = rank.departure.oom_kills
+    return evidence
+
+
+def _partings(finding: Finding, job: Job) -> Iterator[query.Parting]:
+    """Those that set the named ranks apart from the rest, first in the group where the fault shows."""
+    named, home = set(finding.named), finding.focus and finding.focus.channel
+    for channel in sorted(job.channels.values(), key=lambda channel: channel is not home):
+        for parting in channel.partings:
+            sets_apart = any(named.issuperset(ranks) for ranks in parting.ranks_by_value.values())
+            if sets_apart and (channel is home or finding.culprits):
+                yield query.Parting(
+                    kind=parting.kind, sequence=parting.sequence, text=_parted(channel, parting)
+                )
+
+
+def _parted(channel: Channel, parting: Parting) -> str:
+    sides = sorted(parting.ranks_by_value.items(), key=lambda item: len(item[1]))[:MAX_PARTINGS]
+    if parting.kind == "step":
+        told = [
+            f"{name_ranks(ranks)} had made {count(int(steps), 'optimizer step')}" for steps, ranks in sides
+        ]
+    else:
+        told = [f"{name_ranks(ranks)} called from {place}" for place, ranks in sides]
+    return f"At collective {parting.sequence} of {phrases.group_label(channel)}, {' while '.join(told)}."
+
+
+def _consequences(job: Job, named: set[int]) -> list[query.Consequence]:
+    errors: dict[str, query.Consequence] = {}
+    departures = defaultdict(list)
+    for number, rank in sorted(job.ranks.items()):
+        if number in named:
+            continue
+        if trouble := trouble_of(rank):
+            code = trouble.failure.code.label
+            errors.setdefault(code, query.Consequence(code=code, text=trouble.failure.text)).ranks.append(
+                number
+            )
+        elif rank.departure:
+            departures[phrases.how_it_left(rank)].append(number)
+    left = [query.Consequence(ranks=numbers, text=how) for how, numbers in departures.items()]
+    return [*errors.values(), *left]
+
+
+def _gaps(finding: Finding, job: Job) -> Iterator[str]:
+    watched = len(job.watched_ranks())
+    if watched < job.world_size and not (finding.focus and finding.focus.channel.group is None):
+        yield f"{watched:,} of the job's {job.world_size:,} ranks are watched."
+    for number in finding.named[:MAX_SIDES]:
+        if rank := job.ranks.get(number):
+            yield from (sentence(f"rank {number} is only partly seen: {why}") for why in rank.blind_spots)

@@ -1,0 +1,93 @@
+"""The incidents on disk: one SQLite file in the state folder, with one JSON document in each row."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from rankwatch.proto.documents import incident_from_document
+from rankwatch.proto.v1.query_pb2 import Incident
+
+FILE_NAME = "incidents.sqlite"
+SCHEMA_VERSION = 1
+
+_BUSY_SECONDS = 5.0
+
+
+class StoreError(Exception):
+    """The text is one line for the user."""
+
+
+class Store:
+    """Opens the file for each call, so that any thread may call and a restored file is picked up."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self.path = state_dir / FILE_NAME
+
+    def prepare(self) -> None:
+        """Make the file if it is missing, and fail now if it cannot be written."""
+        with self._connection("rwc") as connection:
+            connection.execute("PRAGMA auto_vacuum = FULL")
+            connection.execute(
+                "CREATE TABLE IF NOT EXISTS incidents (id TEXT PRIMARY KEY, document TEXT NOT NULL)"
+            )
+            connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+
+    def load(self) -> tuple[list[Incident], int]:
+        """The incidents, oldest first, and the number of rows that could not be read."""
+        if not self.exists():
+            return [], 0
+        incidents, damaged = [], 0
+        with self._connection("ro") as connection:
+            if not _schema_version(connection):
+                return [], 0
+            for (text,) in connection.execute("SELECT document FROM incidents"):
+                try:
+                    incidents.append(incident_from_document(json.loads(text)))
+                except (ValueError, TypeError):
+                    damaged += 1
+        return sorted(incidents, key=lambda incident: incident.opened_at), damaged
+
+    def write(self, documents: Mapping[str, str | None]) -> None:
+        """Put each incident's document, or delete it for None, all or nothing."""
+        if not self.exists():
+            self.prepare()
+        with self._connection("rw") as connection:
+            for incident_id, document in documents.items():
+                connection.execute("DELETE FROM incidents WHERE id = ?", (incident_id,))
+                if document is not None:
+                    connection.execute("INSERT INTO incidents VALUES (?, ?)", (incident_id, document))
+
+    def exists(self) -> bool:
+        try:
+            return self.path.exists()
+        except OSError as error:
+            raise StoreError(f"cannot use the state folder {self.path.parent}: {error.strerror}") from error
+
+    @contextlib.contextmanager
+    def _connection(self, mode: str) -> Iterator[sqlite3.Connection]:
+        try:
+            if mode == "rwc":
+                self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+            address = f"{self.path.absolute().as_uri()}?mode={mode}"
+            with (
+                contextlib.closing(sqlite3.connect(address, _BUSY_SECONDS, uri=True)) as connection,
+                connection,
+            ):
+                if (version := _schema_version(connection)) > SCHEMA_VERSION:
+                    raise StoreError(
+                        f"{self.path} has schema version {version}, and this release reads version"
+                        f" {SCHEMA_VERSION}; upgrade rankwatch or use another --state-dir"
+                    )
+                yield connection
+        except OSError as error:
+            raise StoreError(f"cannot use the state folder {self.path.parent}: {error.strerror}") from error
+        except sqlite3.Error as error:
+            raise StoreError(f"cannot use the incident store {self.path}: {error}") from error
+
+
+def _schema_version(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])

@@ -1,0 +1,178 @@
+"""What a stream's ids stand for: its groups, lanes, signatures and failures."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rankwatch.daemon.ingest.tally import OpTally
+from rankwatch.daemon.ingest.validation import require, within
+from rankwatch.daemon.snapshot import (
+    BACKGROUND,
+    MAIN,
+    Channel,
+    ChannelKind,
+    Failure,
+    Group,
+    Job,
+    Rank,
+    Signature,
+    Track,
+)
+from rankwatch.proto import limits
+from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.text import printable
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+
+# The hooks define a signature again before they have used up this much, so none in use is lost.
+MAX_DEFINITION_BYTES = 4 * 1024 * 1024
+MAX_MEMBERSHIPS_PER_JOB = 4 * 1024 * 1024
+
+_SMALLEST_DEFINITION_BYTES = 128
+_OP_NAMES = {number: name.removeprefix("OP_").lower() for name, number in ingest.Op.items()}
+_FAILURE_CODES = {int(code): code for code in FailureCode}
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    track: Track
+    involves_others: bool
+    tallies: defaultdict[str, OpTally] = field(default_factory=lambda: defaultdict(OpTally))
+
+
+class Definitions:
+    def __init__(self, job: Job, rank: Rank) -> None:
+        self.lanes: dict[int, Lane] = {}
+        self.groups: dict[int, Group] = {}
+        self.signatures: dict[int, Signature] = {}
+        self.failures: dict[int, Failure] = {}
+        self._job = job
+        self._rank = rank
+        self._times_defined: Counter[object] = Counter()
+        self._sizes: OrderedDict[int, int] = OrderedDict()
+        self._bytes = 0
+
+    def take(self, batch: ingest.Batch) -> None:
+        within(len(self.groups) + len(batch.groups), limits.MAX_GROUPS_PER_RANK, "groups on one rank")
+        within(len(self.lanes) + len(batch.lanes), limits.MAX_LANES_PER_RANK, "lanes on one rank")
+        for group in batch.groups:
+            self._add_group(group)
+        for lane in batch.lanes:
+            self._add_lane(lane)
+        for signature in batch.signatures:
+            self._make_room(signature.id, signature.ByteSize())
+            self.signatures[signature.id] = _signature(signature)
+            self._note_device(self.signatures[signature.id])
+        for failure in batch.failures:
+            self._make_room(failure.id, failure.ByteSize())
+            text = printable(failure.text, limits.MAX_TEXT_CHARS)
+            self.failures[failure.id] = Failure(failure_code(failure.code) or FailureCode.OTHER, text)
+
+    def forget_signatures(self) -> None:
+        self.signatures.clear()
+        self.failures.clear()
+        self._sizes.clear()
+        self._bytes = 0
+
+    def _make_room(self, new_id: int, size: int) -> None:
+        self._bytes -= self._sizes.pop(new_id, 0)
+        self._sizes[new_id] = max(size, _SMALLEST_DEFINITION_BYTES)
+        self._bytes += self._sizes[new_id]
+        while self._bytes > MAX_DEFINITION_BYTES and len(self._sizes) > 1:
+            oldest, freed = self._sizes.popitem(last=False)
+            self._bytes -= freed
+            self.signatures.pop(oldest, None)
+            self.failures.pop(oldest, None)
+
+    def _note_device(self, signature: Signature) -> None:
+        placement = self._rank.placement
+        if signature.device and placement.device in ("", "cpu"):
+            placement.device = signature.device
+
+    def _add_group(self, message: ingest.Group) -> None:
+        require(message.id not in self.groups, f"group {message.id} is defined twice")
+        require(self._rank.number in message.members, "a rank reports a group that it is no member of")
+        name, members = short(message.name), tuple(message.members)
+        # A hashed name comes back when a group is destroyed and made again.
+        key = name, members, self._times_defined[name]
+        self._times_defined[name] += 1
+        groups = self._job.groups
+        if key not in groups:
+            memberships = len(members) + sum(len(group.members) for group in groups.values())
+            within(memberships, MAX_MEMBERSHIPS_PER_JOB, "memberships in the groups of a job")
+            groups[key] = Group(name, short(message.description), members, message.timeout_seconds or None)
+        self.groups[message.id] = groups[key]
+
+    def _add_lane(self, message: ingest.Lane) -> None:
+        require(message.id not in self.lanes, f"lane {message.id} is defined twice")
+        channel, rank = self._channel(message), self._rank
+        require(rank.number not in channel.tracks, f"lane {message.id} repeats an earlier lane")
+        to_itself = channel.kind is ChannelKind.PAIR and message.peer == rank.number
+        track = channel.tracks[rank.number] = Track(
+            rank,
+            channel,
+            base=message.base,
+            base_is_exact=not message.base_is_inexact,
+            counted=not message.uncounted and not to_itself,
+            started=message.base,
+            finished=message.base,
+        )
+        # What the others agreed on without this rank is compared again.
+        if channel.disagreed_since is None:
+            channel.agreed = min(channel.agreed, message.base)
+        rank.tracks.append(track)
+        self.lanes[message.id] = Lane(track, involves_others=len(channel.members) > 1 and not to_itself)
+
+    def _channel(self, lane: ingest.Lane) -> Channel:
+        own, backend, group = self._rank.number, short(lane.backend), None
+        members: Sequence[int]
+        detail: object = None
+        if lane.kind == ingest.LANE_KIND_GROUP_CREATION:
+            kind, members, detail = ChannelKind.CREATION, range(self._job.world_size), lane.uncounted
+        else:
+            require(lane.group in self.groups, f"lane {lane.id} names the undefined group {lane.group}")
+            group = self.groups[lane.group]
+            if lane.kind == ingest.LANE_KIND_COLLECTIVE:
+                kind, members = ChannelKind.COLLECTIVE, group.members
+            elif lane.kind == ingest.LANE_KIND_RECEIVE_ANY:
+                kind, members, detail = ChannelKind.ANY_SOURCE, group.members, own
+            else:
+                known = lane.kind in (ingest.LANE_KIND_SEND, ingest.LANE_KIND_RECEIVE)
+                require(known, f"lane {lane.id} has the unknown kind {lane.kind}")
+                require(lane.peer in group.members, f"the peer of lane {lane.id} is not in its group")
+                kind = ChannelKind.PAIR
+                members = (own, lane.peer) if lane.kind == ingest.LANE_KIND_SEND else (lane.peer, own)
+                detail = members, lane.kind if lane.peer == own else None
+        key = kind, group, backend, lane.tag, detail
+        if key not in self._job.channels:
+            self._job.channels[key] = Channel(kind, group, backend, members, lane.tag, agreed=lane.base)
+        return self._job.channels[key]
+
+
+def short(text: str) -> str:
+    return printable(text, limits.MAX_NAME_CHARS)
+
+
+def failure_code(number: int) -> FailureCode | None:
+    return _FAILURE_CODES.get(number)
+
+
+def _signature(message: ingest.Signature) -> Signature:
+    return Signature(
+        op=_OP_NAMES.get(message.op, "unspecified"),
+        dtype=short(message.dtype),
+        element_size=message.element_size,
+        elements=message.elements,
+        parts=tuple(message.parts),
+        root=message.root if message.HasField("root") else None,
+        reduce_op=short(message.reduce_op),
+        send_splits=tuple(message.send_splits),
+        receive_splits=tuple(message.receive_splits),
+        members=tuple(message.members),
+        device=short(message.device),
+        thread=short(message.thread),
+        flow=BACKGROUND if message.background else MAIN,
+        call_site=short(message.call_site),
+        caller=short(message.caller),
+    )

@@ -1,0 +1,142 @@
+"""Applies a rank's events to its tracks."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from rankwatch.daemon.ingest.definitions import Definitions, Lane
+from rankwatch.daemon.ingest.tally import DURATION_BUCKETS, RankTally
+from rankwatch.daemon.ingest.validation import require
+from rankwatch.daemon.snapshot import Failure, Operation, Rank, State
+from rankwatch.proto import ring as layout
+from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+
+# A thread that was held this long may have held up the rank's other threads too.
+_LONG_WAIT_SECONDS = 0.5
+_UNKNOWN_FAILURE = Failure(FailureCode.ABORTED, "(the error's text was lost)")
+
+
+def apply_events(events: ingest.Events, offset: float, definitions: Definitions, tally: RankTally) -> None:
+    """`offset` turns the rank's clock into the sidecar's."""
+    lanes, signatures = definitions.lanes, definitions.signatures
+    kinds, lane_ids = list(events.kinds), list(events.lanes)
+    require(lanes.keys() >= set(lane_ids), "an event names an undefined lane")
+    require(all(layout.START <= kind <= layout.PENDING for kind in set(kinds)), "an event has no known kind")
+    columns = events.sequences, events.times_ns, events.references, events.details, events.flags
+    for kind, lane_id, sequence, time_ns, reference, detail, flags in zip(
+        kinds, lane_ids, *columns, strict=True
+    ):
+        lane, at = lanes[lane_id], time_ns * 1e-9 + offset
+        if kind == layout.START:
+            _start(lane, Operation(lane.track, sequence, signatures.get(reference), at, detail), flags)
+        elif kind == layout.END:
+            _finish(lane, sequence, at, detail)
+        elif kind == layout.PENDING:
+            _update(lane, sequence, at, detail, flags)
+        elif kind == layout.UNOBSERVED:
+            _close(lane, sequence, State.UNOBSERVED, detail)
+            lane.track.last_end_unobserved = True
+        elif kind == layout.FAILED:
+            failure = definitions.failures.get(reference, _UNKNOWN_FAILURE)
+            tally.failures[failure.code] += 1
+            _fail(lane, sequence, at, detail, failure)
+        else:
+            _refuse(lane, sequence)
+
+
+def lose_events(rank: Rank) -> None:
+    """Any pending operation may have ended among the lost events, and any other may have begun."""
+    for track in rank.tracks:
+        for operation in track.pending.values():
+            operation.state = State.UNOBSERVED
+            if not operation.taken:  # refused, perhaps, and its number used again
+                track.recent.pop(operation.sequence, None)
+        track.pending.clear()
+        track.has_unknown_pending = True
+
+
+def apply_counters(counters: Iterable[ingest.LaneCounters], lanes: dict[int, Lane]) -> None:
+    for counter in counters:
+        require(counter.lane in lanes, "counters name an undefined lane")
+        track = lanes[counter.lane].track
+        track.counter_started = counter.started
+        track.has_unknown_pending = counter.pending > len(track.pending)
+        if not counter.pending and not track.last_end_unobserved and track.rank.failed is None:
+            track.finished = counter.started
+
+
+def _start(lane: Lane, operation: Operation, flags: int) -> None:
+    track, sequence, signature = lane.track, operation.sequence, operation.signature
+    track.pending[sequence] = track.recent[sequence] = operation
+    track.started = sequence
+    if flags & layout.RACED:
+        operation.raced = True
+        if previous := track.recent.get(sequence - 1):
+            previous.raced = True
+    if lane.involves_others:
+        track.rank.active_at[operation.flow] = operation.started_at
+    if signature:
+        tally = lane.tallies[signature.op]
+        tally.started += 1
+        tally.bytes += signature.bytes
+
+
+def _close(lane: Lane, sequence: int, state: State, backend_sequence: int) -> Operation | None:
+    if operation := lane.track.pending.pop(sequence, None):
+        operation.state, operation.taken, operation.blocking = state, True, False
+        operation.backend_sequence = backend_sequence
+    return operation
+
+
+def _finish(lane: Lane, sequence: int, at: float, backend_sequence: int) -> None:
+    track, rank = lane.track, lane.track.rank
+    track.finished = max(track.finished, sequence)
+    track.last_end_unobserved = False
+    operation = _close(lane, sequence, State.FINISHED, backend_sequence)
+    if operation is None:
+        rank.active_at = [at, at]
+        return
+    operation.ended_at = at
+    seconds, flow = max(at - operation.started_at, 0.0), operation.flow
+    if operation.signature:
+        tally = lane.tallies[operation.signature.op]
+        tally.seconds += seconds
+        tally.durations[bisect_left(DURATION_BUCKETS, seconds)] += 1
+    if not lane.involves_others:
+        return
+    rank.active_at[flow] = at
+    if seconds > _LONG_WAIT_SECONDS:
+        rank.active_at = [at, at]
+    rank.overtaken_before[flow] = max(rank.overtaken_before[flow], operation.started_at)
+    if rank.failed and operation.started_at >= (rank.failed.ended_at or at):
+        rank.recovered = True
+
+
+def _update(lane: Lane, sequence: int, at: float, backend_sequence: int, flags: int) -> None:
+    # The polling thread may write this just after the calling thread wrote the end.
+    if operation := lane.track.pending.get(sequence):
+        operation.taken, operation.backend_sequence = True, backend_sequence
+        operation.blocking = bool(flags & layout.BLOCKING)
+        operation.posted = bool(flags & layout.POSTED)
+        operation.end_hidden = bool(flags & layout.END_HIDDEN)
+        if flags & layout.WAITED and operation.waited_at is None:
+            operation.waited_at = lane.track.rank.active_at[operation.flow] = at
+
+
+def _fail(lane: Lane, sequence: int, at: float, backend_sequence: int, failure: Failure) -> None:
+    rank = lane.track.rank
+    operation = _close(lane, sequence, State.FAILED, backend_sequence)
+    operation = operation or Operation(lane.track, sequence, None, at, state=State.FAILED)
+    operation.ended_at, operation.failure = at, failure
+    if rank.failed is None or rank.recovered:
+        rank.failed, rank.recovered = operation, False
+
+
+def _refuse(lane: Lane, sequence: int) -> None:
+    track = lane.track
+    track.pending.pop(sequence, None)
+    track.recent.pop(sequence, None)
+    track.started = max(sequence - 1, 0)
+    track.counter_started = min(track.counter_started, track.started)

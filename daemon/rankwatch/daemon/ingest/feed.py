@@ -1,0 +1,114 @@
+"""One stream from one relay, and the rank of the snapshot that it writes."""
+
+from __future__ import annotations
+
+import math
+
+from rankwatch.daemon.ingest import departures, events
+from rankwatch.daemon.ingest.definitions import Definitions, short
+from rankwatch.daemon.ingest.tally import RankTally
+from rankwatch.daemon.ingest.validation import require, validate_batch, within
+from rankwatch.daemon.snapshot import Job, Placement, Rank
+from rankwatch.daemon.upkeep import forget_old
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+
+MAX_PENDING_PER_RANK = 65_536
+MAX_BLIND_SPOTS = 8
+
+# A rank whose messages take less than this, by our clock against its own, has our clock.
+_SAME_CLOCK_SECONDS = 1.0
+
+
+class Clock:
+    """Turns a rank's monotonic time into the sidecar's. They differ only across time namespaces."""
+
+    def __init__(self) -> None:
+        self._least_delay = math.inf
+
+    def observe(self, sent_ns: int, received_at: float) -> None:
+        if sent_ns:
+            self._least_delay = min(self._least_delay, received_at - sent_ns * 1e-9)
+
+    @property
+    def offset(self) -> float:
+        delay = self._least_delay
+        return 0.0 if 0 <= delay < _SAME_CLOCK_SECONDS or delay == math.inf else delay
+
+    def at(self, time_ns: int) -> float:
+        return time_ns * 1e-9 + self.offset
+
+
+class Feed:
+    """Replaces whatever an earlier stream said of the rank, because a stream stands alone."""
+
+    def __init__(self, job: Job, hello: ingest.Hello, clock: Clock, host_name: str = "") -> None:
+        told = hello.placement
+        placement = Placement(
+            host=host_name or short(told.host),
+            pid=told.pid,
+            device=short(told.device),
+            gpu_uuid=short(told.gpu_uuid),
+            pod=short(told.pod),
+            slurm_job=short(told.slurm_job),
+        )
+        if earlier := job.ranks.get(told.rank):
+            for track in earlier.tracks:
+                del track.channel.tracks[told.rank]
+        self.rank = job.ranks[told.rank] = Rank(told.rank, placement)
+        self.instance = short(hello.instance)
+        self.torch_version = short(hello.torch_version)
+        self.definitions = Definitions(job, self.rank)
+        self.tally = RankTally()
+        self.ended = False  # the relay has said that nothing more will come
+        self.closed_at: float | None = None  # its stream is over, with or without that
+        self.wanted_inspections: list[int] = []
+        self._job = job
+        self._clock = clock
+
+    def take(self, batch: ingest.Batch, now: float) -> None:
+        """Raises Refusal, after which the rank must be treated as unwatched."""
+        require(not self.ended, "a batch came after the last one")
+        validate_batch(batch, self._job.world_size)
+        rank, clock = self.rank, self._clock
+        clock.observe(max(batch.complete_until_ns, batch.polled_ns), now)
+        self.definitions.take(batch)
+        if batch.dropped_events:
+            self.tally.dropped_events += batch.dropped_events
+            events.lose_events(rank)
+        if batch.events.kinds:
+            events.apply_events(batch.events, clock.offset, self.definitions, self.tally)
+            pending = sum(len(track.pending) for track in rank.tracks)
+            within(pending, MAX_PENDING_PER_RANK, "pending operations on one rank")
+            for track in rank.tracks:
+                forget_old(track)
+        events.apply_counters(batch.counters, self.definitions.lanes)
+        self._take_process(batch)
+
+    def close(self, now: float) -> None:
+        if self.closed_at is None:
+            self.closed_at = now
+            self.definitions.forget_signatures()
+
+    def _take_process(self, batch: ingest.Batch) -> None:
+        rank, clock = self.rank, self._clock
+        for closed in batch.closed_groups:
+            require(closed.group in self.definitions.groups, "an undefined group was closed")
+            for track in rank.tracks:
+                if track.channel.group is self.definitions.groups[closed.group]:
+                    track.closed_at = clock.at(closed.time_ns)
+        rank.blind_spots += map(short, batch.blind_spots[: MAX_BLIND_SPOTS - len(rank.blind_spots)])
+        if batch.HasField("usage"):
+            self.tally.cpu_seconds = batch.usage.cpu_seconds
+            self.tally.resident_bytes = batch.usage.resident_bytes
+            rank.stopped = batch.usage.stopped
+        if batch.polled_ns:
+            rank.polled_at = clock.at(batch.polled_ns)
+        if batch.stop_signal_ns:
+            departures.apply_stop_signal(rank, clock.at(batch.stop_signal_ns))
+        for leaving in batch.leavings:
+            departures.apply_leaving(rank, leaving, clock.at(leaving.time_ns))
+        if batch.complete_until_ns:
+            rank.heard_until = clock.at(batch.complete_until_ns)
+        if batch.HasField("end"):
+            departures.apply_end(rank, batch.end, clock.at(batch.end.time_ns))
+            rank.heard_until, self.ended = math.inf, True

@@ -1,0 +1,63 @@
+"""Refuses messages that are malformed or past a limit, before anything is taken from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from rankwatch.proto import limits
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+
+
+class Refusal(Exception):
+    """Ends one stream. The text goes to the relay, and from there into the trainer's log."""
+
+
+class Malformed(Refusal):
+    pass
+
+
+class PastLimit(Refusal):
+    pass
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise Malformed(problem)
+
+
+def within(number: int, limit: int, what: str) -> None:
+    if number > limit:
+        raise PastLimit(f"{number:,} {what} are more than the limit of {limit:,}")
+
+
+def require_ranks(ranks: Sequence[int], world_size: int, what: str) -> None:
+    within(len(ranks), limits.MAX_WORLD_SIZE, f"ranks in {what}")
+    if ranks and max(ranks) >= world_size:
+        raise Malformed(f"{what} names rank {max(ranks)} in a job of {world_size} ranks")
+
+
+def validate_hello(hello: ingest.Hello) -> None:
+    require(
+        hello.instance and hello.rendezvous and hello.job, "a Hello needs an instance, rendezvous and job"
+    )
+    require(hello.world_size, "a Hello needs a world size")
+    within(hello.world_size, limits.MAX_WORLD_SIZE, "ranks in a job")
+    require_ranks([hello.placement.rank], hello.world_size, "the Hello")
+    require_ranks(hello.local_ranks, hello.world_size, "local_ranks")
+    require(0 <= hello.stall_after_seconds < math.inf, "stall_after_seconds must be finite and not negative")
+
+
+def validate_batch(batch: ingest.Batch, world_size: int) -> None:
+    events = batch.events
+    columns = events.lanes, events.sequences, events.times_ns, events.references, events.details, events.flags
+    require(all(len(c) == len(events.kinds) for c in columns), "the columns of the events differ in length")
+    within(len(events.kinds), limits.MAX_EVENTS_PER_BATCH, "events in a batch")
+    for group in batch.groups:
+        require_ranks(group.members, world_size, "a group")
+        require(len(set(group.members)) == len(group.members), "a group names a member twice")
+        require(0 <= group.timeout_seconds < math.inf, "a group's timeout must be finite and not negative")
+    for signature in batch.signatures:
+        require_ranks(signature.members, world_size, "a signature")
+        require_ranks([signature.root], world_size, "a signature's root")
+    require(0 <= batch.usage.cpu_seconds < math.inf, "cpu_seconds must be finite and not negative")

@@ -1,0 +1,183 @@
+"""The Prometheus metrics, read from the snapshots at scrape time. docs/metrics.md lists them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import psutil
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from rankwatch.daemon import status
+from rankwatch.daemon.checks.finding import KINDS
+from rankwatch.daemon.incidents.evidence import placement_of
+from rankwatch.daemon.ingest.feed import Feed
+from rankwatch.daemon.ingest.tally import DURATION_BUCKETS, OpTally
+from rankwatch.daemon.runs import Run
+from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.snapshot import ChannelKind, Track
+
+MAX_GROUPS_PER_RANK = 64
+MAX_CULPRITS_PER_INCIDENT = 64
+
+_JOB = ("training_job",)
+_RANK = ("training_job", "rank")
+_TRACK = ("training_job", "group", "backend", "rank")
+_OP = ("training_job", "group", "rank", "op")
+_DURATION = ("training_job", "group", "op")
+
+# Name after `rankwatch_`: labels and help. Those that end in `_total` are counters.
+FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
+    "last_started_sequence": (_TRACK, "Sequence number of the last collective that the rank started."),
+    "last_finished_sequence": (_TRACK, "Highest sequence number that the rank finished."),
+    "sequence_lag": (_TRACK, "Collectives that the furthest watched member has started and this rank has not."),
+    "oldest_pending_seconds": (_TRACK, "Age of the rank's oldest unfinished operation, or 0."),
+    "collectives_total": (_OP, "Collectives, sends and receives started."),
+    "collective_bytes_total": (_OP, "Bytes in the operations started."),
+    "failures_total": ((*_RANK, "code"), "Operations that ended with an error."),
+    "dropped_events_total": (_RANK, "Events that were overwritten before the sidecar got them."),
+    "rank_info": ((*_RANK, "host", "device", "backend", "gpu_uuid", "pod"), "Where the rank runs. Always 1."),
+    "rank_cpu_seconds_total": (_RANK, "CPU time of the trainer process."),
+    "rank_resident_memory_bytes": (_RANK, "Resident memory of the trainer process."),
+    "group_size": ((*_JOB, "group", "description"), "Members of the group."),
+    "job_running": (_JOB, "1 while the job runs, 0 for five minutes after its end."),
+    "job_world_size": (_JOB, "Ranks in the job."),
+    "job_watched_ranks": (_JOB, "Ranks that report to this sidecar."),
+    "open_incidents": ((*_JOB, "kind", "severity"), "Open incidents."),
+    "open_incident_culprit": ((*_JOB, "kind", "severity", "rank", "host"), "Open incidents that blame the rank."),
+    "incidents_total": (("kind",), "Incidents that opened as this kind, or became it."),
+    "sidecar_info": (("version", "host"), "The sidecar's release and host. Always 1."),
+    "sidecar_connected_ranks": ((), "Relays that are connected."),
+    "sidecar_events_total": ((), "Events taken in."),
+    "sidecar_refusals_total": (("reason",), "Streams ended for a malformed message or a limit."),
+    "sidecar_check_seconds_total": ((), "Time spent in the checks."),
+    "sidecar_check_errors_total": ((), "Checks that ended in an internal error."),
+    "sidecar_store_healthy": ((), "1 while incidents can be saved."),
+    "sidecar_cpu_seconds_total": ((), "CPU time of the sidecar."),
+    "sidecar_resident_memory_bytes": ((), "Resident memory of the sidecar."),
+}  # fmt: skip
+
+Labels = tuple[str, ...]
+
+
+class _Samples:
+    """Values by family and labels. Two groups can share a name, and a series must not appear twice."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, defaultdict[Labels, float]] = {name: defaultdict(float) for name in FAMILIES}
+        self.durations: defaultdict[Labels, list[OpTally]] = defaultdict(list)
+
+    def put(self, name: str, value: float, *labels: str) -> None:
+        self.values[name][labels] = value
+
+    def add(self, name: str, value: float, *labels: str) -> None:
+        self.values[name][labels] += value
+
+
+class SidecarCollector(Collector):
+    def __init__(self, sidecar: Sidecar, clock: Callable[[], float]) -> None:
+        self._sidecar = sidecar
+        self._clock = clock
+
+    def collect(self) -> Iterator[Metric]:
+        samples, now = _Samples(), self._clock()
+        for run in self._sidecar.runs.current():
+            _sample_run(samples, run, now)
+        _sample_incidents(samples, self._sidecar)
+        _sample_sidecar(samples, self._sidecar)
+        for name, (labels, text) in FAMILIES.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"rankwatch_{name}", text, labels=labels)
+            for values, value in samples.values[name].items():
+                family.add_metric(values, value)
+            yield family
+        yield _histogram(samples)
+
+
+def _sample_run(samples: _Samples, run: Run, now: float) -> None:
+    samples.put("job_running", run.ended_at is None, run.name)
+    samples.put("job_world_size", run.job.world_size, run.name)
+    samples.put("job_watched_ranks", len(run.job.watched_ranks()), run.name)
+    for _, feed in sorted(run.feeds.items()):
+        _sample_process(samples, run.name, feed)
+        _sample_lanes(samples, run.name, feed, now)
+
+
+def _sample_process(samples: _Samples, job: str, feed: Feed) -> None:
+    rank, tally, where = str(feed.rank.number), feed.tally, feed.rank.placement
+    backends = ",".join(sorted({track.channel.backend for track in feed.rank.tracks} - {""})[:4])
+    samples.put("rank_info", 1, job, rank, where.host, where.device, backends, where.gpu_uuid, where.pod)
+    samples.put("dropped_events_total", tally.dropped_events, job, rank)
+    if tally.cpu_seconds is not None and tally.resident_bytes is not None:
+        samples.put("rank_cpu_seconds_total", tally.cpu_seconds, job, rank)
+        samples.put("rank_resident_memory_bytes", tally.resident_bytes, job, rank)
+    for code, number in tally.failures.items():
+        samples.put("failures_total", number, job, rank, code.label)
+
+
+def _sample_lanes(samples: _Samples, job: str, feed: Feed, now: float) -> None:
+    rank = str(feed.rank.number)
+    tracks: defaultdict[tuple[str, str], list[Track]] = defaultdict(list)
+    for lane in feed.definitions.lanes.values():
+        track, group = lane.track, lane.track.channel.group
+        if group is None or track.closed_at is not None:
+            continue
+        key = group.name, track.channel.backend
+        if key not in tracks and len(tracks) >= MAX_GROUPS_PER_RANK:
+            continue
+        tracks[key].append(track)
+        samples.put("group_size", len(group.members), job, group.name, group.description)
+        if track.channel.kind is ChannelKind.COLLECTIVE:
+            samples.put("last_started_sequence", track.reached, job, *key, rank)
+            samples.put("last_finished_sequence", track.finished, job, *key, rank)
+            if track.channel.aligned and track.rank.watched:
+                furthest = max(other.reached for other in track.channel.tracks.values())
+                samples.put("sequence_lag", furthest - track.reached, job, *key, rank)
+        for op, tally in lane.tallies.items():
+            samples.add("collectives_total", tally.started, job, group.name, rank, op)
+            samples.add("collective_bytes_total", tally.bytes, job, group.name, rank, op)
+            samples.durations[job, group.name, op].append(tally)
+    for key, own in tracks.items():
+        samples.put("oldest_pending_seconds", status.oldest_pending_seconds(own, now), job, *key, rank)
+
+
+def _histogram(samples: _Samples) -> Metric:
+    text = "Time from an operation's start to its end, waiting for other ranks included."
+    family = HistogramMetricFamily("rankwatch_collective_duration_seconds", text, labels=_DURATION)
+    bounds = [floatToGoString(bound) for bound in (*DURATION_BUCKETS, math.inf)]  # type: ignore[no-untyped-call]
+    for labels, tallies in samples.durations.items():
+        counts = itertools.accumulate(map(sum, zip(*(tally.durations for tally in tallies), strict=True)))
+        family.add_metric(labels, list(zip(bounds, counts, strict=True)), sum(t.seconds for t in tallies))
+    return family
+
+
+def _sample_incidents(samples: _Samples, sidecar: Sidecar) -> None:
+    runs = {run.id: run for run in sidecar.runs}
+    for incident in sidecar.book.open_incidents():
+        if run := runs.get(incident.run):
+            labels = incident.job, incident.kind, incident.severity
+            samples.add("open_incidents", 1, *labels)
+            for number in incident.culprits[:MAX_CULPRITS_PER_INCIDENT]:
+                samples.add(
+                    "open_incident_culprit", 1, *labels, str(number), placement_of(run.job, number).host
+                )
+    for kind in KINDS:
+        samples.put("incidents_total", sidecar.book.opened[kind], kind)
+
+
+def _sample_sidecar(samples: _Samples, sidecar: Sidecar) -> None:
+    health, process = sidecar.health, psutil.Process()
+    samples.put("sidecar_info", 1, status.VERSION, sidecar.settings.host)
+    samples.put("sidecar_connected_ranks", sidecar.runs.connected_ranks())
+    samples.put("sidecar_events_total", health.events)
+    for reason in ("malformed", "limit"):
+        samples.put("sidecar_refusals_total", health.refusals[reason], reason)
+    samples.put("sidecar_check_seconds_total", health.check_seconds)
+    samples.put("sidecar_check_errors_total", health.check_errors)
+    samples.put("sidecar_store_healthy", not sidecar.book.sink.problem)
+    samples.put("sidecar_cpu_seconds_total", sum(process.cpu_times()[:2]))
+    samples.put("sidecar_resident_memory_bytes", process.memory_info().rss)

@@ -1,0 +1,99 @@
+"""Runs a sidecar: its servers, and the loop that checks its jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import time
+
+from aiohttp import web
+
+from rankwatch.daemon.clock import read_clock
+from rankwatch.daemon.incidents.book import Book
+from rankwatch.daemon.incidents.saver import Saver
+from rankwatch.daemon.incidents.store import Store, StoreError
+from rankwatch.daemon.listening import bind_port, claim_socket
+from rankwatch.daemon.services import make_server
+from rankwatch.daemon.settings import Settings, StartupError, join_address
+from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.web import make_app
+from rankwatch.proto.addresses import grpc_target
+
+CHECK_SECONDS = 0.1
+
+# After a pause of the sidecar's own, some relays have caught up and others have not.
+_PAUSE_SECONDS = 1.0
+_CATCH_UP_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    """Return on SIGTERM or SIGINT. Raises StartupError."""
+    asyncio.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(claim_socket(settings.socket))
+        port = stack.enter_context(bind_port(settings.http))
+        sidecar = Sidecar(settings, _open_book(settings, stack), read_clock())
+        sidecar.http_address = join_address(*port.getsockname()[:2])
+
+        server = await make_server(sidecar)
+        try:
+            server.add_insecure_port(grpc_target(settings.socket))
+            # Who may connect is for the folder's permissions to say.
+            os.chmod(settings.socket, 0o666)
+        except (RuntimeError, OSError) as error:
+            raise StartupError(f"cannot listen on {settings.socket}: {error}") from error
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+
+        runner = web.AppRunner(make_app(sidecar), access_log=None, shutdown_timeout=1.0)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, port).start()
+
+        log.info("listening on %s and http://%s", settings.socket, sidecar.http_address)
+        await _check_until(stop, sidecar)
+
+
+def _open_book(settings: Settings, stack: contextlib.AsyncExitStack) -> Book:
+    store = Store(settings.state_dir)
+    try:
+        store.prepare()
+        stored, damaged = store.load()
+        if settings.report_dir:
+            settings.report_dir.mkdir(parents=True, exist_ok=True)
+    except StoreError as error:
+        raise StartupError(str(error)) from error
+    except OSError as error:
+        raise StartupError(f"cannot use the report folder {settings.report_dir}: {error.strerror}") from error
+    if damaged:
+        log.warning("%d incidents in %s cannot be read, and are left as they are", damaged, store.path)
+    saver = Saver(store, settings.report_dir)
+    stack.callback(saver.close)
+    return Book(stored, saver)
+
+
+async def _check_until(stop: asyncio.Event, sidecar: Sidecar) -> None:
+    idle_limit = sidecar.settings.exit_when_idle
+    while not stop.is_set():
+        slept_at = time.monotonic()
+        await asyncio.sleep(CHECK_SECONDS)
+        if time.monotonic() - slept_at > _PAUSE_SECONDS:
+            await asyncio.sleep(_CATCH_UP_SECONDS)
+        now = read_clock()
+        sidecar.check(now)
+        sidecar.health.check_seconds += time.monotonic() - now.monotonic
+        unused = idle_limit is not None and now.monotonic - sidecar.used_at > idle_limit
+        if unused and all(run.ended_at is not None for run in sidecar.runs):
+            log.info("exiting, as no job is left to watch")
+            return

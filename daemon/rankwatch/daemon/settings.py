@@ -1,0 +1,49 @@
+"""What a sidecar is told when it starts. `rankwatch daemon --help` gives each flag and variable."""
+
+from __future__ import annotations
+
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rankwatch.proto.addresses import DEFAULT_HTTP, default_state_dir, find_socket
+
+DEFAULT_STALL_AFTER = 10.0
+# As an HTTP address: the default one if it is free, and any free port on loopback if not.
+AUTO_HTTP = "auto"
+
+
+class StartupError(Exception):
+    """The sidecar cannot start. The text is one line for its user."""
+
+
+class SocketTaken(StartupError):
+    """Another sidecar has the socket."""
+
+    EXIT_CODE = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    socket: Path = field(default_factory=find_socket)
+    http: str = DEFAULT_HTTP
+    state_dir: Path = field(default_factory=default_state_dir)
+    stall_after: float = DEFAULT_STALL_AFTER
+    host_name: str = ""  # replaces the host name that each rank reports
+    report_dir: Path | None = None
+    exit_when_idle: float | None = None
+
+    @property
+    def host(self) -> str:
+        return self.host_name or socket.gethostname()
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, colon, port = address.rpartition(":")
+    if not colon or not port.isascii() or not port.isdigit() or int(port) > 65_535:
+        raise ValueError(f"{address!r} is not HOST:PORT")
+    return host.strip("[]") or "0.0.0.0", int(port)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

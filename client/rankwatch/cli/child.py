@@ -77,6 +77,7 @@ class _Witness:
     """A bystander in our process group. A signal that is pending there has reached the child too."""
 
     def __init__(self) -> None:
+        self._pid = self._lifeline = 0
         self._start()
 
     def also_got(self, number: int) -> bool:
@@ -100,7 +101,6 @@ class _Witness:
             os.waitpid(pid, 0)
 
     def _start(self) -> None:
-        self._pid = 0
         with contextlib.suppress(OSError):
             far_end, self._lifeline = os.pipe()
             try:

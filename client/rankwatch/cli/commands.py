@@ -25,7 +25,7 @@ DEMO_CASES = ("mismatch", "absent", "exited", "deadlock", "healthy")
 class Problem(click.ClickException):
     def __init__(self, problem: object, exit_code: int = 1) -> None:
         super().__init__(printable(str(problem), MAX_TEXT_CHARS))
-        self.exit_code = exit_code
+        self.exit_code = exit_code  # type: ignore[misc]
 
     def show(self, file: Any = None) -> None:
         click.echo(f"rankwatch: {self.message}", err=True)
@@ -56,7 +56,7 @@ def rankwatch() -> None:
     type=options.Address(),
     default=DEFAULT_HTTP,
     show_default=True,
-    help=f"Where to serve metrics, the API and the page. `{AUTO_HTTP}` is the default address or any free port.",
+    help=f"Where to serve metrics, the API and the page. `{AUTO_HTTP}` falls back to any free port.",
 )
 @options.state_dir
 @option(

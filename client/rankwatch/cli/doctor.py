@@ -17,7 +17,7 @@ import psutil
 
 from rankwatch.client import Client, SidecarUnavailable
 from rankwatch.client.relay.inspection import NoStacks, py_spy_stacks
-from rankwatch.hooks import is_switched_on
+from rankwatch.proto.switch import is_switched_on
 from rankwatch.proto.text import count
 from rankwatch.proto.v1.query_pb2 import Job
 
@@ -104,9 +104,10 @@ def _find_trainers() -> list[int]:
     parents = {}
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if process.uids().real == os.getuid() and "libtorch" in (maps := _maps(process.pid)):
-                if "RANK" in process.environ() or "rankwatch-ring" in maps or _has_c10d_threads(process):
-                    parents[process.pid] = process.ppid()
+            if process.uids().real != os.getuid() or "libtorch" not in (maps := _maps(process.pid)):
+                continue
+            if "RANK" in process.environ() or "rankwatch-ring" in maps or _has_c10d_threads(process):
+                parents[process.pid] = process.ppid()
     return [pid for pid, parent in parents.items() if parent not in parents]
 
 
@@ -155,4 +156,4 @@ def _reasons(
         yield _NO_AUTOLOAD
     if not _has_c10d_threads(process):
         yield "it has not called init_process_group yet, which is when watching begins"
-    yield f"it has RANKWATCH=1 but no hooks: install rankwatch for {process.cmdline()[0]}, or see its log for a warning"
+    yield f"it has RANKWATCH=1 but no hooks: install rankwatch for {process.cmdline()[0]}, or see its log"

@@ -34,7 +34,7 @@ class Detail:
 
 BRIEF = Detail(recent=0, waiter=False)
 USUAL = Detail()
-EVERYTHING = Detail(*[2_000] * 6, all_threads=True)
+EVERYTHING = Detail(sides=99, links=99, recent=99, ranks=99, frames=99, error_chars=2_000, all_threads=True)
 
 _POINTS_AT = {
     "code": "The evidence points at the code.",
@@ -76,7 +76,7 @@ def _sides(incident: Incident, detail: Detail) -> Parts:
 
 def _side_row(incident: Incident, side: Side) -> list[str | Text]:
     named = set(side.ranks) <= {*incident.culprits, *incident.suspects}
-    where = [
+    where: list[str | Text] = [
         text(ranges(side.ranks, 4), f"bold {colour(incident)}" if named else ""),
         _one_or_count(side.hosts, "host"),
         side.devices[0] if len(side.devices) == 1 else "",

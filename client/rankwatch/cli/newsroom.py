@@ -74,8 +74,7 @@ class Newsroom:
             operations = sum(rank.operations for each in jobs for rank in each.ranks)
             say(
                 f"{job.name}: {len(job.ranks):,} of {count(job.world_size, 'rank')} watched,"
-                f" {count(operations, 'operation')}, {count(self._total, 'incident') if self._total else 'no incidents'};"
-                f" {ending}"
+                f" {count(operations, 'operation')}, {count(self._total, 'incident')}; {ending}"
             )
         for story in list(self._stories.values())[-MAX_SUMMED_UP:]:
             incident = story.incident
@@ -98,9 +97,8 @@ class Newsroom:
                 terminal.show(lines, to_log=True)
         if incident.closed_because == "the job moved on" and not story.closing_printed:
             story.closing_printed = True
-            say(
-                f"incident {incident.id} is over: the job moved on after {duration(incident.closed_at - incident.opened_at)}"
-            )
+            lasted = duration(incident.closed_at - incident.opened_at)
+            say(f"incident {incident.id} is over: the job moved on after {lasted}")
 
     def _write(self, story: _Story) -> None:
         if self._report_dir is None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,10 +13,17 @@ from rankwatch.daemon.settings import AUTO_HTTP, split_address
 from rankwatch.proto.addresses import default_state_dir, find_socket
 from rankwatch.proto.text import parse_duration
 
+if TYPE_CHECKING:
+    _ParamType = click.ParamType[Any]
+else:  # generic only in recent releases of click
+    _ParamType = click.ParamType
+
+Command = Callable[..., Any]
+
 PATH = click.Path(path_type=Path, readable=False)
 
 
-class Duration(click.ParamType):
+class Duration(_ParamType):
     name = "duration"
 
     def __init__(self, allow_zero: bool = False) -> None:
@@ -31,7 +39,7 @@ class Duration(click.ParamType):
         return seconds
 
 
-class Address(click.ParamType):
+class Address(_ParamType):
     name = "host:port"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
@@ -43,7 +51,7 @@ class Address(click.ParamType):
         return str(value)
 
 
-class Kinds(click.ParamType):
+class Kinds(_ParamType):
     name = "kinds"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> frozenset[str]:
@@ -53,7 +61,7 @@ class Kinds(click.ParamType):
         return frozenset(KINDS) if "any" in kinds else kinds
 
 
-def option(flag: str, *names: str, **settings: Any) -> Any:
+def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
     """An option that can also be given as RANKWATCH_<FLAG>."""
     variable = "RANKWATCH_" + flag.removeprefix("--").replace("-", "_").upper()
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)

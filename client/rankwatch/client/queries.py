@@ -41,7 +41,7 @@ def open_channel(socket: Path) -> grpc.Channel:
 
 
 class Client:
-    """`socket` defaults to RANKWATCH_SOCKET, then the usual places. Every call ends within `timeout` seconds."""
+    """`socket` defaults to RANKWATCH_SOCKET, then the usual places. A call takes at most `timeout` s."""
 
     def __init__(self, socket: str | os.PathLike[str] | None = None, timeout: float = 5.0) -> None:
         self.socket = Path(socket) if socket else find_socket()

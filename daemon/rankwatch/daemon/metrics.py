@@ -34,7 +34,7 @@ _DURATION = ("training_job", "group", "op")
 FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "last_started_sequence": (_TRACK, "Sequence number of the last collective that the rank started."),
     "last_finished_sequence": (_TRACK, "Highest sequence number that the rank finished."),
-    "sequence_lag": (_TRACK, "Collectives that the furthest watched member has started and this rank has not."),
+    "sequence_lag": (_TRACK, "Collectives by which the rank is behind the furthest watched member."),
     "oldest_pending_seconds": (_TRACK, "Age of the rank's oldest unfinished operation, or 0."),
     "collectives_total": (_OP, "Collectives, sends and receives started."),
     "collective_bytes_total": (_OP, "Bytes in the operations started."),
@@ -48,7 +48,10 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "job_world_size": (_JOB, "Ranks in the job."),
     "job_watched_ranks": (_JOB, "Ranks that report to this sidecar."),
     "open_incidents": ((*_JOB, "kind", "severity"), "Open incidents."),
-    "open_incident_culprit": ((*_JOB, "kind", "severity", "rank", "host"), "Open incidents that blame the rank."),
+    "open_incident_culprit": (
+        (*_JOB, "kind", "severity", "rank", "host"),
+        "Open incidents that blame the rank.",
+    ),
     "incidents_total": (("kind",), "Incidents that opened as this kind, or became it."),
     "sidecar_info": (("version", "host"), "The sidecar's release and host. Always 1."),
     "sidecar_connected_ranks": ((), "Relays that are connected."),
@@ -59,7 +62,7 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "sidecar_store_healthy": ((), "1 while incidents can be saved."),
     "sidecar_cpu_seconds_total": ((), "CPU time of the sidecar."),
     "sidecar_resident_memory_bytes": ((), "Resident memory of the sidecar."),
-}  # fmt: skip
+}
 
 Labels = tuple[str, ...]
 

@@ -30,7 +30,8 @@ def overview(host: str, jobs: Sequence[Job], incidents: Sequence[Incident]) -> s
 <html lang="en"><meta charset="utf-8"><meta http-equiv="refresh" content="5">
 <title>rankwatch on {escape(host)}</title><style>{_STYLE}</style>
 <h1>rankwatch on {escape(host)}</h1>
-<h2>Incidents</h2>{_table(("id", "job", "kind", "state", "culprits", "summary"), map(_incident_row, incidents))}
+<h2>Incidents</h2>
+{_table(("id", "job", "kind", "state", "culprits", "summary"), map(_incident_row, incidents))}
 <h2>Jobs</h2>{_table(("job", "state", "ranks reporting", "cannot be seen"), job_rows)}
 <p><a href="metrics">metrics</a> · <a href="api/v1/jobs">jobs</a> · <a href="api/v1/incidents">incidents</a>
 """

@@ -49,7 +49,7 @@ async def make_server(sidecar: Sidecar) -> grpc.aio.Server:
     )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_INGEST, {"Report": report})])
     add_QueryServiceServicer_to_server(_Queries(sidecar), server)  # type: ignore[arg-type]
-    health_service = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     for name in ("", _INGEST, _QUERY):
         await health_service.set(name, health_pb2.HealthCheckResponse.SERVING)
@@ -135,4 +135,4 @@ class _Queries:
         entry = self._sidecar.book.get(request.id)
         if entry is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"there is no incident {short(request.id)!r}")
-        return query.GetIncidentResponse(incident=entry and entry.incident)
+        return query.GetIncidentResponse(incident=entry.incident if entry else None)

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
+
+from rankwatch.proto.switch import is_switched_on
 
 __all__ = ["install", "uninstall"]
-
-SWITCH_VARIABLE = "RANKWATCH"
 
 
 def install() -> None:
@@ -39,7 +38,3 @@ def autoload() -> None:
     """The `torch.backends` entry point, which `import torch` calls."""
     if is_switched_on(os.environ):
         install()
-
-
-def is_switched_on(environment: Mapping[str, str]) -> bool:
-    return environment.get(SWITCH_VARIABLE, "").strip().lower() in ("1", "true", "yes", "on")

@@ -34,7 +34,7 @@ _OPS = {
     "recv_any_source_": ("RECV", "tensors"),
 }
 _LANE_KINDS = {"send": "SEND", "recv_": "RECEIVE", "recv_any_source_": "RECEIVE_ANY"}
-_REDUCE_OPS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[attr-defined]
+_REDUCE_OPS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[call-overload]
 
 Counts = tuple[int, ...]
 # dtype, elements, parts, root, reduce op, send splits, receive splits

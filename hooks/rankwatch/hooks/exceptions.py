@@ -53,7 +53,7 @@ def raised_by_signal_handler(error: BaseException) -> bool:
     if not isinstance(error, Exception):
         return True
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    functions = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
+    functions: list[Any] = [getattr(handler, "func", handler) for handler in handlers if callable(handler)]
     codes = {getattr(f, "__code__", None) or getattr(f.__call__, "__code__", None) for f in functions}
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 

@@ -25,7 +25,7 @@ class Backend:
         self.completion = completion_for(name)
         self.own_counter = torch_internals.backend_counter(native)
         self._recorder = recorder
-        self._fields = {"group": group_id, "backend": name}
+        self._fields: dict[str, Any] = {"group": group_id, "backend": name}
         self._peer_lanes: dict[tuple[str, int, int | None], Lane | None] = {}
         self._lock = threading.RLock()
         known = watched_from_start or self.own_counter is not None

@@ -30,7 +30,7 @@ _MAX_RENDEZVOUS_REMEMBERED = 1_024
 
 
 class Hooks:
-    """Until a process group is made, this holds a few wrappers and nothing else: no kernel, thread or file."""
+    """Until a process group is made, this holds only a few wrappers: no kernel, thread or file."""
 
     def __init__(self) -> None:
         self._installed = self._watching = self._switched_on_by_environment = False
@@ -92,7 +92,8 @@ class Hooks:
 
         @functools.wraps(original)
         def make_group(*args: Any, **kwargs: Any) -> Any:
-            creation, members = None, []
+            creation = None
+            members: list[int] = []
             with self._contained():
                 if self._watching:
                     creation, members = self._start_creation(parameters.bind(*args, **kwargs).arguments)
@@ -185,7 +186,7 @@ class Hooks:
             members = list(call["global_ranks_in_group"] or range(call["group_size"]))
             # A group made with use_local_synchronization has a hash for a name, and only members call.
             ordered = call["group_name"].isdigit() and len(call["group_name"]) < 10
-            return self._tap.run and self._tap.run.start_creation(members, ordered), members
+            return self._tap.run.start_creation(members, ordered) if self._tap.run else None, members
         if self._initialisation is None and call["group_size"] > 0:  # the user brought a store
             self._announce(identity.store_address(call["store"]), call["group_rank"], call["group_size"])
         return self._initialisation, list(range(call["group_size"]))

@@ -76,7 +76,7 @@ def default_store() -> Any:
 
 
 def innermost_store(store: Any) -> Any:
-    return store._underlying_non_prefix_store if isinstance(store, dist.PrefixStore) else store
+    return store._underlying_non_prefix_store if isinstance(store, _c10d.PrefixStore) else store
 
 
 def backends_by_device_type(group: Any) -> dict[str, Any]:

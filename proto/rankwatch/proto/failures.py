@@ -53,7 +53,8 @@ _PATTERNS = (
         FailureCode.TIMEOUT,
         r"collective operation timeout|timed out in blocking wait|Timed out waiting \d+ ?ms"
         r"|Operation timed out|Application timeout caused pair closure"
-        r"|(wait|client socket has) time(d )?out after \d+ ?ms|Timed out after \d+ seconds waiting for clients",
+        r"|(wait|client socket has) time(d )?out after \d+ ?ms"
+        r"|Timed out after \d+ seconds waiting for clients",
     ),
     (FailureCode.STORE, r"DistStoreError|DistNetworkError|retr(ie|ei)ving ncclUniqueId"),
     (

@@ -23,10 +23,9 @@ class BadSplit:
 def settled(track: Track) -> int:
     """The last sequence number that cannot be given back. A start is written before its call is checked."""
     last = track.recent.get(track.started)
-    if last and last.state is State.PENDING and not last.taken:
-        if track.rank.heard_until - last.started_at < SETTLE_SECONDS:
-            return track.started - 1
-    return track.started
+    if last is None or last.state is not State.PENDING or last.taken:
+        return track.started
+    return track.started - (track.rank.heard_until - last.started_at < SETTLE_SECONDS)
 
 
 def watched_tracks(channel: Channel) -> list[Track]:

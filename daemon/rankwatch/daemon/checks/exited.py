@@ -65,7 +65,7 @@ def check_exited(moment: Moment) -> Verdict:
 
 
 def _needs(moment: Moment, waits: dict[int, list[Wait]]) -> tuple[Needs, list[_Leaver]]:
-    """The operations that cannot finish without each rank that left, and the ranks that left only one group."""
+    """What cannot finish without each rank that left, and the ranks that left only one group."""
     needs: Needs = defaultdict(list)
     group_leavers = {}
     for wait in (wait for own in waits.values() for wait in own if wait.firmness is not Firmness.OVERTAKEN):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankwatch.daemon.checks import phrases
-from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
+from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
 from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, Moment, Trouble, was_told_to_stop
 from rankwatch.daemon.checks.waits import attendance
 from rankwatch.proto.failures import FailureCode
@@ -15,15 +15,33 @@ _EXPLANATION_SECONDS = 1.0
 # Errors that arise on the rank that reports them.
 _OWN = (FailureCode.DEVICE, FailureCode.OUT_OF_MEMORY)
 _WHAT_TO_DO = {
-    FailureCode.DEVICE: ("hardware", "Check that GPU: dmesg for Xid errors, and dcgmi diag. A bad kernel does this too."),
+    FailureCode.DEVICE: (
+        "hardware",
+        "Check that GPU: dmesg for Xid errors, and dcgmi diag. A bad kernel does this too.",
+    ),
     FailureCode.OUT_OF_MEMORY: ("code", "Leave more GPU memory free. NCCL allocates outside torch's cache."),
     FailureCode.NETWORK: ("hardware", "Check the links and switches between the hosts of this group."),
-    FailureCode.SYSTEM: ("neither", "Check /dev/shm, file limits and the network interface. NCCL_DEBUG=WARN says more."),
-    FailureCode.INVALID_USE: ("code", "Check that all members pass the same arguments, and that each has its own GPU."),
-    FailureCode.TIMEOUT: ("neither", "No rank was seen missing. Check the network, and whether the timeout is too short."),
-    FailureCode.PEER_LOST: ("neither", "No watched rank left first. Check the other hosts of the job, and the network."),
-    FailureCode.STORE: ("neither", "Check that the host of the store, usually that of rank 0, is up and reachable."),
-}  # fmt: skip
+    FailureCode.SYSTEM: (
+        "neither",
+        "Check /dev/shm, file limits and the network interface. NCCL_DEBUG=WARN says more.",
+    ),
+    FailureCode.INVALID_USE: (
+        "code",
+        "Check that all members pass the same arguments, and that each has its own GPU.",
+    ),
+    FailureCode.TIMEOUT: (
+        "neither",
+        "No rank was seen missing. Check the network, and whether the timeout is too short.",
+    ),
+    FailureCode.PEER_LOST: (
+        "neither",
+        "No watched rank left first. Check the other hosts of the job, and the network.",
+    ),
+    FailureCode.STORE: (
+        "neither",
+        "Check that the host of the store, usually that of rank 0, is up and reachable.",
+    ),
+}
 _OTHERWISE = "neither", "Read the error in the log of the first rank that reported it."
 
 
@@ -44,7 +62,8 @@ def check_failed(moment: Moment) -> Verdict:
     alike = tuple(
         sorted(number for number, trouble in moment.troubles.items() if trouble.failure.code is code)
     )
-    operation, suspects = first.operation, ()
+    operation = first.operation
+    suspects: Ranks = ()
     if code in (FailureCode.SYSTEM, FailureCode.INVALID_USE, FailureCode.OTHER):
         suspects = alike
     elif code is FailureCode.PEER_LOST and operation:

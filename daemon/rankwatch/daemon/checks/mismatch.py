@@ -137,7 +137,8 @@ def _pair_finding(operations: list[Operation]) -> Finding:
     send, receive = sorted(operations, key=lambda op: phrases.op_name(op) != "send")
     return _finding(
         operations,
-        summary=f"rank {send.rank} sent {_passed(send)} where rank {receive.rank} expected {_passed(receive)}",
+        summary=f"rank {send.rank} sent {_passed(send)}"
+        f" where rank {receive.rank} expected {_passed(receive)}",
         advice="Make the send and the receive agree, or look for a message that one side skipped before.",
         suspects=_ranks(operations),
         sides=[Side((op.rank,), op) for op in (send, receive)],
@@ -160,7 +161,7 @@ def _splits_finding(operations: list[Operation]) -> Finding:
     return _finding(
         operations,
         summary=f"in all_to_all, {lines[0]}{more}",
-        advice="Derive each rank's receive splits from the others' send splits, by exchanging the sizes first.",
+        advice="Derive each rank's receive splits from the others' send splits: exchange the sizes first.",
         culprits=tuple(common) if certain else (),
         suspects=() if certain else _ranks(involved),
         sides=[Side((op.rank,), op) for op in involved],

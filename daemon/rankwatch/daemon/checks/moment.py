@@ -80,7 +80,7 @@ class Moment:
 
     @cached_property
     def cancelled_at(self) -> float | None:
-        """When most of the ranks that were still there were told to stop: by a user, scheduler or launcher."""
+        """When a user, scheduler or launcher told most of the ranks that were still there to stop."""
         times = [rank.stop_signal_at for rank in self.ranks if rank.stop_signal_at is not None]
         times = [time for time in times if time >= max(times) - CANCELLATION_SECONDS]
         if not times:

@@ -23,7 +23,7 @@ def find_stuck(stall: Stall) -> Finding | None:
                 f"{phrases.subject(culprits, 'has', 'have')} not finished the"
                 f" {phrases.waited_in(first.operation)} that {name_ranks(_finishers(first))} finished"
             ),
-            advice=f"Check the device and links of {name_ranks(culprits)}: dmesg for Xid errors, and dcgmi diag.",
+            advice=f"Check the device and links of {name_ranks(culprits)}: dmesg for Xid errors, dcgmi diag.",
             culprits=culprits,
             focus=first.operation,
             sides=(

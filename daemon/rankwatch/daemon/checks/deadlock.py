@@ -2,43 +2,58 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from rankwatch.daemon.checks import phrases
 from rankwatch.daemon.checks.absent import loose_ranks
-from rankwatch.daemon.checks.finding import Finding, Side
+from rankwatch.daemon.checks.finding import Finding, Ranks, Side
 from rankwatch.daemon.checks.stall import Stall, has_stalled
 from rankwatch.daemon.checks.wait_graph import Meeting, Node, meetings_among
 from rankwatch.daemon.snapshot import ChannelKind
 from rankwatch.proto.text import count, name_ranks, sentence
 
 
+@dataclass(frozen=True)
+class _Camp:
+    """An operation in a cycle. Its other waiters hold nobody up, so they count only to break a tie."""
+
+    meeting: Meeting
+    in_cycle: Ranks
+
+    def size(self, more: int = 0) -> tuple[int, int]:
+        return len(self.in_cycle) + more, len(self.meeting.waits) + more
+
+
 def find_deadlock(stall: Stall) -> Finding | None:
-    knots = [end for end in stall.ends if len(end) > 1 and _is_locked(stall, end)]
+    knots = [_camps(end) for end in stall.ends if len(end) > 1 and _is_locked(stall, end)]
     if not knots:
         return None
-    sides_by_knot = [sorted(meetings_among(knot), key=lambda m: (len(m.waits), m.waiters)) for knot in knots]
-    at_fault = [sides[0] for sides in sides_by_knot if _has_clear_minority(sides)]
-    # Where the smallest sides tie, any of them may be the one out of order.
-    tied = [
-        m for sides in sides_by_knot for m in sides if len(m.waits) == len(sides[0].waits) or not _sure(sides)
-    ]
-    named = tuple(sorted({number for meeting in at_fault or tied for number in meeting.waits}))
-    sides = next((sides for sides in sides_by_knot if sides[0] in at_fault), sides_by_knot[0])
+    decided = [camps for camps in knots if _has_clear_minority(camps)]
+    blamed = [camps[0] for camps in decided] or [camp for camps in knots for camp in _doubtful(camps)]
+    named = tuple(sorted({number for camp in blamed for number in camp.in_cycle}))
+    sides = [camp.meeting for camp in (decided or knots)[0]]
     first = sides[0]
     second = next((m for m in sides[1:] if set(m.waits) & set(stall.graph.awaited(first))), sides[-1])
     more = f", in a cycle of {count(len(sides), 'operation')}" if len(sides) > 2 else ""
     return stall.finding(
-        [meeting for each in sides_by_knot for meeting in each],
+        [camp.meeting for camps in knots for camp in camps],
         kind="deadlock",
         critical=True,
         points_at="code",
         summary=sentence(f"{_describe(stall, first)}, while {_describe(stall, second)}{more}"),
-        advice=_advice(sides, name_ranks(named) if at_fault else ""),
-        culprits=named if at_fault else (),
-        suspects=() if at_fault else named,
+        advice=_advice(sides, name_ranks(named) if decided else ""),
+        culprits=named if decided else (),
+        suspects=() if decided else named,
         focus=first.operation,
         sides=tuple(Side(meeting.waiters, meeting.operation) for meeting in sides),
-        notes=() if at_fault else ("Nothing tells the sides of the cycle apart.",),
+        notes=() if decided else ("Nothing tells the sides of the cycle apart.",),
     )
+
+
+def _camps(knot: set[Node]) -> list[_Camp]:
+    """The smallest first."""
+    camps = [_Camp(m, tuple(n for n in m.waiters if n in knot)) for m in meetings_among(knot)]
+    return sorted(camps, key=lambda camp: (camp.size(), camp.in_cycle))
 
 
 def _is_locked(stall: Stall, knot: set[Node]) -> bool:
@@ -51,13 +66,16 @@ def _is_locked(stall: Stall, knot: set[Node]) -> bool:
     return all(any(has_stalled(stall.moment, wait) for wait in each) for each in waits)
 
 
-def _sure(sides: list[Meeting]) -> bool:
-    return all(meeting.is_exact for meeting in sides)
+def _doubtful(camps: list[_Camp]) -> list[_Camp]:
+    """Those that could be the smallest."""
+    if not all(camp.meeting.is_exact for camp in camps):
+        return camps
+    most_it_could_have = camps[0].size(len(camps[0].meeting.attendance.unheard))
+    return [camp for camp in camps if camp.size() <= most_it_could_have]
 
 
-def _has_clear_minority(sides: list[Meeting]) -> bool:
-    most_it_could_have = len(sides[0].waits) + len(sides[0].attendance.unheard)
-    return len(sides) > 1 and _sure(sides) and most_it_could_have < len(sides[1].waits)
+def _has_clear_minority(camps: list[_Camp]) -> bool:
+    return len(camps) > 1 and len(_doubtful(camps)) == 1
 
 
 def _describe(stall: Stall, meeting: Meeting) -> str:

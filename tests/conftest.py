@@ -1,0 +1,58 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.ranks import Nursery, Ranks
+from support.sidecar import SidecarProcess
+
+for name in [name for name in os.environ if name.startswith("RANKWATCH")]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def folder(monkeypatch):
+    """Shorter than pytest's own, since a socket's path is limited. No test reaches a default socket or port."""
+    path = Path(tempfile.mkdtemp(prefix="rw-"))
+    monkeypatch.setenv("RANKWATCH_SOCKET", str(path / "sidecar.sock"))
+    monkeypatch.setenv("RANKWATCH_STATE_DIR", str(path / "state"))
+    monkeypatch.setenv("RANKWATCH_HTTP", "127.0.0.1:0")
+    yield path
+    shutil.rmtree(path, ignore_errors=True)
+
+
+@pytest.fixture
+def unstarted_sidecar(folder):
+    process = SidecarProcess(folder)
+    yield process
+    process.stop()
+    assert "Traceback" not in process.log, process.log
+
+
+@pytest.fixture
+def sidecar(unstarted_sidecar):
+    return unstarted_sidecar.start()
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    process = Nursery()
+    yield process
+    process.close()
+
+
+@pytest.fixture
+def start(nursery, folder):
+    """Starts real ranks: `start("faults.absent", size=4)`."""
+    started = []
+
+    def start_ranks(program, size=3, socket=None, **env):
+        own = folder / f"job{len(started)}"
+        started.append(Ranks(nursery, own, socket or folder / "sidecar.sock", program, size, env))
+        return started[-1]
+
+    yield start_ranks
+    for ranks in started:
+        ranks.close()

@@ -1,0 +1,96 @@
+"""The sidecar is missing, frozen or killed, and jobs are cancelled."""
+
+import signal
+
+import pytest
+
+from support.sidecar import verdict
+from support.waiting import until
+
+
+def watched_to_the_end(sidecar, ranks):
+    until(lambda: len(sidecar.by_rank("last_started_sequence")) == ranks.size, "watching to resume")
+    ranks.allow("end")
+    ranks.succeed()
+    sidecar.ended_jobs()
+    assert sidecar.by_rank("last_finished_sequence") == {rank: ranks.result(0) for rank in range(ranks.size)}
+    assert [len(ranks.warnings(rank)) for rank in range(ranks.size)] == [1] * ranks.size
+
+
+def burst(ranks):
+    """The ranks get through their work although no sidecar takes their events."""
+    ranks.allow("burst")
+    ranks.reach("done")
+    until(lambda: all(ranks.warnings(rank) for rank in range(ranks.size)), "the warnings")
+
+
+def test_without_a_sidecar_the_job_trains_and_is_watched_once_one_comes(unstarted_sidecar, start):
+    ranks = start("healthy.trains_in_bursts")
+    burst(ranks)
+    assert "no sidecar is listening" in ranks.warnings(0)[0]
+    watched_to_the_end(unstarted_sidecar.start(), ranks)
+    assert unstarted_sidecar.incidents() == []
+
+
+def test_a_frozen_sidecar_holds_nothing_up(sidecar, start):
+    ranks = start("healthy.trains_in_bursts").reach("burst")
+    until(lambda: len(sidecar.by_rank("last_started_sequence")) == 3, "all ranks")
+    sidecar.process.send_signal(signal.SIGSTOP)
+    burst(ranks)
+    assert "does not answer" in ranks.warnings(0)[0]
+    sidecar.process.send_signal(signal.SIGCONT)
+    watched_to_the_end(sidecar, ranks)
+    assert sidecar.incidents() == []
+
+
+def test_a_killed_sidecar_comes_back_with_its_incidents_and_adds_no_false_one(sidecar, start):
+    start("faults.wrong_reduction", RANKWATCH_JOB="earlier").succeed()
+    stored = sidecar.incident(lambda found: not found["open"])
+    ranks = start("healthy.trains_in_bursts").reach("burst")
+    until(lambda: len(sidecar.by_rank("last_started_sequence", training_job="train")) == 3, "all ranks")
+    sidecar.stop(signal.SIGKILL)
+    burst(ranks)
+    watched_to_the_end(sidecar.start(), ranks)
+    assert sidecar.incidents() == [stored]
+
+
+def test_an_open_incident_is_carried_on_by_a_restarted_sidecar(sidecar, start):
+    ranks = start("faults.late")
+    before = sidecar.incident()
+    sidecar.stop()
+    after = sidecar.start().incident(lambda found: found["updated_at"] > before["updated_at"] + 1)
+    assert (after["id"], after["open"], verdict(after)) == (before["id"], True, ("absent", [1], []))
+    ranks.allow("late")
+    assert sidecar.incident(lambda found: not found["open"])["id"] == before["id"]
+
+
+def test_overwritten_events_are_counted_and_accuse_nobody(unstarted_sidecar, start):
+    ranks = start("healthy.overflows_its_ring", size=2)
+    burst(ranks)
+    sidecar = unstarted_sidecar.start()
+    until(lambda: sidecar.by_rank("last_started_sequence", group="0").get(1, 0) > 10, "watching to resume")
+    ranks.allow("end")
+    ranks.succeed()
+    assert "events were dropped" in sidecar.ended_jobs()[0]["blind_spots"][0]
+    assert all(dropped > 2_000 for dropped in sidecar.by_rank("dropped_events_total").values())
+    assert sidecar.by_rank("last_started_sequence", group="1") == {0: 34_000} and sidecar.incidents() == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_whole_job_blames_nobody(sidecar, start, number):
+    ranks = start("healthy.trains", size=4)
+    until(lambda: len(sidecar.by_rank("last_started_sequence")) == 4, "all ranks")
+    ranks.signal(number)
+    assert 0 not in ranks.wait()
+    sidecar.ended_jobs()
+    assert sidecar.incidents() == []
+
+
+def test_a_killed_relay_costs_one_warning_and_accuses_nobody(sidecar, start):
+    ranks = start("healthy.trains")
+    until(lambda: len(sidecar.by_rank("last_started_sequence")) == 3, "all ranks")
+    next(relay for relay in ranks.relays() if relay.environ()["RANK"] == "1").kill()
+    until(lambda: sidecar.jobs()[0]["ranks"][1]["state"] == "silent" and ranks.warnings(1), "the silence")
+    ranks.allow("end")
+    ranks.succeed()
+    assert len(ranks.warnings(1)) == 1 and sidecar.incidents() == []

@@ -1,0 +1,117 @@
+"""Jobs that look at the hooks from inside."""
+
+import contextlib
+import gc
+import sys
+import threading
+import weakref
+from datetime import timedelta
+from pathlib import Path
+
+import kit
+import psutil
+import torch
+import torch.distributed as dist
+from kit import all_reduce
+
+from rankwatch.hooks import install, uninstall
+
+
+def every_operation(rank):
+    group = dist.new_group([1, 2], timeout=timedelta(seconds=77), group_desc="pair")
+    ones = torch.ones
+    dist.all_reduce(ones(2, 3, dtype=torch.int64), op=dist.ReduceOp.MAX)
+    dist.broadcast(ones(4), src=2)
+    dist.reduce(ones(5), dst=1)
+    dist.all_gather([ones(2) for _ in range(3)], ones(2))
+    dist.all_gather_into_tensor(ones(9), ones(3))
+    dist.reduce_scatter_tensor(ones(4), ones(12))
+    dist.gather(ones(2), [ones(2) for _ in range(3)] if rank == 0 else None, dst=0)
+    dist.scatter(ones(7), [ones(7) for _ in range(3)] if rank == 1 else None, src=1)
+    dist.all_to_all_single(ones(3 * (rank + 1), 2), ones(6, 2), [rank + 1] * 3, [1, 2, 3])
+    dist.barrier()
+    dist.monitored_barrier()
+    if rank == 1:
+        dist.send(ones(3), 2, tag=9)
+        dist.recv(ones(1))
+    elif rank == 2:
+        dist.recv(ones(3), 1, tag=9)
+        dist.send(ones(1), 1)
+    if rank > 0:
+        saver = threading.Thread(target=lambda: dist.broadcast(ones(1), src=2, group=group), name="saver")
+        saver.start()
+        saver.join()
+    kit.line_up("done")
+
+
+def catches_a_timeout(rank):
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    if rank == 0:
+        with contextlib.suppress(RuntimeError):
+            all_reduce(group=group)
+    kit.line_up("done")
+
+
+@kit.initialises_itself
+def installs_first(rank):
+    install()
+    install()
+    dist.init_process_group("gloo")
+    all_reduce(4)
+
+
+def installs_late(rank):
+    all_reduce(3)
+    install()
+    install()
+    all_reduce(2)
+    dist.all_reduce(torch.ones(8, dtype=torch.int32 if rank == 1 else torch.float32))
+
+
+def _footprint():
+    c10d = dist.distributed_c10d
+    kernel = "BackendSelect" in torch._C._dispatch_dump("c10d::allreduce_")
+    functions = c10d._new_process_group_helper, c10d.rendezvous, vars(dist.Work)["wait"], sys.excepthook
+    return kernel, functions, [thread.name for thread in threading.enumerate()]
+
+
+def uninstalls(rank):
+    before = _footprint()
+    install()
+    assert _footprint() != before
+    all_reduce(2)
+    uninstall()
+    uninstall()
+    assert _footprint() == before
+    all_reduce(5)
+    kit.pause("uninstalled")
+
+
+def breaks_the_hooks(rank):
+    all_reduce()
+    sys.modules["rankwatch.hooks.run"].current_origin = None
+    total = torch.ones(1)
+    for _ in range(3):
+        dist.all_reduce(total)
+    kit.report(total.item())
+
+
+def looks_around(rank):
+    tensor = torch.ones(8)
+    dist.all_reduce(tensor)
+    dist.barrier()
+    reference = weakref.ref(tensor)
+    del tensor
+    gc.collect()
+    own = threading.main_thread(), *(t for t in threading.enumerate() if t.name.startswith("rankwatch"))
+    kit.report(
+        {
+            "tensor_freed": reference() is None,
+            "imported": [
+                name for name in ("grpc", "google.protobuf", "click", "rich") if name in sys.modules
+            ],
+            "children": [child.pid for child in psutil.Process().children(recursive=True)],
+            "other_threads": [thread.name for thread in threading.enumerate() if thread not in own],
+            "os_names": [Path(f"/proc/self/task/{thread.native_id}/comm").read_text() for thread in own[1:]],
+        }
+    )

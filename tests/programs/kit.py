@@ -1,0 +1,71 @@
+"""How a test's ranks keep in step with each other and with the test, without communicating."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+FOLDER = Path(os.environ["JOB_FOLDER"])
+RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+def initialises_itself(program):
+    program.joins = False
+    return program
+
+
+def reach(point):
+    (FOLDER / f"{point}.{RANK}").touch()
+
+
+def line_up(point):
+    reach(point)
+    while len(list(FOLDER.glob(f"{point}.*"))) < SIZE:
+        time.sleep(0.01)
+
+
+def allowed(point):
+    return (FOLDER / f"allow-{point}").exists()
+
+
+def pause(point):
+    reach(point)
+    while not allowed(point):
+        time.sleep(0.01)
+
+
+def report(result):
+    (FOLDER / f"result-{RANK}.json").write_text(json.dumps(result))
+
+
+def all_reduce(times=1, **options):
+    for _ in range(times):
+        dist.all_reduce(torch.ones(8), **options)
+
+
+def warm_up():
+    all_reduce(3)
+    line_up("warm")
+
+
+def train_until(point):
+    """All ranks stop at the same step. Returns the number of collectives."""
+    steps, stop = 0, torch.zeros(1)
+    while not stop:
+        stop = torch.tensor([float(allowed(point))])
+        dist.all_reduce(stop)
+        steps += 1
+        time.sleep(0.005)
+    return steps
+
+
+def hang():
+    time.sleep(600)
+
+
+def own_group(*memberships):
+    groups = [dist.new_group(members) for members in memberships]
+    return next(group for group, members in zip(groups, memberships, strict=True) if RANK in members)

@@ -1,0 +1,17 @@
+"""One rank: `main.py MODULE.FUNCTION`, with the usual RANK and MASTER_ADDR set."""
+
+import importlib
+import os
+import sys
+
+import kit
+import torch.distributed as dist
+
+module, function = sys.argv[1].split(".")
+program = getattr(importlib.import_module(module), function)
+kit.line_up("imported")
+if getattr(program, "joins", True):
+    dist.init_process_group("gloo")
+program(int(os.environ["RANK"]))
+if dist.is_initialized():
+    dist.destroy_process_group()

@@ -1,0 +1,1 @@
+"""What the tests share: simulated relays, and real sidecars and ranks."""

@@ -1,0 +1,108 @@
+"""Real Gloo ranks, each running a function from tests/programs."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from support.waiting import free_port, until
+
+PROGRAMS = Path(__file__).parent.parent / "programs"
+QUIET_TORCH = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+
+
+class Nursery:
+    def __init__(self):
+        command = [sys.executable, str(Path(__file__).with_name("nursery.py"))]
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | QUIET_TORCH
+        )
+
+    def ask(self, **request):
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def close(self):
+        self._process.communicate()
+
+
+class Ranks:
+    """`program` is `module.function`. The function gets its rank, and talks to the test through `kit`."""
+
+    def __init__(self, nursery, folder, socket, program, size=3, env=None):
+        folder.mkdir()
+        self._nursery, self.folder, self.size = nursery, folder, size
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "JOB_FOLDER": str(folder)}
+        shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "RANKWATCH_JOB": "train"}
+        shared |= {"RANKWATCH": "1", "RANKWATCH_SOCKET": str(socket), **(env or {})}
+        self.pids = [
+            nursery.ask(
+                argv=[str(PROGRAMS / "main.py"), program],
+                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                log=str(folder / f"{rank}.log"),
+            )
+            for rank in range(size)
+        ]
+
+    def statuses(self):
+        return [self._nursery.ask(pid=pid) for pid in self.pids]
+
+    def wait(self):
+        until(lambda: None not in self.statuses(), lambda: f"the ranks to exit:\n{self.logs()}", 150)
+        return self.statuses()
+
+    def succeed(self):
+        assert self.wait() == [0] * self.size, self.logs()
+        return self
+
+    def signal(self, number, ranks=None, group=False):
+        for rank in range(self.size) if ranks is None else ranks:
+            self._nursery.ask(pid=self.pids[rank], signal=number, group=group)
+
+    def log(self, rank):
+        path = self.folder / f"{rank}.log"
+        return path.read_text() if path.exists() else ""
+
+    def logs(self):
+        return "\n".join(f"--- rank {rank}\n{self.log(rank)}" for rank in range(self.size))
+
+    def warnings(self, rank):
+        return [line for line in self.log(rank).splitlines() if line.startswith("rankwatch: warning")]
+
+    def reach(self, point):
+        """Wait for all ranks to call `kit.reach(point)`."""
+        until(
+            lambda: len(list(self.folder.glob(f"{point}.*"))) == self.size, lambda: f"{point}:\n{self.logs()}"
+        )
+        return self
+
+    def allow(self, point):
+        (self.folder / f"allow-{point}").touch()
+
+    def result(self, rank):
+        return json.loads((self.folder / f"result-{rank}.json").read_text())
+
+    def relays(self):
+        found = []
+        for process in psutil.process_iter(["name"]):
+            with contextlib.suppress(psutil.Error):
+                ours = process.info["name"] == "rankwatch-relay" and process.status() != psutil.STATUS_ZOMBIE
+                if ours and process.environ().get("JOB_FOLDER") == str(self.folder):
+                    found.append(process)
+        return found
+
+    def close(self):
+        until(lambda: all(self._has_own_group(pid) for pid in self.pids), "the ranks to start")
+        self.signal(signal.SIGKILL, group=True)
+        self.wait()
+
+    @staticmethod
+    def _has_own_group(pid):
+        with contextlib.suppress(ProcessLookupError):
+            return os.getpgid(pid) == pid
+        return True

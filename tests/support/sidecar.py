@@ -1,0 +1,93 @@
+"""A real sidecar process, and the `rankwatch` command."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import urllib.request
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from rankwatch.client import Client, SidecarUnavailable
+from support.waiting import until
+
+RANKWATCH = [sys.executable, "-m", "rankwatch.cli"]
+
+
+def rankwatch(*arguments, env=None, **options):
+    command = [*RANKWATCH, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}), **options)
+
+
+def describe(socket):
+    try:
+        with Client(socket) as client:
+            return client.sidecar()
+    except SidecarUnavailable:
+        return None
+
+
+class SidecarProcess:
+    def __init__(self, folder):
+        self.socket, self.state_dir = folder / "sidecar.sock", folder / "state"
+        self.log_file = folder / "daemon.log"
+        self.process = None
+
+    def start(self, *flags, stall_after="2s", **popen):
+        command = [*RANKWATCH, "daemon", f"--socket={self.socket}", f"--state-dir={self.state_dir}"]
+        command += ["--http=127.0.0.1:0", f"--stall-after={stall_after}", *map(str, flags)]
+        with self.log_file.open("a") as log:
+            self.process = subprocess.Popen(command, **({"stdout": log, "stderr": log} | popen))
+        self.http = until(lambda: describe(self.socket), lambda: f"the sidecar:\n{self.log}").http
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(number)
+            self.process.send_signal(signal.SIGCONT)
+            return self.process.wait(30)
+        return None
+
+    @property
+    def log(self):
+        return self.log_file.read_text() if self.log_file.exists() else ""
+
+    def get(self, path):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://{self.http}{path}", timeout=30) as reply:
+            return reply.read().decode()
+
+    def incidents(self):
+        return json.loads(self.get("/api/v1/incidents"))["incidents"]
+
+    def jobs(self):
+        return json.loads(self.get("/api/v1/jobs"))["jobs"]
+
+    def samples(self, name):
+        families = text_string_to_metric_families(self.get("/metrics"))
+        return [
+            sample for family in families for sample in family.samples if sample.name == f"rankwatch_{name}"
+        ]
+
+    def by_rank(self, name, **labels):
+        chosen = [sample for sample in self.samples(name) if labels.items() <= sample.labels.items()]
+        return {int(sample.labels["rank"]): sample.value for sample in chosen}
+
+    def incident(self, ready=lambda incident: True):
+        """The one incident, once its evidence is in."""
+
+        def settled():
+            found = self.incidents()
+            assert len(found) <= 1, found
+            return found and not found[0]["gathering"] and ready(found[0]) and found[0]
+
+        return until(settled, lambda: f"an incident: {self.incidents()} {self.jobs()}\n{self.log}", 40)
+
+    def ended_jobs(self):
+        until(lambda: (jobs := self.jobs()) and all(j["state"] == "ended" for j in jobs), "the jobs to end")
+        return self.jobs()
+
+
+def verdict(incident):
+    return incident["kind"], incident["culprits"], incident["suspects"]

@@ -1,0 +1,275 @@
+"""A job whose relays are simulated, feeding a real sidecar's core on a fake clock."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankwatch.daemon.clock import Now
+from rankwatch.daemon.incidents.book import Book
+from rankwatch.daemon.settings import Settings
+from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.proto import ring
+from rankwatch.proto.failures import classify
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1.query_pb2 import ListIncidentsRequest
+
+TICK = 0.1
+WALL = 1_800_000_000
+TIMEOUT_TEXT = "Timed out waiting 4000ms for recv operation to complete"
+PEER_LOST_TEXT = "Connection closed by peer"
+
+_instances = itertools.count()
+
+
+class MemorySink:
+    problem = ""
+
+    def __init__(self):
+        self.saved = {}
+
+    def submit(self, incident_id, change):
+        self.saved[incident_id] = change
+
+
+class Host:
+    """The sidecar and its clock."""
+
+    def __init__(self, stall_after=2.0, stored=(), now=1000.0):
+        self.now = now
+        self.jobs = []
+        self.ever_blamed = set()
+        settings = Settings(socket=Path("unused"), state_dir=Path("unused"), stall_after=stall_after)
+        self.sidecar = Sidecar(settings, Book(stored, MemorySink()), self.clock)
+
+    @property
+    def clock(self):
+        return Now(self.now, WALL + self.now)
+
+    @property
+    def incidents(self):
+        return [entry.incident for entry in self.sidecar.book.select(ListIncidentsRequest())]
+
+    def tick(self):
+        self.now += TICK
+        for relay in (relay for job in self.jobs for relay in job.relays.values()):
+            relay.flush()
+        self.sidecar.check(self.clock)
+        assert self.sidecar.health.check_errors == 0
+        self.ever_blamed.update(rank for incident in self.incidents for rank in incident.culprits)
+
+    def advance(self, seconds):
+        for _ in range(round(seconds / TICK)):
+            self.tick()
+
+    def stamp(self):
+        """Nanoseconds, never twice the same."""
+        self.now += 1e-6
+        return int(self.now * 1e9)
+
+
+@dataclass(frozen=True)
+class Op:
+    relay: "Relay"
+    lane: int
+    sequence: int
+
+    def end(self):
+        self._event(ring.END)
+
+    def unobserved(self):
+        self._event(ring.UNOBSERVED)
+
+    def refuse(self):
+        self.relay.counters[self.lane][0] -= 1
+        self._event(ring.REFUSED)
+
+    def fail(self, text):
+        failure = self.relay.batch.failures.add(id=next(self.relay.ids), code=int(classify(text)), text=text)
+        self._event(ring.FAILED, failure.id)
+
+    def pending(self, flags=0):
+        self.relay.event(ring.PENDING, self.lane, self.sequence, flags=flags)
+        return self
+
+    def _event(self, kind, reference=0):
+        self.relay.counters[self.lane][1] -= 1
+        self.relay.event(kind, self.lane, self.sequence, reference)
+
+
+class Relay:
+    def __init__(self, job, rank, **hello):
+        self.job, self.host, self.rank = job, job.host, rank
+        self.silent = self.losing = self.starved = False
+        self.steps = 0
+        self.ids = itertools.count(1)
+        self.counters = []
+        self.batch = ingest.Batch()
+        self._lanes, self._groups, self._sent = {}, {}, []
+        self._lost, self._ever_lost, self._polled_ns = 0, False, 0
+        fields = {
+            "instance": f"instance-{next(_instances)}",
+            "rendezvous": job.rendezvous,
+            "job": job.name,
+            "world_size": job.size,
+            "placement": {"rank": rank, "host": f"node-{rank // 8}", "pid": 5000 + rank},
+            "announced_ns": self.host.stamp(),
+        }
+        self.hello = ingest.Hello(**(fields | hello))
+        self.connect()
+
+    def connect(self):
+        """A new stream, which begins with all that was sent before."""
+        self.host = self.job.host
+        self.hello.sent_ns = self.host.stamp()
+        self.run, self.feed = self.host.sidecar.join(self.hello, self.host.now)
+        self.hello.run = self.run.id
+        for batch in self._sent:
+            batch.complete_until_ns = 0
+            self.host.sidecar.take_batch(self.feed, batch, self.host.now)
+
+    def start(
+        self, op="all_reduce", group="0", peer=None, tag=0, flags=ring.WAITED | ring.BLOCKING, **fields
+    ):
+        """By default the rank then blocks in the operation, as in a synchronous call on Gloo."""
+        lane = self._lane(op, group, peer, tag)
+        raced = ring.RACED if fields.pop("raced", False) else 0
+        if op not in ("barrier", "new_group", "init_process_group"):
+            fields = {"dtype": "float32", "element_size": 4, "elements": 8, "device": "cpu"} | fields
+        fields = {"call_site": "train.py:10 in step", "thread": "MainThread"} | fields
+        signature = self.batch.signatures.add(id=next(self.ids), op=f"OP_{op.upper()}", **fields)
+        counters = self.counters[lane]
+        counters[:] = counters[0] + 1, counters[1] + 1
+        self.event(ring.START, lane, counters[0], signature.id, self.steps, raced)
+        started = Op(self, lane, counters[0])
+        return started if flags is None else started.pending(flags)
+
+    def event(self, kind, lane, sequence, reference=0, detail=0, flags=0):
+        if self.losing:
+            self._lost += 1 + len(self.batch.events.kinds)
+            self.batch.ClearField("events")
+            return
+        events = self.batch.events
+        columns = (
+            events.kinds,
+            events.lanes,
+            events.sequences,
+            events.references,
+            events.details,
+            events.flags,
+        )
+        for column, value in zip(columns, (kind, lane, sequence, reference, detail, flags), strict=True):
+            column.append(value)
+        events.times_ns.append(self.host.stamp())
+
+    def leave(self, kind, error=None):
+        leaving = self.batch.leavings.add(kind=f"LEAVING_KIND_{kind}", time_ns=self.host.stamp())
+        if error:
+            leaving.exception.type, _, leaving.exception.text = error.partition(": ")
+            leaving.code = int(classify(error))
+
+    def signal(self):
+        self.batch.stop_signal_ns = self.host.stamp()
+
+    def die(self, status=None, **fields):
+        self.batch.end.CopyFrom(ingest.ProcessEnd(time_ns=self.host.stamp(), exit_status=status, **fields))
+
+    def finish(self):
+        self.leave("DESTROYED")
+        self.leave("EXITED")
+        self.die(0)
+
+    def raise_and_exit(self, error):
+        self.leave("RAISED", error)
+        self.leave("EXITED")
+        self.die(1)
+
+    def flush(self):
+        if self.silent or self.feed.ended:
+            return
+        batch, self.batch = self.batch, ingest.Batch()
+        batch.number, batch.complete_until_ns = len(self._sent) + 1, self.host.stamp()
+        batch.polled_ns = self._polled_ns = self._polled_ns if self.starved else batch.complete_until_ns
+        batch.dropped_events, self._lost = self._lost, 0
+        self._ever_lost = self._ever_lost or batch.dropped_events > 0
+        for lane, (started, pending) in enumerate(self.counters if self._ever_lost else ()):
+            batch.counters.add(lane=lane, started=started, pending=pending)
+        self._sent.append(batch)
+        self.host.sidecar.take_batch(self.feed, batch, self.host.now)
+        if self.feed.ended:
+            self.feed.close(self.host.now)
+
+    def use(self, group):
+        self._lane("all_reduce", group, None, 0)
+
+    def _lane(self, op, group, peer, tag):
+        if op in ("new_group", "init_process_group"):
+            fields = {"kind": "LANE_KIND_GROUP_CREATION"}
+        else:
+            kind = {"send": "SEND", "recv": "RECEIVE_ANY" if peer is None else "RECEIVE"}.get(
+                op, "COLLECTIVE"
+            )
+            fields = {"kind": f"LANE_KIND_{kind}", "group": self._group(group), "peer": peer, "tag": tag}
+            fields["backend"] = self.job.backend
+        key = tuple(fields.items())
+        if key not in self._lanes:
+            self._lanes[key] = self.batch.lanes.add(id=len(self._lanes), **fields).id
+            self.counters.append([0, 0])
+        return self._lanes[key]
+
+    def _group(self, name):
+        if name not in self._groups:
+            self._groups[name] = self.batch.groups.add(
+                id=len(self._groups),
+                name=name,
+                description="default_pg" if name == "0" else "",
+                members=self.job.groups[name],
+                timeout_seconds=self.job.timeout,
+            ).id
+        return self._groups[name]
+
+
+class Sim:
+    """`sim[2]` is the relay of rank 2."""
+
+    def __init__(self, size=4, *, host=None, watched=None, name="train", port=29500, **options):
+        self.host = host or Host()
+        self.size, self.name, self.rendezvous = size, name, f"node-0:{port}|{size}|0"
+        self.backend, self.timeout = options.pop("backend", "gloo"), options.pop("timeout", 600)
+        self.groups = {"0": list(range(size)), **options.pop("groups", {})}
+        self.relays = {rank: Relay(self, rank, **options) for rank in watched or range(size)}
+        self.host.jobs.append(self)
+
+    def __getitem__(self, rank):
+        return self.relays[rank]
+
+    def start(self, ranks=None, op="all_reduce", group="0", **fields):
+        ranks = [r for r in self.groups[group] if r in self.relays] if ranks is None else ranks
+        return [self[rank].start(op, group, **fields) for rank in ranks]
+
+    def together(self, op="all_reduce", group="0", times=1, **fields):
+        for _ in range(times):
+            for started in self.start(None, op, group, **fields):
+                started.end()
+        return self
+
+    def advance(self, seconds):
+        self.host.advance(seconds)
+        return self
+
+    @property
+    def incidents(self):
+        return [
+            incident
+            for incident in self.host.incidents
+            if incident.run == next(iter(self.relays.values())).run.id
+        ]
+
+    @property
+    def incident(self):
+        (incident,) = self.incidents
+        assert self.host.ever_blamed <= {rank for each in self.host.incidents for rank in each.culprits}
+        return incident
+
+    @property
+    def verdict(self):
+        return self.incident.kind, list(self.incident.culprits), list(self.incident.suspects)

@@ -1,0 +1,16 @@
+import socket
+import time
+
+
+def until(condition, what, seconds=60):
+    """Return the condition's first true value. The limit is generous: it only ends a test that has failed."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
+        time.sleep(0.03)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -1,0 +1,55 @@
+"""A stand-in for the sidecar that keeps what relays send, to see the events themselves."""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import grpc
+
+from rankwatch.proto.addresses import grpc_target
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1.ingest_pb2_grpc import add_IngestServiceServicer_to_server
+from support.waiting import until
+
+
+class Wiretap:
+    def __init__(self, socket):
+        self.batches = defaultdict(list)
+        self.server = grpc.server(ThreadPoolExecutor(8))
+        add_IngestServiceServicer_to_server(self, self.server)
+        self.server.add_insecure_port(grpc_target(socket))
+        self.server.start()
+
+    def Report(self, requests, context):
+        rank = next(requests).hello.placement.rank
+        yield ingest.ReportResponse(welcome={"run": "0" * 16})
+        for request in requests:
+            self.batches[rank].append(request.batch)
+            yield ingest.ReportResponse(acknowledgement={"batch": request.batch.number})
+
+    def everything(self, rank):
+        """All the rank's batches as one, once it has ended."""
+        until(
+            lambda: self.batches[rank] and self.batches[rank][-1].HasField("end"), f"the end of rank {rank}"
+        )
+        whole = ingest.Batch()
+        for batch in self.batches[rank]:
+            whole.MergeFrom(batch)
+        return whole
+
+    def operations(self, rank):
+        """Each with its lane, sequence, signature, ending and failure, in the order of their starts."""
+        whole = self.everything(rank)
+        defined = {each.id: each for each in (*whole.signatures, *whole.failures)}
+        events, operations = whole.events, {}
+        for kind, lane, sequence, reference in zip(
+            events.kinds, events.lanes, events.sequences, events.references, strict=True
+        ):
+            if kind == ingest.EVENT_KIND_START:
+                operations[lane, sequence] = SimpleNamespace(
+                    lane=whole.lanes[lane], sequence=sequence, signature=defined[reference], ending=None
+                )
+            elif kind != ingest.EVENT_KIND_PENDING:
+                operations[lane, sequence].ending = ingest.EventKind.Name(kind).removeprefix("EVENT_KIND_")
+                operations[lane, sequence].failure = defined.get(reference)
+        return [each for each in operations.values() if each.lane.kind != ingest.LANE_KIND_GROUP_CREATION]

@@ -1,0 +1,70 @@
+"""Metric names and labels are a promise. To accept an addition, run this with UPDATE_GOLDEN=1."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+
+from rankwatch.daemon import metrics
+from support.sim import TIMEOUT_TEXT, Sim
+
+ROOT = Path(__file__).parents[2]
+GOLDEN = ROOT / "tests" / "data" / "metrics.txt"
+
+
+def scrape(sim):
+    registry = CollectorRegistry()
+    registry.register(metrics.SidecarCollector(sim.host.sidecar, lambda: sim.host.now))
+    return generate_latest(registry).decode()
+
+
+@pytest.fixture
+def stalled():
+    sim = Sim(3, timeout=3)
+    sim[0].batch.usage.cpu_seconds, sim[0].batch.usage.resident_bytes = 1.5, 2**20
+    first = sim.start(device="cuda:0")
+    sim.advance(0.2)
+    for started in first:
+        started.end()
+    waiting = sim.start([0, 2])
+    sim.advance(3)
+    waiting[0].fail(TIMEOUT_TEXT)
+    return scrape(sim.advance(1))
+
+
+def test_a_stalled_job_gives_the_golden_metrics(stalled):
+    steady = re.sub(r"(?m)^(rankwatch_sidecar_(?:cpu|resident|info)\w*).*$", r"\1 ...", stalled)
+    steady = re.sub(r"(?m)(\d\.\d\d)\d+$", r"\1", steady)
+    if os.environ.get("UPDATE_GOLDEN"):
+        GOLDEN.write_text(steady)
+    assert steady == GOLDEN.read_text()
+
+
+@pytest.mark.skipif(
+    not shutil.which("promtool") and not os.environ.get("CI"), reason="promtool is not installed"
+)
+def test_promtool_finds_nothing_to_object_to(stalled):
+    done = subprocess.run(["promtool", "check", "metrics"], input=stalled, capture_output=True, text=True)
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
+
+
+def test_every_metric_is_in_the_docs(stalled):
+    documented = set(re.findall(r"^\| `(rankwatch_\w+)`", (ROOT / "docs" / "metrics.md").read_text(), re.M))
+    assert set(re.findall(r"# TYPE (\w+)", stalled)) == documented
+
+
+def test_sizes_call_sites_tags_and_groups_do_not_add_series_without_end():
+    sim = Sim(2, groups={f"g{number}": [0, 1] for number in range(300)})
+    counts = []
+    for numbers in (range(100), range(100, 300)):
+        for number in numbers:
+            sim.together(group=f"g{number}").together(
+                group="g0", elements=number, call_site=f"train.py:{number}"
+            )
+            sim[0].start("send", "g0", peer=1, tag=number).end()
+        counts.append(len(scrape(sim.advance(0.1)).splitlines()))
+    assert counts[0] == counts[1]

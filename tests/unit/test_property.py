@@ -1,0 +1,154 @@
+"""Random jobs: groups, schedules, run-ahead, late deliveries and lost events, with or without one fault."""
+
+import random
+from collections import deque
+from dataclasses import dataclass
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rankwatch.proto import ring
+from support.sim import TICK, Sim
+
+STALL_AFTER = 2.0
+# No healthy rank computes, or relay lags, for longer than this many ticks.
+LONGEST_PAUSE = 4
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One collective, or one message from the first member to the second."""
+
+    group: str
+    members: tuple
+    op: str
+    elements: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    size: int
+    groups: dict
+    steps: list
+    run_ahead: int
+    loss: float
+    seed: int
+
+
+@st.composite
+def plans(draw):
+    size = draw(st.integers(2, 7))
+    subsets = st.lists(st.integers(0, size - 1), min_size=2, unique=True)
+    groups = {"0": list(range(size))}
+    groups |= {
+        f"g{index}": sorted(members) for index, members in enumerate(draw(st.lists(subsets, max_size=4)))
+    }
+    steps = []
+    for _ in range(draw(st.integers(1, 30))):
+        name = draw(st.sampled_from(sorted(groups)))
+        op = draw(st.sampled_from(["all_reduce", "all_gather", "broadcast", "message"]))
+        members = draw(st.permutations(groups[name]))[:2] if op == "message" else groups[name]
+        steps.append(Step(name, tuple(members), op, draw(st.integers(1, 3))))
+    steps.append(Step("0", tuple(range(size)), "all_reduce", 1))
+    run_ahead, loss = draw(st.sampled_from([1, 3, 100])), draw(st.sampled_from([0, 0, 0.05, 0.3]))
+    return Plan(size, groups, steps, run_ahead, loss, draw(st.integers(0, 2**16)))
+
+
+class Cluster:
+    """Each rank enqueues its steps up to `run_ahead` ahead of its device, which runs them in order."""
+
+    def __init__(self, plan, fault=None, culprit=None, at=None):
+        self.plan, self.fault, self.culprit, self.at = plan, fault, culprit, at
+        self.sim = Sim(plan.size, groups=plan.groups, backend="gloo" if plan.run_ahead == 1 else "nccl")
+        self.random = random.Random(plan.seed)
+        self.todo = [
+            deque(i for i, s in enumerate(plan.steps) if rank in s.members) for rank in range(plan.size)
+        ]
+        self.queued = [deque() for _ in range(plan.size)]
+        self.busy, self.lag = [0] * plan.size, [0] * plan.size
+        self.gone = set()
+
+    def run(self):
+        quiet = 0
+        while quiet < (STALL_AFTER + 2) / TICK:
+            order = self.random.sample(range(self.plan.size), self.plan.size)
+            for rank in order:
+                self._disturb_relay(rank)
+            moved = [self._enqueue(rank) for rank in order] + [self._execute(rank) for rank in order]
+            quiet = 0 if any(moved) else quiet + 1
+            self.sim.advance(TICK)
+        return self.sim
+
+    def _disturb_relay(self, rank):
+        relay = self.sim[rank]
+        relay.losing = self.random.random() < self.plan.loss
+        self.lag[rank] = (
+            self.lag[rank] - 1 if self.lag[rank] else self.random.choice([0, 0, 1, LONGEST_PAUSE])
+        )
+        relay.silent = self.lag[rank] > 0
+
+    def _enqueue(self, rank):
+        moved = False
+        self.busy[rank] -= self.busy[rank] > 0
+        while self.todo[rank] and not self.busy[rank] and len(self.queued[rank]) < self.plan.run_ahead:
+            index = self.todo[rank].popleft()
+            faulty = (rank, index) == (self.culprit, self.at)
+            if faulty and self.fault != "mismatch":
+                self.todo[rank].clear()
+                if self.fault == "exited":
+                    self.sim[rank].die(-9)
+                    self.gone.add(rank)
+                return True
+            self.queued[rank].append((index, self._start(rank, self.plan.steps[index], faulty)))
+            self.busy[rank] = self.random.choice([0, 0, 0, 1, LONGEST_PAUSE])
+            moved = True
+        return moved
+
+    def _start(self, rank, step, odd):
+        fields = {"elements": step.elements + 100 * odd}
+        synchronous = self.plan.run_ahead == 1
+        fields["flags"] = ring.WAITED | ring.BLOCKING if synchronous else ring.WAITED
+        if step.op == "message":
+            op, peer = ("send", step.members[1]) if rank == step.members[0] else ("recv", step.members[0])
+            return self.sim[rank].start(op, step.group, peer=peer, **fields)
+        root = step.members[0] if step.op == "broadcast" else None
+        return self.sim[rank].start(step.op, step.group, root=root, **fields)
+
+    def _execute(self, rank):
+        if not self.queued[rank]:
+            return False
+        index = self.queued[rank][0][0]
+        members = self.plan.steps[index].members
+        ready = all(self.queued[m] and self.queued[m][0][0] == index and m not in self.gone for m in members)
+        if not ready or (self.fault, index) == ("mismatch", self.at):
+            return False
+        for member in members:
+            self.queued[member].popleft()[1].end()
+        if not self.plan.steps[index + 1 :]:
+            for member in members:
+                self.sim[member].finish()
+        return True
+
+
+@seeded
+@given(plans())
+def test_without_a_fault_no_incident_ever_opens(plan):
+    cluster = Cluster(plan)
+    assert cluster.run().incidents == []
+    assert not any(cluster.todo) and not any(cluster.queued)
+
+
+@settings(seeded, max_examples=400)
+@given(plans(), st.sampled_from(["absent", "exited", "mismatch"]), st.data())
+def test_with_one_fault_no_innocent_rank_is_ever_named(plan, fault, data):
+    at = data.draw(st.integers(0, len(plan.steps) - 1))
+    members = plan.steps[at].members
+    culprit = data.draw(st.sampled_from(members))
+    sim = Cluster(plan, fault, culprit, at).run()
+    assert sim.host.ever_blamed <= {culprit}
+    assert len(sim.incidents) <= 1
+    if not plan.loss:
+        tie = fault == "mismatch" and len(members) == 2
+        assert sim.verdict == ((fault, [], sorted(members)) if tie else (fault, [culprit], []))

@@ -1,0 +1,117 @@
+"""The incident store and report files. tests/data holds one of each for every released format."""
+
+import json
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+
+from rankwatch.daemon.incidents import book
+from rankwatch.daemon.incidents.saver import Saver
+from rankwatch.daemon.incidents.store import Store
+from rankwatch.proto.documents import to_document
+from rankwatch.proto.reports import MAX_REPORT_BYTES, ReportError, read_report, write_report
+from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
+from support.sim import MemorySink
+
+DATA = Path(__file__).parent.parent / "data"
+REPORT = DATA / "report-v1.json"
+
+
+def closed(number, at=0.0, **fields):
+    return Incident(id=str(number), kind="absent", opened_at=at + number, closed_at=at + number, **fields)
+
+
+def kept(incidents):
+    return [entry.incident.id for entry in incidents.select(ListIncidentsRequest())]
+
+
+def assert_holds(document, original):
+    """Later releases may add fields."""
+    if isinstance(original, dict):
+        for name, value in original.items():
+            assert_holds(document[name], value)
+    elif isinstance(original, list):
+        for mine, theirs in zip(document, original, strict=True):
+            assert_holds(mine, theirs)
+    else:
+        assert document == original
+
+
+def test_version_1_files_open_whole(tmp_path):
+    original = json.loads(REPORT.read_text())["incident"]
+    assert_holds(to_document(read_report(REPORT)), original)
+    shutil.copy(DATA / "store-v1.sqlite", tmp_path / "incidents.sqlite")
+    store = Store(tmp_path)
+    store.prepare()
+    (incident,), damaged = store.load()
+    assert_holds(to_document(incident), original)
+    assert damaged == 0
+
+
+def test_the_oldest_closed_incidents_make_room_on_disk_too(tmp_path):
+    store = Store(tmp_path)
+    saver = Saver(store, None)
+    incidents = book.Book([], saver)
+    incidents.put(closed(0, open=True))
+    for number in range(1, book.MAX_INCIDENTS + 5):
+        incidents.put(closed(number))
+    saver.close()
+    expected = ["0", *map(str, range(6, book.MAX_INCIDENTS + 5))]
+    assert kept(incidents)[::-1] == [incident.id for incident in store.load()[0]] == expected
+
+
+def test_incidents_expire_by_age_and_by_size(monkeypatch):
+    incidents = book.Book([closed(1), closed(2, at=100), closed(3, at=100)], MemorySink())
+    incidents.expire(book.MAX_AGE_SECONDS + 50)
+    assert kept(incidents) == ["3", "2"]
+    monkeypatch.setattr(book, "MAX_BYTES", len(incidents.get("3").document))
+    incidents.expire(200)
+    assert kept(incidents) == ["3"]
+
+
+def test_a_damaged_row_is_counted_and_the_rest_is_read(tmp_path):
+    store = Store(tmp_path)
+    store.write({"1": json.dumps(to_document(closed(1))), "2": "{", "3": "[]"})
+    assert store.load() == ([closed(1)], 2)
+    assert sqlite3.connect(store.path).execute("SELECT count(*) FROM incidents").fetchone() == (3,)
+
+
+def test_a_jobs_name_cannot_put_a_report_elsewhere(tmp_path):
+    path = write_report(tmp_path / "reports", closed(1, job="../../etc/x y"))
+    assert list((tmp_path / "reports").iterdir()) == [path] and read_report(path).job == "../../etc/x y"
+
+
+def test_a_failed_write_leaves_the_earlier_report(tmp_path, monkeypatch):
+    path = write_report(tmp_path, closed(1, summary="first"))
+
+    def no_space(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("os.fsync", no_space)
+    with pytest.raises(OSError):
+        write_report(tmp_path, closed(1, summary="second"))
+    assert list(tmp_path.iterdir()) == [path] and read_report(path).summary == "first"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_report_that_windows_saved_again_reads_the_same(tmp_path, encoding):
+    (tmp_path / "r.json").write_text(REPORT.read_text(), encoding, newline="\r\n")
+    assert read_report(tmp_path / "r.json") == read_report(REPORT)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (lambda: REPORT.read_text()[:500], "is not a rankwatch report"),
+        (lambda: "[" * 100_000, "is not a rankwatch report"),
+        (lambda: '{"id": "1", "kind": "absent", "culprits": ["one"]}', "culprits"),
+        (lambda: '{"format": "rankwatch-incident", "version": 2}', "upgrade rankwatch"),
+        (lambda: " " * (MAX_REPORT_BYTES + 1), "larger than the 32 MiB"),
+    ],
+)
+def test_a_bad_report_is_refused_with_a_reason(tmp_path, content, said):
+    (tmp_path / "r.json").write_text(content())
+    with pytest.raises(ReportError, match=said):
+        read_report(tmp_path / "r.json")

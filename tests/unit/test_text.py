@@ -1,0 +1,58 @@
+import pytest
+
+from rankwatch.client.relay.cgroup import oom_kills
+from rankwatch.proto.frames import is_library
+from rankwatch.proto.text import parse_duration, printable, ranges
+
+
+def test_ranks_are_shown_as_ranges():
+    assert ranges([7, 0, 1, 2, 3, 4, 6]) == "0-4,6-7"
+    assert ranges(range(0, 1000, 2), 3) == "0,2,4 and 497 more"
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("500ms", 0.5), ("10s", 10), ("5m", 300), ("1h", 3600), ("2.5", 2.5)]
+)
+def test_durations(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "-1s", "nan", "1d", "9" * 400])
+def test_bad_durations(text):
+    with pytest.raises(ValueError, match="not a duration"):
+        parse_duration(text)
+
+
+def test_text_from_a_job_cannot_steer_a_terminal_or_forge_a_log_line():
+    assert printable("a\x1b[2J\nb\u202e\udcff", 99) == "a?[2J b??"
+    assert printable("x" * 50, 5) == "xxxx…"
+
+
+@pytest.mark.parametrize(
+    ("file", "library"),
+    [
+        ("/env/lib/python3.12/site-packages/torch/nn/parallel/distributed.py", True),
+        ("/env/lib/python3.12/site-packages/lightning/pytorch/strategies/ddp.py", True),
+        ("/env/lib/python3.12/site-packages/accelerate/accelerator.py", True),
+        ("/tmp/torchinductor_me/ab/cabc.py", True),
+        ("/env/lib/python3.12/site-packages/torchtitan/train.py", False),
+        ("/home/me/torch/train.py", False),
+    ],
+)
+def test_call_sites_skip_libraries(file, library):
+    assert is_library(file) is library
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [
+        ("0::/pod/container\n", "pod/memory.events"),
+        ("3:cpu:/x\n2:memory:/job\n", "memory/job/memory.oom_control"),
+    ],
+)
+def test_out_of_memory_kills_are_read_from_either_version_of_cgroups(tmp_path, membership, file):
+    (tmp_path / "cgroup").write_text(membership)
+    assert oom_kills(tmp_path / "cgroup", tmp_path) == 0
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text("oom 5\noom_kill 2\n")
+    assert oom_kills(tmp_path / "cgroup", tmp_path) == 2

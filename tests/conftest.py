@@ -14,7 +14,7 @@ for name in [name for name in os.environ if name.startswith("RANKWATCH")]:
 
 @pytest.fixture
 def folder(monkeypatch):
-    """Shorter than pytest's own, since a socket's path is limited. No test reaches a default socket or port."""
+    """Short enough for a socket's path. No test reaches a default socket or port."""
     path = Path(tempfile.mkdtemp(prefix="rw-"))
     monkeypatch.setenv("RANKWATCH_SOCKET", str(path / "sidecar.sock"))
     monkeypatch.setenv("RANKWATCH_STATE_DIR", str(path / "state"))

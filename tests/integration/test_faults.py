@@ -50,7 +50,6 @@ def test_the_rank_and_the_cause_are_named(sidecar, start, program, kind, said):
             "is tearing down after an exception (KeyError: 'lost shard')",
             "_hang_in_clean_up",
         ),
-        ("never_joins", "is idle", "never_joins"),
     ],
 )
 def test_an_absent_rank_is_shown_with_what_it_is_doing(sidecar, start, program, activity, function):
@@ -64,6 +63,18 @@ def test_an_absent_rank_is_shown_with_what_it_is_doing(sidecar, start, program, 
     assert function in [frame["function"] for frame in main_thread["frames"]]
     assert (waiter["role"], waiter["inspection"]["threads"][0]["name"]) == ("waiting", "MainThread")
     assert "hunter2" not in json.dumps(incident)
+
+
+def test_a_rank_that_never_joins_is_found_by_a_siblings_relay(sidecar, start):
+    ranks = start("faults.never_joins", FRESH_INTERPRETER="1")
+    incident = sidecar.incident()
+    assert (verdict(incident), incident["evidence"]["position"]) == (
+        ("absent", [1], []),
+        "init_process_group",
+    )
+    culprit = incident["evidence"]["ranks"][0]
+    assert culprit["placement"]["pid"] == ranks.pids[1]
+    assert culprit["inspection"]["threads"][0]["frames"][1]["function"] == "never_joins"
 
 
 def test_where_ptrace_is_denied_the_trainer_gives_its_own_stacks(sidecar, start, folder):

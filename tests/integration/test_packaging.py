@@ -42,7 +42,7 @@ def test_an_installed_rankwatch_runs_the_demo(folder, source):
     python = folder / "env" / "bin" / "python"
     call(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement)
     shutil.rmtree(copy)
-    # It borrows this environment's torch. A .pth file's folder is not searched for others, so not its rankwatch.
+    # It borrows this environment's torch, but not its rankwatch: .pth files are not followed in turn.
     (packages,) = folder.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert call(python, "-c", "import rankwatch.hooks as h; print(h.__file__)", cwd="/").stdout.startswith(

@@ -4,7 +4,7 @@ from rankwatch.proto.failures import classify
 
 TEXTS = {
     "timeout": [
-        "[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE, NumelIn=8)",
+        "[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=7, OpType=ALLREDUCE)",
         "[Rank 0] Work WorkNCCL(SeqNum=2) timed out in blocking wait.",
         "Timed out waiting 4000ms for recv operation to complete",
         "[Rank 0]: Ranks 1, 2 failed to pass monitoredBarrier in 2000 ms",
@@ -13,10 +13,10 @@ TEXTS = {
         "NCCL error: remote process exited or there was a network error\nncclRemoteError: A call failed",
         "Connection closed by peer [127.0.0.1]:4242",
         "Read error [127.0.0.1]:4242: Connection reset by peer",
-        "ncclInternalError: Internal check failed.\nLast error:\nNet : Connection closed by remote peer node-b<42>",
+        "ncclInternalError\nLast error:\nNet : Connection closed by remote peer node-b<42>",
     ],
     "network": [
-        "ncclRemoteError: A call failed\nLast error:\nNET/IB : Got completion from peer 10.0.0.1<42> with error 12",
+        "ncclRemoteError\nLast error:\nNET/IB : Got completion from peer 10.0.0.1<42> with error 12",
         "NET/IB: Got completion from peer 10.0.0.1<42> with status=12 opcode=0",
         "ncclSystemError: System call failed\nLast error:\nNET/OFI Request 0x7f completed with error. RC: 5",
         "ncclSystemError\nLast error:\nsocketStartConnect: Connect to 10.0.0.1<42> failed : No route to host",

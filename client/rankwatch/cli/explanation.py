@@ -116,7 +116,7 @@ def _ranks(incident: Incident, detail: Detail) -> Parts:
     for ranks in named[: detail.ranks]:
         yield from _rank(ranks, detail, incident.kind)
     yield from _more(sum(map(len, named[detail.ranks :])), "rank")
-    if detail.waiter and waiters:
+    if detail.waiter and waiters and (detail.all_threads or incident.kind != "mismatch"):
         yield from _rank(waiters[0], detail, incident.kind)
 
 
@@ -127,12 +127,8 @@ def _rank(alike: list[RankEvidence], detail: Detail, kind: str) -> Parts:
     yield Text.assemble(
         text(f"Rank {rank.placement.rank}", "bold"), text(f" ({role}{others})  {_where(rank.placement)}")
     )
-    if rank.departure:
-        site = rank.exception.call_site
-        yield indented(text(sentence(f"it {rank.departure}" + (f", at {site}" if site else ""))))
-    elif rank.HasField("exception") and rank.exception.type not in rank.activity:
-        error = f"{rank.exception.type}: {_cut(rank.exception.text, detail.error_chars)}"
-        yield indented(text(f"Its last error was {error}"))
+    if rank.role != "waiting":
+        yield from _last_words(rank, detail, "it" if kind == "exited" else "afterwards it")
     # After a mismatch a rank runs on, so where it is now says little.
     stacks_matter = detail.all_threads or kind != "mismatch"
     if rank.activity and stacks_matter and rank.role != "waiting":
@@ -149,6 +145,15 @@ def _rank(alike: list[RankEvidence], detail: Detail, kind: str) -> Parts:
         ]
         for thread in [*inspection.threads[:1], *theirs[: detail.ranks]]:
             yield from _stack(thread, detail)
+
+
+def _last_words(rank: RankEvidence, detail: Detail, subject: str) -> Parts:
+    error = rank.exception
+    if rank.departure:
+        site = f", at {error.call_site}" if error.call_site else ""
+        yield indented(text(sentence(f"{subject} {rank.departure}{site}")))
+    elif error.type and error.type not in rank.activity:
+        yield indented(text(f"Its last error was {error.type}: {_cut(error.text, detail.error_chars)}"))
 
 
 def _where(placement: Placement) -> str:

@@ -9,6 +9,7 @@ import os
 import signal
 import time
 
+import grpc
 from aiohttp import web
 
 from rankwatch.daemon.clock import read_clock
@@ -54,7 +55,7 @@ async def _serve(settings: Settings) -> None:
         except (RuntimeError, OSError) as error:
             raise StartupError(f"cannot listen on {settings.socket}: {error}") from error
         await server.start()
-        stack.push_async_callback(server.stop, None)
+        stack.push_async_callback(_stop, server)
 
         runner = web.AppRunner(make_app(sidecar), access_log=None, shutdown_timeout=1.0)
         await runner.setup()
@@ -63,6 +64,13 @@ async def _serve(settings: Settings) -> None:
 
         log.info("listening on %s and http://%s", settings.socket, sidecar.http_address)
         await _check_until(stop, sidecar)
+
+
+async def _stop(server: grpc.aio.Server) -> None:
+    await server.stop(None)
+    # gRPC logs a traceback for each call that is still unwinding when the event loop closes.
+    if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(unwinding, timeout=1.0)
 
 
 def _open_book(settings: Settings, stack: contextlib.AsyncExitStack) -> Book:

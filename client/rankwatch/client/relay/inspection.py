@@ -158,7 +158,7 @@ def _frame(frame: dict[str, Any]) -> Frame:
     return Frame(
         file=printable(file[-MAX_NAME_CHARS:], MAX_NAME_CHARS),
         line=line,
-        function=printable(frame["name"], MAX_NAME_CHARS),
+        function=printable(frame["name"].rpartition(".")[2], MAX_NAME_CHARS),  # as call sites name it
         source=printable(linecache.getline(file, line).strip(), MAX_NAME_CHARS),
         library=frames.is_library(file),
     )

@@ -9,14 +9,12 @@ from dataclasses import dataclass
 
 from rankwatch.daemon.checks import phrases
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
-from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, Moment, was_told_to_stop
+from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, SIGNAL_SECONDS, Moment, was_told_to_stop
 from rankwatch.daemon.checks.waits import Firmness, Wait, attendance, members_of, waits_of
-from rankwatch.daemon.snapshot import ChannelKind, Departure, Operation, Rank, State
+from rankwatch.daemon.snapshot import Channel, ChannelKind, Departure, Operation, Rank, State
 from rankwatch.proto.failures import FailureCode
 from rankwatch.proto.text import name_ranks, sentence
 
-# A signal for the whole job reaches all its ranks within this time.
-_SIGNAL_SECONDS = 1.0
 # A rank that lives this much longer than another was not killed along with it.
 _OUTLIVE_SECONDS = 0.3
 # Ranks that fall this soon after the first fell with it.
@@ -27,7 +25,7 @@ _TEARDOWN_SECONDS = 5.0
 _DYING_SECONDS = 30.0
 _HARDWARE_SIGNALS = (-signal.SIGBUS, -signal.SIGILL)
 
-Needs = dict[int, list[Operation]]
+Needs = dict[int, list[list[Operation]]]  # for each rank, the others' parts of each operation
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def check_exited(moment: Moment) -> Verdict:
         return None
     first = min(leavers, key=lambda leaver: leaver.departure.left_at)
     # The others may yet turn out to have been signalled or killed too, or to have disagreed first.
-    grace = _SIGNAL_SECONDS if was_told_to_stop(first.rank) else SETTLE_SECONDS
+    grace = SIGNAL_SECONDS if was_told_to_stop(first.rank) else SETTLE_SECONDS
     if moment.horizon < first.departure.left_at + grace:
         return UNDECIDED
     fallen = [leaver for leaver in leavers if _fell_with(moment, leaver, first)]
@@ -66,32 +64,36 @@ def check_exited(moment: Moment) -> Verdict:
 
 def _needs(moment: Moment, waits: dict[int, list[Wait]]) -> tuple[Needs, list[_Leaver]]:
     """What cannot finish without each rank that left, and the ranks that left only one group."""
-    needs: Needs = defaultdict(list)
-    group_leavers = {}
+    meetings: dict[tuple[Channel, int, bool], list[Operation]] = defaultdict(list)
     for wait in (wait for own in waits.values() for wait in own if wait.firmness is not Firmness.OVERTAKEN):
         operation = wait.operation
-        for rank in _lacking(moment, wait):
-            track = operation.channel.tracks.get(rank.number)
+        overdue = operation.state is State.FAILED or wait.seconds(moment.horizon) >= moment.job.stall_after
+        meetings[operation.channel, operation.sequence, overdue].append(operation)
+    needs: Needs = defaultdict(list)
+    group_leavers = {}
+    for (channel, _, overdue), operations in meetings.items():
+        for rank in _lacking(moment, operations[0], overdue):
+            track = channel.tracks.get(rank.number)
             if rank.departure is None and track and track.closed_at is not None:
-                how = f"destroyed {phrases.group_label(operation.channel)}"
+                how = f"destroyed {phrases.group_label(channel)}"
                 group_leavers[rank.number] = _Leaver(rank, Departure(track.closed_at, destroyed=True), how)
-            if rank.departure or rank.number in group_leavers:
-                needs[rank.number].append(operation)
+            if (rank.departure or rank.number in group_leavers) and any(
+                operation.rank != rank.number for operation in operations
+            ):
+                needs[rank.number].append(operations)
     return needs, list(group_leavers.values())
 
 
-def _lacking(moment: Moment, wait: Wait) -> list[Rank]:
+def _lacking(moment: Moment, operation: Operation, overdue: bool) -> list[Rank]:
     """The members that have not done their part of the operation."""
-    operation, ranks = wait.operation, moment.job.ranks
-    found = attendance(moment.job, operation)
-    overdue = operation.state is State.FAILED or wait.seconds(moment.horizon) >= moment.job.stall_after
+    ranks, found = moment.job.ranks, attendance(moment.job, operation)
     if operation.channel.kind is ChannelKind.ANY_SOURCE:
         hopeless = not found.unheard and all(ranks[number].departure for number in found.missing)
         return [ranks[number] for number in found.missing] if hopeless and overdue else []
     if not overdue:
         return [ranks[number] for number in found.missing] if operation.channel.aligned else []
     unfinished = [n for n, op in found.present.items() if op and op.state in (State.PENDING, State.FAILED)]
-    return [ranks[number] for number in (*found.missing, *unfinished) if number != operation.rank]
+    return [ranks[number] for number in (*found.missing, *unfinished)]
 
 
 def _is_victim(moment: Moment, leaver: _Leaver, waits: list[Wait]) -> bool:
@@ -197,7 +199,9 @@ def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[in
         first.how if len(alike) == 1 else first.how.replace("was ", "were ", 1).replace(" its ", " their ", 1)
     )
     rest = [number for number in named if number not in alike]
-    needed = [op for number in named for op in needs.get(number, ()) if op.rank not in named]
+    meetings = {id(each): each for number in named for each in needs.get(number, ())}
+    gone = set(named)
+    needed = [op for each in meetings.values() for op in each if op.rank not in gone]
     focus = min(needed, key=lambda op: op.started_at, default=None)
     together = tuple(sorted({op.rank for op in needed if focus and op.channel is focus.channel}))
     summary = f"{name_ranks(alike)} {how}"
@@ -215,7 +219,7 @@ def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[in
         final=True,
         culprits=named if sure else (),
         suspects=() if sure else named,
-        waiting=tuple(sorted(number for number, own in waits.items() if own and number not in named)),
+        waiting=tuple(sorted(number for number, own in waits.items() if own and number not in gone)),
         focus=focus,
         sides=(Side(named), *([Side(together, focus)] if focus else [])),
         notes=()

@@ -16,6 +16,8 @@ GATHERING_SECONDS = 2.0
 SETTLE_SECONDS = 0.5
 # Relays time signals and deaths when they wake up, so those times are only this good.
 RELAY_LAG = 0.1
+# A signal for the whole job reaches all its ranks within this time.
+SIGNAL_SECONDS = 1.0
 # A job may save a checkpoint between being told to stop and stopping.
 CANCELLATION_SECONDS = 600.0
 

@@ -188,6 +188,18 @@ def explain(incident: str, socket: Path, state_dir: Path, everything: bool, as_j
 
 
 @rankwatch.command()
+@click.argument("folder", metavar="DIR", type=options.PATH)
+@click.option("--all", "everything", is_flag=True, help="Show every rank and frame.")
+@options.as_json
+def analyze(folder: Path, everything: bool, as_json: bool) -> None:
+    """Give the verdict on a folder of Flight Recorder dumps. Needs no torch and no sidecar."""
+    from rankwatch.cli.analysis import print_analysis
+
+    if problem := print_analysis(folder, everything, as_json):
+        raise Problem(problem)
+
+
+@rankwatch.command()
 @click.argument("pid", type=click.IntRange(1, 2**31 - 1), required=False)
 @options.socket
 @options.as_json

@@ -1,5 +1,7 @@
 import os
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -56,3 +58,19 @@ def start(nursery, folder):
     yield start_ranks
     for ranks in started:
         ranks.close()
+
+
+@pytest.fixture(scope="session")
+def standin():
+    if not shutil.which("c++") and not os.environ.get("CI"):
+        pytest.skip("the stand-in for NCCL needs a C++ compiler")
+    script = Path(__file__).parent / "support" / "standin.py"
+    return subprocess.run(
+        [sys.executable, script], stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.strip()
+
+
+@pytest.fixture
+def on_device(standin, start):
+    """Starts ranks whose device and NCCL are the stand-in's."""
+    return lambda program, **options: start(program, STANDIN=standin, **options)

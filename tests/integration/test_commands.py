@@ -1,10 +1,12 @@
 """`status`, `incidents`, `explain` and `doctor`."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
-from support.sidecar import rankwatch
+from support.sidecar import rankwatch, verdict
 from support.waiting import until
 
 
@@ -72,3 +74,18 @@ def test_doctor_says_why_a_trainer_is_not_watched(unstarted_sidecar, start):
     code, checks = doctor(off)
     assert code == 1 and "without RANKWATCH=1" in checks[f"pid {off}"]
     assert f"pid {on}" in rankwatch("doctor").stdout
+
+
+def test_analyze_reads_real_gloo_dumps_without_torch(start):
+    import torch
+
+    if not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"):
+        pytest.skip("Gloo has no Flight Recorder on this torch")
+    ranks = start("faults.dumps_after_a_timeout", RANKWATCH="0", TORCH_FR_BUFFER_SIZE="100").succeed()
+    script = "import sys; sys.modules['torch'] = None; from rankwatch.cli import main; main()"
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, "analyze", ranks.folder / "dumps", "--json"]
+    )
+    (incident,) = json.loads(output)["incidents"]
+    assert verdict(incident) == ("absent", [1], [])
+    assert incident["evidence"]["sides"][1]["call"]["call_site"].startswith("kit.py:")

@@ -151,3 +151,35 @@ def test_import_torch_loads_the_hooks_only_when_switched_on(switch, wrapped):
     env = os.environ | {"RANKWATCH": switch}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
     assert (done.stdout.split(), done.stderr) == ([str(wrapped)] * 3 + ["1", "False"], "")
+
+
+@pytest.mark.parametrize(
+    ("moved", "watched"),
+    [
+        ("RENDEZVOUS=moved", True),
+        ("FORGET_ALL_GROUPS=moved", True),
+        ("END_COALESCING=moved", True),
+        ("c10d_op_names=gone", True),
+        ("MAKE_GROUP=moved", False),
+        ("unbox_work=gone", False),
+    ],
+)
+def test_a_private_name_that_has_moved_costs_one_warning(sidecar, start, moved, watched):
+    ranks = start("hooked.lacks_a_name", size=2, RANKWATCH="0", MOVED=moved).succeed()
+    (warning,) = ranks.warnings(0)
+    assert ranks.result(0) == 2 and ("the rest is watched" in warning) == watched
+    if watched:
+        sidecar.ended_jobs()
+        assert sidecar.by_rank("last_finished_sequence") == {0: 1, 1: 1}
+    assert sidecar.incidents() == []
+
+
+def test_a_collective_that_this_release_does_not_know_is_a_blind_spot(sidecar, start):
+    ranks = start("hooked.calls_an_unknown_op", size=2, RANKWATCH="0").succeed()
+    assert len(ranks.warnings(0)) == 1 and "c10d::broadcast_" in sidecar.ended_jobs()[0]["blind_spots"][0]
+
+
+def test_every_collective_of_this_torch_is_known():
+    from rankwatch.hooks import calls
+
+    assert calls.unreadable_ops([reader.name for reader in calls.call_readers()]) == {}

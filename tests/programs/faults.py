@@ -1,5 +1,6 @@
 """Jobs that go wrong. Unless a program says otherwise, rank 1 is at fault."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -153,3 +154,15 @@ def skips_a_step(rank):
             model(torch.ones(4)).sum().backward()
         optimizer.step()
     dist.barrier()
+
+
+def dumps_after_a_timeout(rank):
+    group = dist.new_group(timeout=timedelta(seconds=2))
+    all_reduce(3, group=group)
+    if rank != 1:
+        with contextlib.suppress(RuntimeError):
+            all_reduce(group=group)
+    kit.line_up("failed")
+    (kit.FOLDER / "dumps").mkdir(exist_ok=True)
+    (kit.FOLDER / "dumps" / f"rank_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+    kit.line_up("dumped")

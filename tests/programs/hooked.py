@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import sys
 import threading
 import weakref
@@ -14,7 +15,7 @@ import torch
 import torch.distributed as dist
 from kit import all_reduce
 
-from rankwatch.hooks import install, uninstall
+from rankwatch.hooks import calls, install, torch_internals, uninstall
 
 
 def every_operation(rank):
@@ -115,3 +116,25 @@ def looks_around(rank):
             "os_names": [Path(f"/proc/self/task/{thread.native_id}/comm").read_text() for thread in own[1:]],
         }
     )
+
+
+@kit.initialises_itself
+def lacks_a_name(rank):
+    """As on a torch in which a private name has moved."""
+    name, value = os.environ["MOVED"].split("=")
+    setattr(torch_internals, name, value if value != "gone" else None)
+    install()
+    dist.init_process_group("gloo")
+    total = torch.ones(1)
+    dist.all_reduce(total)
+    kit.report(total.item())
+
+
+@kit.initialises_itself
+def calls_an_unknown_op(rank):
+    del calls._OPS["broadcast_"]
+    install()
+    dist.init_process_group("gloo")
+    for _ in range(2):
+        dist.broadcast(torch.ones(1), 0)
+    all_reduce()

@@ -22,7 +22,7 @@ def recorder():
 def test_the_rings_numbers_are_those_of_the_api():
     for name in ("START", "END", "FAILED", "REFUSED", "UNOBSERVED", "PENDING"):
         assert getattr(layout, name) == ingest.EventKind.Value(f"EVENT_KIND_{name}")
-    for name in ("RACED", "WAITED", "BLOCKING", "POSTED", "END_HIDDEN"):
+    for name in ("RACED", "WAITED", "BLOCKING", "POSTED", "END_HIDDEN", "BATCHED", "COARSE"):
         assert getattr(layout, name) == ingest.EventFlag.Value(f"EVENT_FLAG_{name}")
     assert {f"FAILURE_CODE_{code.name}": code for code in FailureCode} == dict(ingest.FailureCode.items()[1:])
 

@@ -70,8 +70,14 @@ def _sides(incident: Incident, detail: Detail) -> Parts:
     sides = incident.evidence.sides
     if any(side.HasField("call") for side in sides):
         headings = "ranks", "host", "device", "operation", "arguments", "called from"
-        yield indented(table(headings, (_side_row(incident, side) for side in sides[: detail.sides])))
+        rows = [_side_row(incident, side) for side in sides[: detail.sides]]
+        yield indented(_without_empty_columns(headings, rows))
         yield from _more(len(sides) - detail.sides, "side")
+
+
+def _without_empty_columns(headings: Sequence[str], rows: Sequence[Sequence[str | Text]]) -> RenderableType:
+    kept = [index for index in range(len(headings)) if any(row[index] for row in rows)]
+    return table([headings[index] for index in kept], ([row[index] for index in kept] for row in rows))
 
 
 def _side_row(incident: Incident, side: Side) -> list[str | Text]:
@@ -85,6 +91,8 @@ def _side_row(incident: Incident, side: Side) -> list[str | Text]:
         return [*where, "(no call)", "", ""]
     call = side.call
     elsewhere = f" (group {call.group[:12]})" if call.group != incident.evidence.group else ""
+    if incident.kind == "stuck" and call.state == "finished":
+        return [*where, "(finished)", "", ""]
     return [*where, call.op + elsewhere, call.arguments, _origin(call)]
 
 
@@ -94,7 +102,7 @@ def _one_or_count(names: Sequence[str], noun: str) -> str:
 
 def _origin(call: Call) -> str:
     thread = "" if call.thread in ("", "MainThread", "native") else f" [{call.thread}]"
-    return (call.call_site or "torch's own code") + thread
+    return (call.call_site + thread).strip()
 
 
 def _chain(incident: Incident, detail: Detail) -> Parts:
@@ -125,7 +133,8 @@ def _rank(alike: list[RankEvidence], detail: Detail, kind: str) -> Parts:
     role = "waiting, for contrast" if rank.role == "waiting" else rank.role
     others = f"; {name_ranks(each.placement.rank for each in alike[1:])} alike" if alike[1:] else ""
     yield Text.assemble(
-        text(f"Rank {rank.placement.rank}", "bold"), text(f" ({role}{others})  {_where(rank.placement)}")
+        text(f"Rank {rank.placement.rank}", "bold"),
+        text(f" ({role}{others})  {rank.dump or _where(rank.placement)}"),
     )
     if rank.role != "waiting":
         yield from _last_words(rank, detail, "it" if kind == "exited" else "afterwards it")
@@ -158,7 +167,7 @@ def _last_words(rank: RankEvidence, detail: Detail, subject: str) -> Parts:
 
 def _where(placement: Placement) -> str:
     labelled = {"pid": placement.pid, "pod": placement.pod, "Slurm job": placement.slurm_job}
-    facts = [placement.host, placement.device, placement.gpu_uuid]
+    facts = [placement.host, placement.device, placement.gpu_name, placement.gpu_uuid]
     return "  ".join(
         filter(None, [*facts, *(f"{name} {value}" for name, value in labelled.items() if value)])
     )

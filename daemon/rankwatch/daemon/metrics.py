@@ -40,7 +40,10 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "collective_bytes_total": (_OP, "Bytes in the operations started."),
     "failures_total": ((*_RANK, "code"), "Operations that ended with an error."),
     "dropped_events_total": (_RANK, "Events that were overwritten before the sidecar got them."),
-    "rank_info": ((*_RANK, "host", "device", "backend", "gpu_uuid", "pod"), "Where the rank runs. Always 1."),
+    "rank_info": (
+        (*_RANK, "host", "device", "backend", "UUID", "gpu_name", "pod"),
+        "Where the rank runs. Always 1.",
+    ),
     "rank_cpu_seconds_total": (_RANK, "CPU time of the trainer process."),
     "rank_resident_memory_bytes": (_RANK, "Resident memory of the trainer process."),
     "group_size": ((*_JOB, "group", "description"), "Members of the group."),
@@ -113,7 +116,18 @@ def _sample_run(samples: _Samples, run: Run, now: float) -> None:
 def _sample_process(samples: _Samples, job: str, feed: Feed) -> None:
     rank, tally, where = str(feed.rank.number), feed.tally, feed.rank.placement
     backends = ",".join(sorted({track.channel.backend for track in feed.rank.tracks} - {""})[:4])
-    samples.put("rank_info", 1, job, rank, where.host, where.device, backends, where.gpu_uuid, where.pod)
+    samples.put(
+        "rank_info",
+        1,
+        job,
+        rank,
+        where.host,
+        where.device,
+        backends,
+        where.gpu_uuid,
+        where.gpu_name,
+        where.pod,
+    )
     samples.put("dropped_events_total", tally.dropped_events, job, rank)
     if tally.cpu_seconds is not None and tally.resident_bytes is not None:
         samples.put("rank_cpu_seconds_total", tally.cpu_seconds, job, rank)

@@ -46,6 +46,17 @@ class Signature:
         self.agreement = self.op, self.dtype, elements, self.parts, self.root, self.reduce_op, members
 
     @property
+    def is_rooted(self) -> bool:
+        return self.op in ("broadcast", "reduce", "gather", "scatter")
+
+    @property
+    def needs_everyone(self) -> bool:
+        """No member can finish it before all have done their part."""
+        if self.op == "all_to_all":
+            return 0 not in (*self.send_splits, *self.receive_splits)
+        return self.op in ("all_reduce", "all_gather", "reduce_scatter", "barrier", "monitored_barrier")
+
+    @property
     def bytes(self) -> int:
         return self.elements * self.element_size
 
@@ -80,6 +91,11 @@ class Operation:
     blocking: bool = False  # a thread is blocked in its `wait`
     posted: bool = False  # the user holds its handle and has not waited on it
     end_hidden: bool = False  # it may be over although it is pending
+    batch: Operation | None = None  # the first of those that were coalesced with it, and end with it
+
+    @property
+    def queued_at(self) -> float:
+        return (self.batch or self).started_at
 
     @property
     def flow(self) -> int:
@@ -110,6 +126,7 @@ class Track:
     recent: dict[int, Operation] = field(default_factory=dict)
     has_unknown_pending: bool = False
     last_end_unobserved: bool = False
+    position_unknown: bool = False  # nothing says how far the rank has got here
     closed_at: float | None = None
 
     @property
@@ -152,10 +169,15 @@ class Channel:
     tag: int = 0
     tracks: dict[int, Track] = field(default_factory=dict)
     aligned: bool = True  # equal sequence numbers mean the same operation on all members
+    finished: int = 0  # the highest that any member has finished
     agreed: int = 0  # the watched members have been compared up to here
     disagreed_since: float | None = None
     partings: list[Parting] = field(default_factory=list)
     step_offsets: tuple[int, ...] = ()
+
+    @property
+    def is_nccl(self) -> bool:
+        return self.backend.startswith("nccl")
 
 
 @dataclass(frozen=True, slots=True)
@@ -191,6 +213,7 @@ class Placement:
     gpu_uuid: str = ""
     pod: str = ""
     slurm_job: str = ""
+    gpu_name: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -210,6 +233,7 @@ class Rank:
     departure: Departure | None = None
     stop_signal_at: float | None = None
     blind_spots: list[str] = field(default_factory=list)
+    exclusive_gpus: dict[str, str] = field(default_factory=dict)  # UUIDs by device
 
 
 @dataclass(slots=True, eq=False)

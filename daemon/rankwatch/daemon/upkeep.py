@@ -128,7 +128,7 @@ def _note_partings(channel: Channel, operations: list[Operation]) -> None:
                 _add_parting(channel, "step", operations, lambda op: str(op.step))
             channel.step_offsets = offsets
     # Barriers and rooted collectives are often, and rightly, called from a branch on the rank.
-    if not same_site and signature.root is None and not signature.op.endswith("barrier"):
+    if not same_site and not signature.is_rooted and not signature.op.endswith("barrier"):
         _add_parting(channel, "call_site", operations, _place)
 
 

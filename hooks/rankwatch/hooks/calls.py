@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ _OPS = {
     "_reduce_scatter_base_": ("REDUCE_SCATTER", "input_tensor"),
     "reduce_scatter_tensor_coalesced_": ("REDUCE_SCATTER", "inputs"),
     "gather_": ("GATHER", "input_tensors"),
+    "gather_into_tensor_": ("GATHER", "input_tensor"),
     "scatter_": ("SCATTER", "output_tensors"),
     "alltoall_": ("ALL_TO_ALL", "input_tensors"),
     "alltoall_base_": ("ALL_TO_ALL", "input"),
@@ -118,7 +120,21 @@ class CallReader:
 def call_readers() -> Iterator[CallReader]:
     for name in _OPS:
         if dispatcher_op := torch_internals.c10d_op(name):
-            yield CallReader(name, dispatcher_op)
+            # Where its arguments have changed, the op is one of the unreadable ones.
+            with contextlib.suppress(KeyError):
+                yield CallReader(name, dispatcher_op)
+
+
+def unreadable_ops(readable: Collection[str]) -> dict[str, Any]:
+    """Communication that a later torch has added or changed."""
+    ops = {name: torch_internals.c10d_op(name) for name in torch_internals.c10d_op_names()}
+    return {
+        name: op
+        for name, op in ops.items()
+        if op
+        and name not in readable
+        and (name in _OPS or "process_group" in torch_internals.argument_names(op))
+    }
 
 
 def _counts(tensors: Sequence[torch.Tensor]) -> Counts:

@@ -1,14 +1,16 @@
-"""How each backend tells that an operation has ended."""
+"""The interface by which each backend tells that an operation has ended."""
 
 from __future__ import annotations
 
 import sys
+import weakref
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 from rankwatch.hooks.recorder import Lane
 from rankwatch.proto import ring as layout
+from rankwatch.proto.failures import FailureCode
 
 # After this long, a call has surely handed its Work to its caller.
 _HANDOVER_SECONDS = 0.5
@@ -19,133 +21,92 @@ class Operation:
 
     __slots__ = (
         "backend_sequence",
+        "batch",
         "blocked",
         "completion",
         "future",
         "handed_over",
+        "handle",
         "issued_at",
         "lane",
+        "message",
         "reported_flags",
         "sequence",
+        "stopwatch",
         "waited",
         "work",
+        "work_id",
     )
 
-    def __init__(self, lane: Lane, sequence: int, completion: Completion) -> None:
+    def __init__(self, lane: Lane, sequence: int, completion: Completion, message: bool = False) -> None:
         self.lane = lane
         self.sequence = sequence
         self.completion = completion
+        self.message = message  # a send or a receive
         self.backend_sequence = 0
         self.issued_at = monotonic()
         self.work: Any = None
+        self.handle: Any = None  # a weak reference to the Work, once the strong one is dropped
+        self.work_id = 0
         self.future: Any = None
-        self.waited = False
-        self.blocked = False
-        self.handed_over = False
+        self.batch: Operation | None = None  # the first of those that were coalesced with it
+        self.stopwatch: Any = None
+        self.waited = self.blocked = self.handed_over = False
         self.reported_flags = -1
+
+    def is_held_by_caller(self) -> bool:
+        return sys.getrefcount(self.work) > _UNSHARED_REFERENCES
+
+    def weaken(self) -> None:
+        """Stop keeping the Work, and its tensors, alive."""
+        if (work := self.work) is not None:
+            self.handle, self.work = weakref.ref(work), None
+
+    def has_reached_caller(self) -> bool:
+        return self.handed_over or monotonic() - self.issued_at > _HANDOVER_SECONDS
 
 
 @dataclass(frozen=True)
 class Ending:
     kind: int
     error: str = ""
+    code: FailureCode | None = None  # by default, what the error's text says
+    flags: int = 0
 
 
 SUCCEEDED = Ending(layout.END)
 UNOBSERVED = Ending(layout.UNOBSERVED)
 
 
-class Completion(Protocol):
-    """One backend's ways. No method may block, communicate or touch a device."""
+class Completion:
+    """One backend's ways. No method may block, communicate or touch a device.
 
-    counts_tags: bool  # sends and receives pair up by tag
-    counts_only_collectives: bool  # of the backend's own sequence number
+    As it stands, it serves a backend whose ends cannot be seen. Starts are still compared across ranks.
+    """
+
+    counts_tags = False  # sends and receives pair up by tag
+    counts_only_collectives = False  # of the backend's own sequence number
+    runs_on_device = False  # a call only enqueues, and can be coalesced or captured into a graph
 
     def follow(self, operation: Operation, work: Any) -> Ending | None:
         """On the calling thread, with the backend's Work or None. Returns the ending if it is known."""
+        return UNOBSERVED
+
+    def refresh(self) -> None:
+        """On the polling thread, before `poll` is called for each operation, oldest first."""
 
     def poll(self, operation: Operation) -> Ending | int:
-        """On the polling thread. Returns the ending, or the flags of a PENDING event."""
+        """Returns the ending, or the flags of a PENDING event."""
+        return UNOBSERVED
 
     def after_wait(self, operation: Operation, error: Exception | None) -> Ending | None:
         """`Work.wait` has returned or raised."""
-
-
-class GlooCompletion:
-    """Most Works have a future. Those of sends, receives and reduce-scatter end only in `wait`.
-
-    No done-callback: it would take the GIL on Gloo's own thread, which slows peers and can abort an exit.
-    """
-
-    counts_tags = True
-    counts_only_collectives = False
-
-    def follow(self, operation: Operation, work: Any) -> Ending | None:
-        operation.work = work
-        return UNOBSERVED if work is None else None
-
-    def poll(self, operation: Operation) -> Ending | int:
-        future = self._future(operation)
-        if future and future.done():
-            try:
-                future.value()
-            except Exception as error:
-                return Ending(layout.FAILED, str(error))
-            return SUCCEEDED
-        if operation.blocked:
-            return layout.WAITED | layout.BLOCKING
-        hidden = 0 if future else layout.END_HIDDEN
-        if sys.getrefcount(operation.work) > _UNSHARED_REFERENCES:
-            return hidden | layout.POSTED
-        # Only C++ can wait on it now, unseen. Holding it longer would keep its tensors alive.
-        if hidden and (operation.handed_over or monotonic() - operation.issued_at > _HANDOVER_SECONDS):
-            return UNOBSERVED
-        return hidden
-
-    def after_wait(self, operation: Operation, error: Exception | None) -> Ending | None:
-        if error is None:
-            return SUCCEEDED
-        future = self._future(operation)
-        # A `wait(timeout)` that runs out leaves the collective going.
-        return None if future and not future.done() else Ending(layout.FAILED, str(error))
-
-    @staticmethod
-    def _future(operation: Operation) -> Any:
-        if operation.future is None:
-            try:
-                operation.future = operation.work.get_future()
-            except RuntimeError:
-                operation.future = False
-        return operation.future
-
-
-class UnobservedCompletion:
-    """For a backend whose ends we cannot see. Its starts are still compared across ranks."""
-
-    counts_tags = False
-
-    def __init__(self, counts_only_collectives: bool) -> None:
-        self.counts_only_collectives = counts_only_collectives
-
-    def follow(self, operation: Operation, work: Any) -> Ending | None:
-        return UNOBSERVED
-
-    def poll(self, operation: Operation) -> Ending | int:
-        return UNOBSERVED
-
-    def after_wait(self, operation: Operation, error: Exception | None) -> Ending | None:
-        return UNOBSERVED
-
-
-def completion_for(backend_name: str) -> Completion:
-    if backend_name == "gloo":
-        return GlooCompletion()
-    return UnobservedCompletion(counts_only_collectives=backend_name == "nccl")
+        return None
 
 
 def _count_unshared_references() -> int:
     """Measured, because Python versions differ in what a call itself adds."""
-    operation = Operation(Lane(0), 0, GlooCompletion())
+    operation = Operation(Lane(0), 0, Completion())
     operation.work = object()
     return sys.getrefcount(operation.work)
 

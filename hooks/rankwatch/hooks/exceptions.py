@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import sys
 import threading
@@ -15,6 +16,7 @@ from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
 from rankwatch.proto.text import printable
 
 _MAX_CHAIN = 8
+_FROM_A_BACKEND = re.compile(r"gloo|nccl|c10d|^Dist\w*Error|monitoredBarrier", re.IGNORECASE)
 
 
 def leaving_fields(error: BaseException | None, rank: int) -> dict[str, Any]:
@@ -78,10 +80,17 @@ def _code(error: BaseException, rank: int) -> FailureCode:
         return FailureCode.ABORTED
     if type(error).__name__ == "CheckpointException":  # raised on every rank, whichever failed
         return FailureCode.OTHER if _own_checkpoint_error(error, rank) else FailureCode.REMOTE
+    text = f"{type(error).__name__}: {_text(error)}"
+    code = classify(text)
     # A dataset's lost connection to its server has the same words as a lost peer, but is this rank's own.
-    if isinstance(error, OSError):
+    if code.comes_from_elsewhere and not _FROM_A_BACKEND.search(text) and not _passed_through_c10d(error):
         return FailureCode.OTHER
-    return classify(f"{type(error).__name__}: {_text(error)}")
+    return code
+
+
+def _passed_through_c10d(error: BaseException) -> bool:
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return bool(files) and ("/torch/distributed/" in files[-1] or "/rankwatch/hooks/" in files[-1])
 
 
 def _own_checkpoint_error(error: BaseException, rank: int) -> BaseException | None:

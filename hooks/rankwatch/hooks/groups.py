@@ -6,8 +6,9 @@ import threading
 from time import monotonic_ns
 from typing import Any
 
-from rankwatch.hooks import torch_internals
-from rankwatch.hooks.completion import completion_for
+from rankwatch.hooks import nccl, torch_internals
+from rankwatch.hooks.completion import Completion, Operation
+from rankwatch.hooks.gloo import GlooCompletion
 from rankwatch.hooks.recorder import Lane, Recorder
 from rankwatch.proto.limits import MAX_GROUPS_PER_RANK, MAX_NAME_CHARS
 from rankwatch.proto.ring import pack_ranks
@@ -20,9 +21,13 @@ MAX_TAGGED_LANES = 1_024
 class Backend:
     """One backend of one group."""
 
-    def __init__(self, recorder: Recorder, group_id: int, native: Any, watched_from_start: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, group_id: int, native: Any, completion: Completion, watched_from_start: bool
+    ) -> None:
         name = printable(native.name(), MAX_NAME_CHARS)
-        self.completion = completion_for(name)
+        self.native = native
+        self.completion = completion
+        self.batch: list[Operation] | None = None  # while calls are being coalesced
         self.own_counter = torch_internals.backend_counter(native)
         self._recorder = recorder
         self._fields: dict[str, Any] = {"group": group_id, "backend": name}
@@ -68,8 +73,9 @@ class Group:
 
 
 class Groups:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, sees_device_calls: bool) -> None:
         self._recorder = recorder
+        self._sees_device_calls = sees_device_calls
         self._by_native: dict[Any, Group | None] = {}
         self._defined = 0
         self._lock = threading.RLock()
@@ -102,8 +108,23 @@ class Groups:
                     lanes.update(*(backend.lane_ids() for backend in group.backends.values()))
         return lanes
 
+    def lanes_of(self, native: Any) -> set[int]:
+        """Of a group, or of one of its backends."""
+        backends = [
+            backend
+            for group_native, group in list(self._by_native.items())
+            for backend in (group.backends.values() if group else ())
+            if native is group_native or native is backend.native
+        ]
+        return {lane for backend in backends for lane in backend.lane_ids()}
+
     def forget_all(self) -> None:
         self._by_native.clear()
+
+    def _completion(self, backend: Any, watched_from_start: bool) -> Completion:
+        if backend.name() in nccl.BACKEND_NAMES:
+            return nccl.NcclCompletion(backend, self._sees_device_calls, watched_from_start)
+        return GlooCompletion() if backend.name() == "gloo" else Completion()
 
     def _define(self, native: Any, members: list[int], watched_from_start: bool) -> Group | None:
         natives = torch_internals.backends_by_device_type(native)
@@ -122,6 +143,9 @@ class Groups:
         by_name: dict[str, Backend] = {}
         for device_type, backend in natives.items():
             if backend.name() not in by_name:
-                by_name[backend.name()] = Backend(self._recorder, group.id, backend, watched_from_start)
+                completion = self._completion(backend, watched_from_start)
+                by_name[backend.name()] = Backend(
+                    self._recorder, group.id, backend, completion, watched_from_start
+                )
             group.backends[device_type] = by_name[backend.name()]
         return group

@@ -84,6 +84,22 @@ def hello(rendezvous: str, rank: int, world_size: int, switched_on_by_environmen
     }
 
 
+def gpu(device: torch.device) -> dict[str, Any] | None:
+    """The fields of the Device message, for the device of a tensor.
+
+    The tensor shows that its context exists already, and torch keeps the properties once it has read them.
+    """
+    if device.type != "cuda":
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    return {
+        "device": str(device),
+        "uuid": f"GPU-{properties.uuid}",
+        "name": printable(properties.name, MAX_NAME_CHARS),
+        "may_be_shared": _variable("NCCL_MULTI_RANK_GPU_ENABLE") not in ("", "0"),
+    }
+
+
 def _variable(name: str) -> str:
     return printable(os.environ.get(name, ""), MAX_NAME_CHARS)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from rankwatch.hooks.completion import UNOBSERVED, Ending, Operation
@@ -16,54 +17,75 @@ MAX_IN_FLIGHT = 16_384
 class InFlight:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        # By the id of the Work, which the operation keeps alive.
-        self._operations: dict[int, Operation] = {}
+        self._operations: dict[Operation, bool] = {}  # oldest first
+        self._by_work: dict[int, Sequence[Operation]] = {}
         self._this_thread = threading.local()
+        self._polling = threading.RLock()
 
-    def add(self, operation: Operation, work: Any) -> None:
-        ending = operation.completion.follow(operation, work)
-        if ending or len(self._operations) >= MAX_IN_FLIGHT:
-            self._record(operation, ending or UNOBSERVED)
-            return
-        if previous := self._operations.get(getattr(self._this_thread, "last_work", 0)):
+    def add(self, operations: Sequence[Operation], work: Any) -> None:
+        """Operations that share one Work: a single one, or a coalesced batch."""
+        for previous in getattr(self._this_thread, "last", ()):
             previous.handed_over = True
-        self._this_thread.last_work = id(work)
-        self._operations[id(work)] = operation
+            if previous.completion.runs_on_device:
+                previous.weaken()
+        self._this_thread.last = operations
+        for operation in operations:
+            ending = operation.completion.follow(operation, work)
+            if ending or len(self._operations) >= MAX_IN_FLIGHT:
+                self._record(operation, ending or UNOBSERVED)
+                continue
+            if operation.work is not None:
+                operation.work_id = id(work)
+                self._by_work[id(work)] = operations
+            self._operations[operation] = True
 
-    def find(self, work: Any) -> Operation | None:
-        return self._operations.get(id(work))
+    def find(self, work: Any) -> Sequence[Operation]:
+        # An id is used again once its object is freed.
+        found = self._by_work.get(id(work), ())
+        return [each for each in found if each.work is work or (each.handle and each.handle() is work)]
 
-    def waited(self, operation: Operation, error: Exception | None) -> None:
-        if ending := operation.completion.after_wait(operation, error):
-            self._end(operation, ending)
+    def waited(self, operations: Sequence[Operation], error: Exception | None) -> None:
+        for operation in operations:
+            if ending := operation.completion.after_wait(operation, error):
+                self._end(operation, ending)
 
     def poll(self) -> bool:
-        """Record what has changed. True if an operation had ended with nobody waiting on it."""
+        """Record what has changed. True if an end that could be timed well had nobody waiting on it."""
         found = False
-        for operation in list(self._operations.values()):
-            state = operation.completion.poll(operation)
-            if isinstance(state, Ending):
-                found = found or not operation.blocked
-                self._end(operation, state)
-            elif state != operation.reported_flags:
-                operation.reported_flags = state
-                self._recorder.pending(operation.lane, operation.sequence, operation.backend_sequence, state)
+        with self._polling:
+            operations = list(self._operations)
+            for completion in {operation.completion for operation in operations}:
+                completion.refresh()
+            for operation in operations:
+                state = operation.completion.poll(operation) if operation in self._operations else None
+                if isinstance(state, Ending):
+                    found = found or not (operation.blocked or operation.completion.runs_on_device)
+                    self._end(operation, state)
+                elif state is not None and state != operation.reported_flags:
+                    operation.reported_flags = state
+                    self._recorder.pending(
+                        operation.lane, operation.sequence, operation.backend_sequence, state
+                    )
         return found
 
-    def release(self, lanes: set[int] | None = None) -> None:
+    def release(self, lanes: set[int] | None = None, ending: Ending = UNOBSERVED) -> None:
         """Let go of the Works, which would keep a destroyed group's connections open."""
         self.poll()
-        for operation in list(self._operations.values()):
+        for operation in list(self._operations):
             if lanes is None or operation.lane.id in lanes:
-                self._end(operation, UNOBSERVED)
+                self._end(operation, ending)
 
     def _end(self, operation: Operation, ending: Ending) -> None:
-        if self._operations.pop(id(operation.work), None) is not None:
+        if self._operations.pop(operation, False):
+            if operation in self._by_work.get(operation.work_id, ()):
+                self._by_work.pop(operation.work_id, None)
             self._record(operation, ending)
 
     def _record(self, operation: Operation, ending: Ending) -> None:
         position = operation.lane, operation.sequence, operation.backend_sequence
         if ending.kind == layout.FAILED:
-            self._recorder.fail(*position, classify(ending.error), ending.error)
+            self._recorder.fail(*position, ending.code or classify(ending.error), ending.error)
         else:
-            self._recorder.end(ending.kind, *position)
+            self._recorder.end(ending.kind, *position, flags=ending.flags)
+        # The thread's last operation outlives its end, and must not keep a tensor alive.
+        operation.work, operation.future = None, False

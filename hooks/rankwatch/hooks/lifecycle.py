@@ -18,13 +18,13 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from rankwatch.hooks import identity, torch_internals
+from rankwatch.hooks import identity, nccl, torch_internals
 from rankwatch.hooks.exceptions import raised_by_signal_handler
 from rankwatch.hooks.patches import Function, Patches
 from rankwatch.hooks.run import Creation, Run
 from rankwatch.hooks.stop_signals import StopSignals
 from rankwatch.hooks.tap import Tap
-from rankwatch.hooks.warn import warn_once
+from rankwatch.hooks.warn import optional_feature, warn_once
 
 _MAX_RENDEZVOUS_REMEMBERED = 1_024
 
@@ -49,10 +49,14 @@ class Hooks:
         self._installed = self._watching = True
         self._switched_on_by_environment = switched_on_by_environment
         with self._contained():
-            self._patches.wrap(distributed_c10d, torch_internals.RENDEZVOUS, self._rendezvous)
             self._patches.wrap(distributed_c10d, torch_internals.MAKE_GROUP, self._make_group)
-            self._patches.wrap(distributed_c10d, torch_internals.FORGET_GROUP, self._forget_group)
-            self._patches.wrap(distributed_c10d, torch_internals.FORGET_ALL_GROUPS, self._forget_all_groups)
+            with optional_feature("ranks that wait in init_process_group"):
+                self._patches.wrap(distributed_c10d, torch_internals.RENDEZVOUS, self._rendezvous)
+            with optional_feature("the destroying of groups"):
+                self._patches.wrap(
+                    distributed_c10d, torch_internals.FORGET_ALL_GROUPS, self._forget_all_groups
+                )
+                self._patches.wrap(distributed_c10d, torch_internals.FORGET_GROUP, self._forget_group)
             self._patches.wrap(sys, "excepthook", self._excepthook)
             atexit.register(self._at_exit)
             if dist.is_initialized() and dist.get_backend() != "fake":
@@ -150,8 +154,11 @@ class Hooks:
         self._signals = self._signals or StopSignals()
         self._signals.listen()
         self._tap.attach()
+        nccl.prepare_environment()
         hello = identity.hello(rendezvous, rank, world_size, self._switched_on_by_environment)
-        self._run = self._tap.run = Run(hello, groups_made, self._signals.read_fd, self._switch_off)
+        self._run = self._tap.run = Run(
+            hello, groups_made, self._signals.read_fd, self._tap.sees_device_calls, self._switch_off
+        )
         if multiprocessing.parent_process():  # its exceptions reach no excepthook, and a fork runs no atexit
             multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=100)
         return self._run

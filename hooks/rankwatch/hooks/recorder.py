@@ -96,10 +96,18 @@ class Recorder:
                 layout.PENDING, lane.id, sequence, monotonic_ns(), 0, backend_sequence, flags
             )
 
-    def end(self, kind: int, lane: Lane, sequence: int, backend_sequence: int = 0, failure: int = 0) -> None:
+    def end(
+        self,
+        kind: int,
+        lane: Lane,
+        sequence: int,
+        backend_sequence: int = 0,
+        failure: int = 0,
+        flags: int = 0,
+    ) -> None:
         with self._lock:
             self._words[lane.word + 1] -= 1
-            self.ring.write_event(kind, lane.id, sequence, monotonic_ns(), failure, backend_sequence, 0)
+            self.ring.write_event(kind, lane.id, sequence, monotonic_ns(), failure, backend_sequence, flags)
 
     def fail(self, lane: Lane, sequence: int, backend_sequence: int, code: FailureCode, text: str) -> None:
         fields = {"code": int(code), "text": printable(text, MAX_TEXT_CHARS)}

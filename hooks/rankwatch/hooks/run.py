@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any
 
-from rankwatch.hooks import torch_internals
+import torch
+
+from rankwatch.hooks import identity, torch_internals
 from rankwatch.hooks.calls import CallReader
-from rankwatch.hooks.completion import SUCCEEDED, Operation
+from rankwatch.hooks.completion import Ending, Operation
 from rankwatch.hooks.exceptions import leaving_fields, raised_by_signal_handler
 from rankwatch.hooks.groups import Backend, Groups
-from rankwatch.hooks.in_flight import InFlight
+from rankwatch.hooks.in_flight import MAX_IN_FLIGHT, InFlight
 from rankwatch.hooks.origins import current_origin, origin_fields
 from rankwatch.hooks.poller import Poller
 from rankwatch.hooks.recorder import Lane, Recorder
 from rankwatch.hooks.relay_process import make_ring, start_relay
+from rankwatch.hooks.warn import optional_feature
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode, classify
 from rankwatch.proto.ring import pack_ranks
@@ -27,7 +31,12 @@ Creation = tuple[Lane, int]
 
 class Run:
     def __init__(
-        self, hello: dict[str, Any], groups_made: int, signals_fd: int, on_error: Callable[[Exception], None]
+        self,
+        hello: dict[str, Any],
+        groups_made: int,
+        signals_fd: int,
+        sees_device_calls: bool,
+        on_error: Callable[[Exception], None],
     ) -> None:
         self.rendezvous: str = hello["rendezvous"]
         self.rank: int = hello["placement"]["rank"]
@@ -39,12 +48,14 @@ class Run:
             start_relay(ring_fd, signals_fd)
         finally:
             os.close(ring_fd)
-        self.groups = Groups(self.recorder)
+        self.groups = Groups(self.recorder, sees_device_calls)
         self.in_flight = InFlight(self.recorder)
         self._ordered_creations = self.recorder.new_lane(
             "GROUP_CREATION", groups_made, base_is_inexact=groups_made > 1
         )
         self._local_creations = self.recorder.new_lane("GROUP_CREATION", uncounted=True)
+        self.capturing_threads: set[int] = set()
+        self._devices: set[Any] = set()
         self._left: set[str] = set()
         self._poller = Poller(self._ring, self.in_flight, on_error)
 
@@ -58,6 +69,14 @@ class Run:
         backend = group and group.backends.get(device.type)
         if not group or not backend:
             return None
+        origin = current_origin()
+        if backend.completion.runs_on_device:
+            # A capture takes in what autograd's threads issue, but not what other threads do.
+            if self.capturing_threads and (not origin[1] or threading.get_ident() in self.capturing_threads):
+                self.recorder.blind_spot("it replays CUDA graphs, whose operations and ends are unobserved")
+                return None
+            if device not in self._devices:
+                self._describe_device(device)
         if reader.tag_at is None:
             lane = backend.collectives
         else:
@@ -67,23 +86,53 @@ class Run:
             lane = backend.peer_lane(reader.lane_kind, group.members[peer], args[reader.tag_at])
         if lane is None:
             return None
-        shape, origin = reader.shape(args, tensor, group.members), current_origin()
+        shape = reader.shape(args, tensor, group.members)
         key = reader, shape, device, origin
         signature = self.recorder.signature_ids.get(key) or self.recorder.define_signature(
             key, {**reader.fields(shape), "device": str(device), **origin_fields(origin)}
         )
-        return Operation(lane, self.recorder.start(lane, signature), backend.completion), backend
+        sequence = self.recorder.start(lane, signature)
+        return Operation(lane, sequence, backend.completion, message=reader.tag_at is not None), backend
 
     def issued(self, started: Started, result: Any) -> None:
         operation, backend = started
         self.recorder.issued(operation.lane)
         if backend.own_counter:
             operation.backend_sequence = backend.own_counter()
-        if result is None:  # monitored_barrier has no Work, and returns when it is over
-            self.recorder.end(SUCCEEDED.kind, operation.lane, operation.sequence, operation.backend_sequence)
+        if backend.batch is not None and len(backend.batch) < MAX_IN_FLIGHT:
+            backend.batch.append(operation)  # its own Work, if it has one, is never enqueued
+            operation.batch = backend.batch[0]
+        elif result is None:  # monitored_barrier has no Work, and returns when it is over
+            self.recorder.end(layout.END, operation.lane, operation.sequence, operation.backend_sequence)
         else:
             boxed = result[-1] if type(result) is tuple else result
-            self.in_flight.add(operation, torch_internals.unbox_work(boxed))
+            self.in_flight.add((operation,), torch_internals.unbox_work(boxed))
+
+    def begin_batch(self, native_group: Any, device: Any) -> None:
+        group = self.groups.find(native_group)
+        backend = group and group.backends.get(torch.device(device).type)
+        if backend and backend.completion.runs_on_device and backend.batch is None:
+            backend.batch = []
+
+    def end_batch(self, native_group: Any, work: Any, error: BaseException | None) -> None:
+        group = self.groups.find(native_group)
+        for backend in group.backends.values() if group else ():
+            operations, backend.batch = backend.batch, None
+            if operations and error is None:
+                self.in_flight.add(operations, work)
+            elif operations:
+                for each in operations:
+                    self.recorder.fail(each.lane, each.sequence, 0, classify(str(error)), str(error))
+
+    def abort(self, native: Any) -> None:
+        ending = Ending(layout.FAILED, "this rank aborted the group", FailureCode.ABORTED)
+        self.in_flight.release(self.groups.lanes_of(native), ending)
+
+    def _describe_device(self, device: torch.device) -> None:
+        self._devices.add(device)
+        with optional_feature("the identity of GPUs"):
+            if fields := identity.gpu(device):
+                self.recorder.fact("device", fields, routine=True)
 
     def raised(self, started: Started, error: BaseException) -> None:
         """The call into the backend raised: either it refused the arguments, or communication failed."""

@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankwatch.hooks import torch_internals
-from rankwatch.hooks.calls import CallReader, call_readers
+from rankwatch.hooks.calls import CallReader, call_readers, unreadable_ops
+from rankwatch.hooks.device_calls import DeviceCalls
 from rankwatch.hooks.exceptions import raised_by_signal_handler
 from rankwatch.hooks.patches import Patches
 from rankwatch.hooks.run import Run
 from rankwatch.hooks.torch_internals import KEYS_AFTER_TAP, DisableTorchFunction, set_eval_frame
+from rankwatch.hooks.warn import optional_feature, warn_once
 
 
 class Tap:
@@ -23,6 +24,7 @@ class Tap:
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
         self.run: Run | None = None
+        self.sees_device_calls = False
         self._on_error = on_error
         self._library: torch.library.Library | None = None
         self._step_hook: Any = None
@@ -32,10 +34,17 @@ class Tap:
         if self._library is not None:
             return
         self._library = torch.library.Library("c10d", "IMPL")
-        for reader in call_readers():
-            self._library.impl(reader.name, self._kernel(reader), "BackendSelect", with_keyset=True)
+        kernels = {reader.name: self._kernel(reader) for reader in call_readers()}
+        with optional_feature("new kinds of collectives"):
+            kernels |= {name: self._blind_kernel(name, op) for name, op in unreadable_ops(kernels).items()}
+        for name, kernel in kernels.items():
+            self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
         self._patches.wrap(dist.Work, "wait", self._wait)
-        self._step_hook = register_optimizer_step_post_hook(self._count_step())
+        self.sees_device_calls = DeviceCalls(lambda: self.run, self._contained).attach(self._patches)
+        with optional_feature("optimizer steps"):
+            from torch.optim.optimizer import register_optimizer_step_post_hook
+
+            self._step_hook = register_optimizer_step_post_hook(self._count_step())
 
     def detach(self) -> None:
         self.run = None
@@ -75,6 +84,20 @@ class Tap:
 
         return kernel
 
+    def _blind_kernel(self, name: str, dispatcher_op: Any) -> Callable[..., Any]:
+        @torch_internals.hide_from_dynamo
+        def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
+            if run := self.run:
+                warn_once(
+                    "unreadable", f"c10d::{name} cannot be seen on this version of torch; the rest is watched"
+                )
+                self._contained(
+                    run.recorder.blind_spot, f"it calls c10d::{name}, which this release cannot read"
+                )
+            return dispatcher_op.redispatch(keyset & KEYS_AFTER_TAP, *args, **kwargs)
+
+        return kernel
+
     def _wait(self, native_wait: Callable[..., Any]) -> Callable[..., Any]:
         @torch_internals.never_inline
         @functools.wraps(native_wait)
@@ -82,22 +105,24 @@ class Tap:
             dynamo = set_eval_frame(None)
             try:
                 run = self.run
-                operation = run and run.in_flight.find(work)
-                if not run or not operation:
+                operations = run.in_flight.find(work) if run else ()
+                if not run or not operations:
                     return native_wait(work, *args, **kwargs)
-                operation.waited = operation.blocked = True
+                for operation in operations:
+                    operation.waited = operation.blocked = True
                 try:
                     result = native_wait(work, *args, **kwargs)
                 except Exception as error:
                     # A TypeError is a bad argument to `wait`, and says nothing of the operation.
                     if not isinstance(error, TypeError) and not raised_by_signal_handler(error):
-                        self._contained(run.in_flight.waited, operation, error)
+                        self._contained(run.in_flight.waited, operations, error)
                     raise
                 else:
-                    self._contained(run.in_flight.waited, operation, None)
+                    self._contained(run.in_flight.waited, operations, None)
                     return result
                 finally:
-                    operation.blocked = False
+                    for operation in operations:
+                        operation.blocked = False
             finally:
                 set_eval_frame(dynamo)
 

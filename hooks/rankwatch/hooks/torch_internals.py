@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,6 +22,14 @@ RENDEZVOUS = "rendezvous"
 MAKE_GROUP = "_new_process_group_helper"
 FORGET_GROUP = "_unregister_process_group"
 FORGET_ALL_GROUPS = "_unregister_all_process_groups"
+# Methods of ProcessGroup.
+START_COALESCING = "_start_coalescing"
+END_COALESCING = "_end_coalescing"
+
+_ABORTABLE = ("ProcessGroup", "Backend", "ProcessGroupNCCL")
+_VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
+# Synchronous NCCL collectives return no Work from 2.8, and Flight Recorder is off by default before 2.11.
+NULL_WORK_WITHOUT_RECORDER = (2, 8) <= _VERSION < (2, 11)
 
 set_eval_frame: Callable[[Any], Any] = _eval_frame.set_eval_frame
 DisableTorchFunction: Any = _native.DisableTorchFunction
@@ -48,6 +57,11 @@ def never_inline(function: _Function) -> _Function:
 def c10d_op(name: str) -> Any | None:
     packet = getattr(torch.ops.c10d, name, None)
     return packet and packet.default
+
+
+def c10d_op_names() -> list[str]:
+    names = _native._dispatch_get_all_op_names()
+    return [name.removeprefix("c10d::") for name in names if name.startswith("c10d::") and "." not in name]
 
 
 def argument_names(op: Any) -> list[str]:
@@ -90,6 +104,21 @@ def backend_timeout_seconds(backend: Any) -> float:
         return float(backend.options._timeout.total_seconds())
     except (AttributeError, RuntimeError, TypeError):
         return 0.0
+
+
+def classes_with_abort() -> list[type]:
+    """Only ProcessGroupNCCL has the method in 2.6."""
+    classes = (getattr(_native._distributed_c10d, name, object) for name in _ABORTABLE)
+    return [each for each in classes if "abort" in vars(each)]
+
+
+def result_future(work: Any) -> Any:
+    return work.get_future_result()
+
+
+def nccl_status_json() -> bytes:
+    """Takes microseconds. With its entries, the dump would query CUDA and hold the GIL for long."""
+    return bytes(_native._distributed_c10d._dump_nccl_trace_json(includeCollectives=False))
 
 
 def backend_counter(backend: Any) -> Callable[[], int] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterator
 
 from rankwatch.proto.limits import MAX_TEXT_CHARS
 from rankwatch.proto.text import printable
@@ -17,3 +18,16 @@ def warn_once(topic: str, message: str) -> None:
         with contextlib.suppress(Exception):
             sys.stderr.write(f"rankwatch: warning: {printable(message, MAX_TEXT_CHARS)}\n")
             sys.stderr.flush()
+
+
+def warn_of_loss(feature: str, error: Exception) -> None:
+    warn_once(feature, f"{feature} cannot be seen on this version of torch; the rest is watched: {error!r}")
+
+
+@contextlib.contextmanager
+def optional_feature(feature: str) -> Iterator[None]:
+    """Skips the rest of the block, with one warning, where a name that it needs has moved."""
+    try:
+        yield
+    except (AttributeError, ImportError, KeyError, TypeError) as error:
+        warn_of_loss(feature, error)

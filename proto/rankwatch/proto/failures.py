@@ -20,6 +20,7 @@ class FailureCode(enum.IntEnum):
     ABORTED = 9
     REMOTE = 10
     OTHER = 11
+    COMMUNICATION = 12
 
     @property
     def label(self) -> str:
@@ -32,7 +33,8 @@ class FailureCode(enum.IntEnum):
 
 
 _FROM_ELSEWHERE = frozenset(
-    FailureCode[name] for name in ("TIMEOUT", "PEER_LOST", "NETWORK", "STORE", "ABORTED", "REMOTE")
+    FailureCode[name]
+    for name in ("TIMEOUT", "PEER_LOST", "NETWORK", "STORE", "ABORTED", "REMOTE", "COMMUNICATION")
 )
 
 # The first match wins. NCCL wraps a specific cause in a general error, so specific texts go first.
@@ -69,6 +71,7 @@ _PATTERNS = (
         r"ncclSystemError|unhandled system error|Error while creating shared memory segment",
     ),
     (FailureCode.ABORTED, r"NCCL communicator was aborted"),
+    (FailureCode.COMMUNICATION, r"NCCL operation failed|ncclInternalError"),
 )
 
 

@@ -52,6 +52,8 @@ WAITED: Final = 2
 BLOCKING: Final = 4
 POSTED: Final = 8
 END_HIDDEN: Final = 16
+BATCHED: Final = 32
+COARSE: Final = 64
 
 # time_ns, sequence, detail, reference, lane, kind, flags
 EVENT: Final = struct.Struct("=QQQIHBB")

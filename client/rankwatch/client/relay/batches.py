@@ -16,6 +16,7 @@ _USAGE_EVERY_NS = 500_000_000
 _FIELD_OF = {
     "group": "groups",
     "lane": "lanes",
+    "device": "devices",
     "signature": "signatures",
     "failure": "failures",
     "closed_group": "closed_groups",

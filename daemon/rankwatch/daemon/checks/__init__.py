@@ -7,13 +7,14 @@ from rankwatch.daemon.checks.failed import check_failed, check_own_failure
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
 from rankwatch.daemon.checks.mismatch import check_mismatch
 from rankwatch.daemon.checks.moment import Moment, is_gathering
+from rankwatch.daemon.checks.shared_gpu import check_shared_gpu
 from rankwatch.daemon.checks.stalls import check_stalls
 from rankwatch.daemon.snapshot import Job
 
 __all__ = ["UNDECIDED", "Finding", "Verdict", "diagnose"]
 
 # Causes before their symptoms: a mismatch kills ranks, and a death stalls them and fails their operations.
-_CHECKS = (check_mismatch, check_exited, check_own_failure, check_stalls, check_failed)
+_CHECKS = (check_shared_gpu, check_mismatch, check_exited, check_own_failure, check_stalls, check_failed)
 
 
 def diagnose(job: Job, now: float) -> Verdict:

@@ -9,6 +9,7 @@ from rankwatch.daemon.checks.finding import Finding, Ranks, Side
 from rankwatch.daemon.checks.stall import Stall
 from rankwatch.daemon.checks.wait_graph import Meeting, Node, meetings_among, ranks_among
 from rankwatch.daemon.checks.waits import Firmness, may_wait_unseen
+from rankwatch.daemon.snapshot import ChannelKind
 from rankwatch.proto.text import count, name_ranks, sentence
 
 _Doubt = str  # why a rank is only a suspect; empty for a culprit
@@ -110,8 +111,15 @@ def loose_ranks(stall: Stall, knot: set[Node]) -> Iterator[tuple[int, _Doubt]]:
         firmest = max(wait.firmness for wait in waits)
         awaited_flows = {m.operation.flow for m in stall.graph.awaiting(number) if m in knot}
         if firmest is Firmness.OVERTAKEN:
+            # Alone in this, it is at fault either way: absent, or the one rank out of order in a deadlock.
+            alone = all(w.operation.channel.kind is ChannelKind.PAIR for w in waits) and not any(
+                w.firmness < Firmness.FIRM
+                for n in ranks_among(knot)
+                if n != number
+                for w in stall.graph.waits[n]
+            )
             posted = all(wait.operation.posted for wait in waits)
-            yield number, "" if posted else "it may be waiting for an earlier operation"
+            yield number, "" if posted or alone else "it may be waiting for an earlier operation"
         elif firmest is Firmness.POSTED:
             yield number, "it may be waiting for an operation that it began asynchronously"
         elif not awaited_flows & {wait.operation.flow for wait in waits}:
@@ -162,9 +170,13 @@ def _finding(
     )
     where = phrases.waited_in(meeting.operation)
     if certain:
+        awaited = {*stall.graph.awaited(meeting), *meeting.attendance.unheard}
+        here = [number for number in named if number in awaited] or list(named)
         summary = (
-            f"{phrases.subject(named, 'has', 'have')} not come to the {where} in which {waiting}{further}"
+            f"{phrases.subject(here, 'has', 'have')} not come to the {where} in which {waiting}{further}"
         )
+        if elsewhere := set(named).difference(here):
+            summary += f"; {phrases.subject(elsewhere, 'is', 'are')} absent elsewhere"
     else:
         summary = f"in {where}, {waiting}, perhaps for {name_ranks(named)}{further}"
     return stall.finding(

@@ -29,6 +29,7 @@ _WHAT_TO_DO = {
         "code",
         "Check that all members pass the same arguments, and that each has its own GPU.",
     ),
+    FailureCode.COMMUNICATION: ("neither", "Read NCCL's own message in the log of these ranks."),
     FailureCode.TIMEOUT: (
         "neither",
         "No rank was seen missing. Check the network, and whether the timeout is too short.",

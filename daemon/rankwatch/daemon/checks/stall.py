@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from rankwatch.daemon.checks import phrases
 from rankwatch.daemon.checks.finding import Finding, Ranks
 from rankwatch.daemon.checks.moment import Moment
 from rankwatch.daemon.checks.wait_graph import Node, WaitGraph, ranks_among
 from rankwatch.daemon.checks.waits import Firmness, Wait, timeout_of
+from rankwatch.proto.text import duration, name_ranks, sentence
 
 # torch's default for NCCL, the shorter of its two.
 _ASSUMED_TIMEOUT = 600.0
@@ -24,10 +26,13 @@ class Stall:
     def __init__(self, moment: Moment, graph: WaitGraph, stalled: list[Wait]) -> None:
         self.moment = moment
         self.graph = graph
-        self.sources: list[Node] = list(dict.fromkeys(map(graph.meeting_of, stalled)))
+        self.sources: list[Node] = list(
+            dict.fromkeys(graph.meeting_of(w) for w in stalled if graph.is_waited_in(w))
+        )
         self.ends = graph.ends(self.sources)
         self.longest = max(wait.seconds(moment.horizon) for wait in stalled)
         given_up = [wait for wait in stalled if wait.until is not None]
+        self._given_up = given_up
         self.gave_up = bool(given_up)
         self.timed_out = any(wait.timed_out for wait in given_up)
         self.past_half_timeout = any(
@@ -42,6 +47,7 @@ class Stall:
         self, targets: Collection[Node], *, culprits: Ranks = (), suspects: Ranks = (), **fields: Any
     ) -> Finding:
         held = set(ranks_among(self.graph.upstream(targets)))
+        fields["notes"] = (*fields.get("notes", ()), *self._unseen_timeouts())
         return Finding(
             critical=fields.pop("critical", False) or self.gave_up or self.past_half_timeout,
             final=self.gave_up,
@@ -52,3 +58,15 @@ class Stall:
             chain=self.graph.chain(targets),
             **fields,
         )
+
+    def _unseen_timeouts(self) -> list[str]:
+        """A watchdog can abort its process before the hooks have seen the error."""
+        late = [wait.operation for wait in self._given_up if wait.timed_out and not wait.operation.failure]
+        if not late:
+            return []
+        first = late[0]
+        who = name_ranks(op.rank for op in late if op.channel is first.channel)
+        number = f", SeqNum={first.backend_sequence}" if first.backend_sequence else ""
+        what = f"{phrases.waited_in(first)} ({phrases.position(first)}{number})"
+        limit = duration(timeout_of(first) or 0)
+        return [sentence(f"{who} ended while the {what} was past its timeout of {limit}")]

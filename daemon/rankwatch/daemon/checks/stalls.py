@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from rankwatch.daemon.checks.absent import find_absent, find_unheard
 from rankwatch.daemon.checks.deadlock import find_deadlock
-from rankwatch.daemon.checks.finding import UNDECIDED, Verdict
+from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
 from rankwatch.daemon.checks.moment import SIGNAL_SECONDS, Moment
 from rankwatch.daemon.checks.stall import Stall, has_stalled
 from rankwatch.daemon.checks.stuck import find_stuck
 from rankwatch.daemon.checks.wait_graph import WaitGraph
-from rankwatch.daemon.checks.waits import waits_of
+from rankwatch.daemon.checks.waits import Wait, left_behind, waits_of
 from rankwatch.daemon.snapshot import NEVER
 
 # Waits shorter than this share of the stall threshold are ordinary, and are not followed.
@@ -18,8 +20,7 @@ _SHORT_WAIT = 0.25
 
 def check_stalls(moment: Moment) -> Verdict:
     waits = {rank.number: waits_of(moment, rank) for rank in moment.ranks if moment.hears(rank)}
-    stalled = [wait for own in waits.values() for wait in own if has_stalled(moment, wait)]
-    if not stalled:
+    if not any(has_stalled(moment, wait) for own in waits.values() for wait in own):
         return None
     if any(moment.horizon < (rank.stop_signal_at or NEVER) + SIGNAL_SECONDS for rank in moment.ranks):
         return UNDECIDED  # the whole job may be being cancelled
@@ -28,9 +29,33 @@ def check_stalls(moment: Moment) -> Verdict:
         rank: [wait for wait in own if wait.until is not None or wait.seconds(moment.horizon) >= shortest]
         for rank, own in waits.items()
     }
+    for number, own in followed.items():
+        # Whatever it seems to wait in, a rank that is behind what its peers finished waits for nobody.
+        if own and (behind := left_behind(moment.job.ranks[number])):
+            followed[number] = [Wait(behind, behind.started_at, until=own[0].until)]
+    stalled = [wait for own in followed.values() for wait in own if has_stalled(moment, wait)]
+    if not stalled:
+        return UNDECIDED
     stall = Stall(moment, WaitGraph(moment, followed), stalled)
-    for find in (find_absent, find_deadlock, find_stuck, find_unheard):
-        if finding := find(stall):
-            return finding
+    absent, stuck = find_absent(stall), find_stuck(stall)
+    if stuck and stuck.culprits:
+        return _together(stuck, absent) if absent and absent.culprits else stuck
+    if finding := absent or find_deadlock(stall) or stuck or find_unheard(stall):
+        return finding
     # The ranks at the ends are moving, or have only just begun to wait. After a timeout, `failed` reports it.
     return None if stall.gave_up else UNDECIDED
+
+
+def _together(first: Finding, second: Finding) -> Finding:
+    """The ends of one stall are one incident."""
+    culprits = {*first.culprits, *second.culprits}
+    return dataclasses.replace(
+        first,
+        summary=f"{first.summary.removesuffix('.')}; {second.summary[0].lower()}{second.summary[1:]}",
+        advice=f"{first.advice} {second.advice}",
+        culprits=tuple(sorted(culprits)),
+        waiting=tuple(sorted({*first.waiting, *second.waiting} - culprits)),
+        sides=first.sides + second.sides,
+        chain=tuple(dict.fromkeys(first.chain + second.chain)),
+        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+    )

@@ -15,13 +15,15 @@ def find_stuck(stall: Stall) -> Finding | None:
     if behind := [meeting for meeting in meetings if _finishers(meeting)]:
         culprits = tuple(sorted({number for meeting in behind for number in meeting.waits}))
         first = behind[0]
+        others = set(culprits).difference(first.waiters)
+        elsewhere = f"; {phrases.subject(others, 'is', 'are')} stuck elsewhere" if others else ""
         return stall.finding(
             behind,
             kind="stuck",
             points_at="hardware",
             summary=sentence(
-                f"{phrases.subject(culprits, 'has', 'have')} not finished the"
-                f" {phrases.waited_in(first.operation)} that {name_ranks(_finishers(first))} finished"
+                f"{phrases.subject(first.waiters, 'has', 'have')} not finished the"
+                f" {phrases.waited_in(first.operation)} that {name_ranks(_finishers(first))} finished{elsewhere}"
             ),
             advice=f"Check the device and links of {name_ranks(culprits)}: dmesg for Xid errors, dcgmi diag.",
             culprits=culprits,
@@ -62,10 +64,9 @@ def _finishers(meeting: Meeting) -> tuple[int, ...]:
     """Members whose finishing proves that all the others had done their part."""
     operation = meeting.operation
     signature, channel = operation.signature, operation.channel
-    # With a root, or with empty splits in an all-to-all, some members finish without hearing from all.
     if channel.kind is not ChannelKind.COLLECTIVE or not channel.aligned or signature is None:
         return ()
-    if signature.root is not None or 0 in (*signature.send_splits, *signature.receive_splits):
+    if not signature.needs_everyone:
         return ()
     return tuple(
         n for n, op in sorted(meeting.attendance.present.items()) if op and op.state is State.FINISHED

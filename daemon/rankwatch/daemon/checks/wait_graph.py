@@ -14,7 +14,7 @@ import networkx
 
 from rankwatch.daemon.checks.finding import Link, Ranks
 from rankwatch.daemon.checks.moment import Moment
-from rankwatch.daemon.checks.waits import Attendance, Wait, attendance
+from rankwatch.daemon.checks.waits import Attendance, Firmness, Wait, attendance
 from rankwatch.daemon.snapshot import ChannelKind, Operation, State
 from rankwatch.proto.failures import FailureCode
 
@@ -44,6 +44,14 @@ class Meeting:
 
 Node = int | Meeting
 
+_GIVING_UP = (FailureCode.TIMEOUT, FailureCode.ABORTED, FailureCode.REMOTE)
+
+
+def _is_sure(source: Node, target: Node) -> bool:
+    if isinstance(source, Meeting):
+        return source.is_exact
+    return isinstance(target, Meeting) and target.waits[source].firmness is not Firmness.OVERTAKEN
+
 
 class WaitGraph:
     def __init__(self, moment: Moment, waits: dict[int, list[Wait]]) -> None:
@@ -51,6 +59,7 @@ class WaitGraph:
         self.waits = waits
         self.graph: networkx.DiGraph[Node] = networkx.DiGraph()
         meetings: dict[object, Meeting] = {}
+        self._not_waited_in: set[Wait] = set()
         self._meeting_of: dict[Operation, Meeting] = {}
         for rank, own in waits.items():
             for wait in own:
@@ -65,6 +74,8 @@ class WaitGraph:
             )
             meeting.attendance = attendance(moment.job, meeting.operation, gave_up_at)
             self.graph.add_edges_from((meeting, member) for member in self._holding_up(meeting))
+        for rank, own in waits.items():
+            self._narrow_batch(rank, [wait for wait in own if wait.operation.batch])
 
     def meeting_of(self, wait: Wait) -> Meeting:
         return self._meeting_of[wait.operation]
@@ -79,7 +90,7 @@ class WaitGraph:
         """The sources and all that they wait for, nearest first."""
         graph = self.graph
         if exact_only:
-            graph = networkx.subgraph_view(graph, filter_edge=lambda a, _: isinstance(a, int) or a.is_exact)
+            graph = networkx.subgraph_view(graph, filter_edge=_is_sure)
         return [node for layer in networkx.bfs_layers(graph, list(sources)) for node in layer]
 
     def upstream(self, targets: Iterable[Node]) -> set[Node]:
@@ -102,12 +113,24 @@ class WaitGraph:
             for meeting in sorted(meetings_among(layer), key=lambda meeting: meeting.waiters)
         )
 
+    def _narrow_batch(self, rank: int, batch: list[Wait]) -> None:
+        """A batch ends as one, so its parts that nobody holds up are not what the rank waits in."""
+        meetings = {self.meeting_of(wait) for wait in batch}
+        free = {m for m in meetings if not self.graph.out_degree(m) and not m.attendance.unheard}
+        if free != meetings:
+            for meeting in free:
+                self.graph.remove_edge(rank, meeting)
+                self._not_waited_in.update(w for w in batch if self.meeting_of(w) is meeting)
+
+    def is_waited_in(self, wait: Wait) -> bool:
+        return wait not in self._not_waited_in
+
     def _holding_up(self, meeting: Meeting) -> list[int]:
         ranks, found = self._moment.job.ranks, meeting.attendance
         others = [member for member in found.present if member not in meeting.waits]
         # A lost peer is one that has gone or failed, not one that merely had not arrived yet.
         failures = [wait.operation.failure for wait in meeting.waits.values()]
-        if all(failure and failure.code is not FailureCode.TIMEOUT for failure in failures):
+        if all(failure and failure.code not in _GIVING_UP for failure in failures):
             troubles = self._moment.troubles
             return [m for m in (*found.missing, *others) if ranks[m].departure or m in troubles]
         return found.missing + [member for member in others if self._is_held(member, found.present[member])]
@@ -117,10 +140,10 @@ class WaitGraph:
         rank = self._moment.job.ranks[member]
         if theirs is None:
             return not self._moment.hears(rank) or any(track.has_unknown_pending for track in rank.tracks)
-        if theirs.state is not State.PENDING:
+        if theirs.state in (State.FINISHED, State.UNOBSERVED):
             return False
-        earlier = any(wait.operation.started_at < theirs.started_at for wait in self.waits.get(member, ()))
-        return earlier or rank.stopped or not self._moment.hears(rank)
+        earlier = any(wait.operation.queued_at < theirs.queued_at for wait in self.waits.get(member, ()))
+        return earlier or (theirs.state is State.PENDING and (rank.stopped or not self._moment.hears(rank)))
 
 
 def ranks_among(nodes: Iterable[Node]) -> Ranks:

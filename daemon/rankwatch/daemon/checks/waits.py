@@ -73,7 +73,7 @@ def attendance(job: Job, operation: Operation, at: float = math.inf) -> Attendan
         track = channel.tracks.get(member)
         if member == operation.rank:
             found.present[member] = operation
-        elif not job.watched(member):
+        elif not job.watched(member) or (track and track.position_unknown):
             found.unheard.append(member)
         elif track is None:
             found.missing.append(member)
@@ -103,20 +103,45 @@ def may_be_over(operation: Operation) -> bool:
 
 
 def waits_of(moment: Moment, rank: Rank) -> list[Wait]:
-    """At most one for each of the rank's flows of control."""
+    """For each of the rank's flows of control, at most one operation or one coalesced batch."""
     trouble, departure = moment.troubles.get(rank.number), rank.departure
-    if trouble and trouble.operation and not rank.recovered:
-        return [Wait(trouble.operation, _since(rank, trouble.operation), until=trouble.at)]
-    if departure and not departure.vanished and not departure.exception:
+    failed = trouble.operation if trouble and not rank.recovered else None
+    if trouble and failed and not failed.channel.is_nccl:
+        return [Wait(failed, _since(rank, failed), until=trouble.at)]
+    if not failed and departure and not departure.vanished and not departure.exception:
         return []
-    until = departure.left_at if departure else None
+    until = trouble.at if trouble and failed else departure.left_at if departure else None
     waits = [wait for op in _unfinished(moment.job, rank) if (wait := _wait_in(moment.job, rank, op, until))]
-    by_flow = ([wait for wait in waits if wait.operation.flow == flow] for flow in (MAIN, BACKGROUND))
-    return [min(candidates, key=_precedence) for candidates in by_flow if candidates]
+    if failed:  # on a device, what times out first may only be queued behind what does not finish
+        mates = [op for track in rank.tracks for op in track.recent.values() if op.batch is failed.batch]
+        waits += [Wait(op, _since(rank, op), until=until) for op in (mates if failed.batch else [failed])]
+    chosen = []
+    for flow in (MAIN, BACKGROUND):
+        if candidates := [wait for wait in waits if wait.operation.flow == flow]:
+            first = min(candidates, key=_precedence)
+            batch = first.operation.batch
+            chosen += [wait for wait in candidates if wait.operation.batch is batch] if batch else [first]
+    return chosen
 
 
 def _precedence(wait: Wait) -> tuple[bool, bool, float]:
     return not wait.operation.blocking, wait.firmness is Firmness.OVERTAKEN, wait.operation.started_at
+
+
+def left_behind(rank: Rank) -> Operation | None:
+    """The rank's oldest unfinished collective that a peer has finished, which shows that it did its part."""
+    found = []
+    for track in rank.tracks:
+        if track.channel.kind is ChannelKind.COLLECTIVE and track.channel.aligned and track.channel.is_nccl:
+            needing = (op for op in track.pending.values() if op.signature and op.signature.needs_everyone)
+            oldest = next(needing, None)
+            if oldest and not may_be_over(oldest) and not _is_overtaken(rank, oldest):
+                found.append(oldest)
+    return min((op for op in found if op.sequence <= op.channel.finished), key=_started_at, default=None)
+
+
+def _started_at(operation: Operation) -> float:
+    return operation.started_at
 
 
 def _unfinished(job: Job, rank: Rank) -> Iterator[Operation]:
@@ -137,14 +162,15 @@ def _wait_in(job: Job, rank: Rank, operation: Operation, until: float | None) ->
     kind, signature = operation.channel.kind, operation.signature
     waited = operation.waited_at is not None
     is_message = kind in (ChannelKind.PAIR, ChannelKind.ANY_SOURCE)
-    if is_message and not waited and (operation.posted or not may_be_over(operation)) and operation.taken:
+    if is_message and not waited and operation.posted and operation.taken:
         return None
     if may_be_over(operation) and not attendance(job, operation).missing:
         return None
     firmness = Firmness.POSTED if operation.posted else Firmness.FIRM
     # A root can finish its part, and a send can be buffered, without the others.
-    one_sided = is_message or kind is ChannelKind.CREATION or (signature and signature.root is not None)
-    unseen = operation.state is State.UNOBSERVED or operation.end_hidden
+    one_sided = is_message or kind is ChannelKind.CREATION or (signature and signature.is_rooted)
+    # Nobody holds the handle of such a message, so only C++ could be waiting on it.
+    unseen = operation.state is State.UNOBSERVED or operation.end_hidden or (is_message and operation.taken)
     if not waited and (_is_overtaken(rank, operation) or (one_sided and unseen)):
         firmness = Firmness.OVERTAKEN
     return Wait(operation, _since(rank, operation), firmness, until)

@@ -60,7 +60,7 @@ def placement_of(job: Job, number: int) -> process.Placement:
 
 def _say_why(incident: query.Incident, finding: Finding, activities: list[Activity | None]) -> None:
     first = activities[0]
-    if first is None or any(other is not None and other != first for other in activities):
+    if first is None or any(other is not None and other.words != first.words for other in activities):
         return
     who = "it" if len(activities) == 1 and len(finding.waiting) > 1 else f"rank {finding.culprits[0]}"
     incident.summary = sentence(f"{finding.summary.removesuffix('.')}; {who} {first.words}")

@@ -176,6 +176,8 @@ def _supersedes(new: Finding, old: Finding) -> bool:
     if old.kind == "mismatch":
         same_place = new.focus and old.focus and position(new.focus) == position(old.focus)
         return new.kind == "mismatch" and bool(same_place) and bool(new.culprits or not old.culprits)
+    if new.kind == "failed" and old.culprits and not new.culprits:
+        return False
     if not old.final or new.kind == "mismatch":
         return True
     if old.culprits:

@@ -27,6 +27,7 @@ from rankwatch.proto.v1 import ingest_pb2 as ingest
 
 # The hooks define a signature again before they have used up this much, so none in use is lost.
 MAX_DEFINITION_BYTES = 4 * 1024 * 1024
+MAX_DEVICES_PER_RANK = 64
 MAX_MEMBERSHIPS_PER_JOB = 4 * 1024 * 1024
 
 _SMALLEST_DEFINITION_BYTES = 128
@@ -47,6 +48,7 @@ class Definitions:
         self.groups: dict[int, Group] = {}
         self.signatures: dict[int, Signature] = {}
         self.failures: dict[int, Failure] = {}
+        self._devices: set[str] = set()
         self._job = job
         self._rank = rank
         self._times_defined: Counter[object] = Counter()
@@ -60,6 +62,9 @@ class Definitions:
             self._add_group(group)
         for lane in batch.lanes:
             self._add_lane(lane)
+        within(len(self._devices) + len(batch.devices), MAX_DEVICES_PER_RANK, "GPUs of one rank")
+        for device in batch.devices:
+            self._add_device(device)
         for signature in batch.signatures:
             self._make_room(signature.id, signature.ByteSize())
             self.signatures[signature.id] = _signature(signature)
@@ -84,6 +89,14 @@ class Definitions:
             self._bytes -= freed
             self.signatures.pop(oldest, None)
             self.failures.pop(oldest, None)
+
+    def _add_device(self, message: ingest.Device) -> None:
+        device, uuid, placement = short(message.device), short(message.uuid), self._rank.placement
+        self._devices.add(device)
+        if uuid and not message.may_be_shared:
+            self._rank.exclusive_gpus[device] = uuid
+        if not placement.gpu_uuid:
+            placement.device, placement.gpu_uuid, placement.gpu_name = device, uuid, short(message.name)
 
     def _note_device(self, signature: Signature) -> None:
         placement = self._rank.placement

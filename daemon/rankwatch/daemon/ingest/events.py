@@ -93,6 +93,7 @@ def _close(lane: Lane, sequence: int, state: State, backend_sequence: int) -> Op
 def _finish(lane: Lane, sequence: int, at: float, backend_sequence: int) -> None:
     track, rank = lane.track, lane.track.rank
     track.finished = max(track.finished, sequence)
+    track.channel.finished = max(track.channel.finished, sequence)
     track.last_end_unobserved = False
     operation = _close(lane, sequence, State.FINISHED, backend_sequence)
     if operation is None:
@@ -121,8 +122,23 @@ def _update(lane: Lane, sequence: int, at: float, backend_sequence: int, flags: 
         operation.blocking = bool(flags & layout.BLOCKING)
         operation.posted = bool(flags & layout.POSTED)
         operation.end_hidden = bool(flags & layout.END_HIDDEN)
+        if flags & layout.BATCHED and operation.batch is None:
+            _join_batch(operation)
         if flags & layout.WAITED and operation.waited_at is None:
             operation.waited_at = lane.track.rank.active_at[operation.flow] = at
+
+
+def _join_batch(operation: Operation) -> None:
+    channel, start = operation.channel, operation.started_at
+    earlier = (
+        other
+        for track in operation.track.rank.tracks
+        if track.channel.group is channel.group and track.channel.backend == channel.backend
+        for other in track.pending.values()
+        if other.started_at < start
+    )
+    if previous := max(earlier, key=lambda other: other.started_at, default=None):
+        operation.batch = previous.batch = previous.batch or previous
 
 
 def _fail(lane: Lane, sequence: int, at: float, backend_sequence: int, failure: Failure) -> None:

@@ -112,6 +112,8 @@ class _FailureCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     """Another rank's error, handed on to this one."""
     FAILURE_CODE_OTHER: _FailureCode.ValueType  # 11
     """None of the classes above."""
+    FAILURE_CODE_COMMUNICATION: _FailureCode.ValueType  # 12
+    """NCCL reported an error in communication and no more, so its cause may be anywhere."""
 
 class FailureCode(_FailureCode, metaclass=_FailureCodeEnumTypeWrapper):
     """The class of an error."""
@@ -130,6 +132,8 @@ FAILURE_CODE_REMOTE: FailureCode.ValueType  # 10
 """Another rank's error, handed on to this one."""
 FAILURE_CODE_OTHER: FailureCode.ValueType  # 11
 """None of the classes above."""
+FAILURE_CODE_COMMUNICATION: FailureCode.ValueType  # 12
+"""NCCL reported an error in communication and no more, so its cause may be anywhere."""
 global___FailureCode = FailureCode
 
 class _EventKind:
@@ -180,13 +184,17 @@ class _EventFlagEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_FLAG_RACED: _EventFlag.ValueType  # 1
     """START: another thread was issuing on the lane, so the order may not be the backend's."""
     EVENT_FLAG_WAITED: _EventFlag.ValueType  # 2
-    """PENDING: the rank has called wait on it."""
+    """PENDING: the rank has called wait on it. END: a thread was blocked in that wait until the end."""
     EVENT_FLAG_BLOCKING: _EventFlag.ValueType  # 4
     """PENDING: a thread is blocked in that wait."""
     EVENT_FLAG_POSTED: _EventFlag.ValueType  # 8
     """PENDING: the user's code holds the handle and has not waited on it."""
     EVENT_FLAG_END_HIDDEN: _EventFlag.ValueType  # 16
     """PENDING: the end shows only when the rank waits, so it may be over already."""
+    EVENT_FLAG_BATCHED: _EventFlag.ValueType  # 32
+    """PENDING: it was coalesced with the rank's operation before it on this group, and they end together."""
+    EVENT_FLAG_COARSE: _EventFlag.ValueType  # 64
+    """END: a watchdog noticed it some time after it happened, and the start was only the enqueuing."""
 
 class EventFlag(_EventFlag, metaclass=_EventFlagEnumTypeWrapper):
     """The bits of Events.flags."""
@@ -195,13 +203,17 @@ EVENT_FLAG_UNSPECIFIED: EventFlag.ValueType  # 0
 EVENT_FLAG_RACED: EventFlag.ValueType  # 1
 """START: another thread was issuing on the lane, so the order may not be the backend's."""
 EVENT_FLAG_WAITED: EventFlag.ValueType  # 2
-"""PENDING: the rank has called wait on it."""
+"""PENDING: the rank has called wait on it. END: a thread was blocked in that wait until the end."""
 EVENT_FLAG_BLOCKING: EventFlag.ValueType  # 4
 """PENDING: a thread is blocked in that wait."""
 EVENT_FLAG_POSTED: EventFlag.ValueType  # 8
 """PENDING: the user's code holds the handle and has not waited on it."""
 EVENT_FLAG_END_HIDDEN: EventFlag.ValueType  # 16
 """PENDING: the end shows only when the rank waits, so it may be over already."""
+EVENT_FLAG_BATCHED: EventFlag.ValueType  # 32
+"""PENDING: it was coalesced with the rank's operation before it on this group, and they end together."""
+EVENT_FLAG_COARSE: EventFlag.ValueType  # 64
+"""END: a watchdog noticed it some time after it happened, and the start was only the enqueuing."""
 global___EventFlag = EventFlag
 
 class _LeavingKind:
@@ -433,6 +445,7 @@ class Batch(google.protobuf.message.Message):
     STOP_SIGNAL_NS_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 on each stream."""
     complete_until_ns: builtins.int
@@ -473,6 +486,8 @@ class Batch(google.protobuf.message.Message):
     def end(self) -> global___ProcessEnd:
         """Set on the last batch of a stream."""
 
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Device]: ...
     def __init__(
         self,
         *,
@@ -492,11 +507,42 @@ class Batch(google.protobuf.message.Message):
         stop_signal_ns: builtins.int = ...,
         usage: global___ProcessUsage | None = ...,
         end: global___ProcessEnd | None = ...,
+        devices: collections.abc.Iterable[global___Device] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "failures", b"failures", "groups", b"groups", "lanes", b"lanes", "leavings", b"leavings", "number", b"number", "polled_ns", b"polled_ns", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "failures", b"failures", "groups", b"groups", "lanes", b"lanes", "leavings", b"leavings", "number", b"number", "polled_ns", b"polled_ns", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
 
 global___Batch = Batch
+
+@typing.final
+class Device(google.protobuf.message.Message):
+    """A GPU that the rank's tensors are on."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    UUID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    MAY_BE_SHARED_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    """As in a Signature, such as "cuda:1"."""
+    uuid: builtins.str
+    """As nvidia-smi and dcgm-exporter give it, beginning "GPU-"."""
+    name: builtins.str
+    """The model."""
+    may_be_shared: builtins.bool
+    """NCCL has been told to allow several ranks on it."""
+    def __init__(
+        self,
+        *,
+        device: builtins.str = ...,
+        uuid: builtins.str = ...,
+        name: builtins.str = ...,
+        may_be_shared: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "may_be_shared", b"may_be_shared", "name", b"name", "uuid", b"uuid"]) -> None: ...
+
+global___Device = Device
 
 @typing.final
 class Group(google.protobuf.message.Message):

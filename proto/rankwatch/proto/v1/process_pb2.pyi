@@ -25,6 +25,7 @@ class Placement(google.protobuf.message.Message):
     GPU_UUID_FIELD_NUMBER: builtins.int
     POD_FIELD_NUMBER: builtins.int
     SLURM_JOB_FIELD_NUMBER: builtins.int
+    GPU_NAME_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """The global rank."""
     host: builtins.str
@@ -37,6 +38,8 @@ class Placement(google.protobuf.message.Message):
     """The Kubernetes pod, if any."""
     slurm_job: builtins.str
     """The Slurm job id, if any."""
+    gpu_name: builtins.str
+    """The GPU's model."""
     def __init__(
         self,
         *,
@@ -47,8 +50,9 @@ class Placement(google.protobuf.message.Message):
         gpu_uuid: builtins.str = ...,
         pod: builtins.str = ...,
         slurm_job: builtins.str = ...,
+        gpu_name: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "gpu_uuid", b"gpu_uuid", "host", b"host", "pid", b"pid", "pod", b"pod", "rank", b"rank", "slurm_job", b"slurm_job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "gpu_name", b"gpu_name", "gpu_uuid", b"gpu_uuid", "host", b"host", "pid", b"pid", "pod", b"pod", "rank", b"rank", "slurm_job", b"slurm_job"]) -> None: ...
 
 global___Placement = Placement
 

@@ -627,12 +627,15 @@ class RankEvidence(google.protobuf.message.Message):
     INSPECTION_FIELD_NUMBER: builtins.int
     EXCEPTION_FIELD_NUMBER: builtins.int
     DEPARTURE_FIELD_NUMBER: builtins.int
+    DUMP_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"culprit", "suspect" or "waiting"."""
     activity: builtins.str
     """What it is doing, in words, where its stack or state shows that."""
     departure: builtins.str
     """How it left, in words. Empty while it is in the job."""
+    dump: builtins.str
+    """The Flight Recorder file that this comes from, for `rankwatch analyze`."""
     @property
     def placement(self) -> rankwatch.proto.v1.process_pb2.Placement: ...
     @property
@@ -650,9 +653,10 @@ class RankEvidence(google.protobuf.message.Message):
         inspection: rankwatch.proto.v1.process_pb2.Inspection | None = ...,
         exception: rankwatch.proto.v1.process_pb2.RaisedException | None = ...,
         departure: builtins.str = ...,
+        dump: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exception", b"exception", "inspection", b"inspection", "placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "departure", b"departure", "exception", b"exception", "inspection", b"inspection", "placement", b"placement", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "departure", b"departure", "dump", b"dump", "exception", b"exception", "inspection", b"inspection", "placement", b"placement", "role", b"role"]) -> None: ...
 
 global___RankEvidence = RankEvidence
 

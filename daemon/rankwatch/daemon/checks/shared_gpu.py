@@ -1,0 +1,59 @@
+"""`mismatch` of another sort: two ranks of one NCCL group on one GPU, which NCCL refuses."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from rankwatch.daemon.checks import phrases
+from rankwatch.daemon.checks.finding import Finding, Side, Verdict
+from rankwatch.daemon.checks.moment import Moment
+from rankwatch.daemon.snapshot import Channel, ChannelKind, Operation
+from rankwatch.proto.text import name_ranks, sentence
+
+_ADVICE = "Give each rank its own GPU: call torch.cuda.set_device(local_rank) before the first collective."
+_NCCLS_WORDS = "Duplicate GPU detected"
+
+
+def check_shared_gpu(moment: Moment) -> Verdict:
+    for channel in moment.job.channels.values():
+        # Once an operation has finished, NCCL has accepted the group.
+        untried = channel.is_nccl and channel.kind is ChannelKind.COLLECTIVE and not channel.finished
+        if untried and (shared := _sharing(channel)):
+            uuid, operations = next(iter(shared.items()))
+            ranks = sorted(op.rank for each in shared.values() for op in each)
+            where = f"{name_ranks(op.rank for op in operations)} of {phrases.group_label(channel)}"
+            return _finding(f"{where} are on one GPU, {uuid}", ranks, list(shared.values()))
+    # With `device_id`, NCCL finds it inside init_process_group, before any tensor has shown its device.
+    told = [
+        rank.number
+        for rank in moment.ranks
+        if rank.failed and rank.failed.failure and _NCCLS_WORDS in rank.failed.failure.text
+    ]
+    if told and (operation := moment.job.ranks[told[0]].failed):
+        return _finding(
+            f"NCCL found ranks on one GPU, as {name_ranks(told)} reported", sorted(told), [[operation]]
+        )
+    return None
+
+
+def _sharing(channel: Channel) -> dict[str, list[Operation]]:
+    by_uuid = defaultdict(list)
+    for track in channel.tracks.values():
+        first = track.recent.get(track.base + 1)
+        if first and first.signature and (uuid := track.rank.exclusive_gpus.get(first.signature.device)):
+            by_uuid[uuid].append(first)
+    return {uuid: operations for uuid, operations in by_uuid.items() if len(operations) > 1}
+
+
+def _finding(summary: str, ranks: list[int], sides: list[list[Operation]]) -> Finding:
+    """Nothing says which of them was meant to have the GPU, so they are suspects."""
+    return Finding(
+        kind="mismatch",
+        summary=sentence(summary),
+        advice=_ADVICE,
+        points_at="code",
+        final=True,
+        suspects=tuple(ranks),
+        focus=sides[0][0],
+        sides=tuple(Side(tuple(sorted(op.rank for op in side)), side[0]) for side in sides),
+    )

@@ -1,0 +1,29 @@
+"""Builds the stand-in for NCCL, once for each source, torch and Python. As a script, prints the path."""
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+SOURCE = ROOT / "tests" / "standin" / "standin.cpp"
+
+
+def build():
+    import torch
+
+    key = hashlib.sha256(SOURCE.read_bytes() + f"{torch.__version__} {sys.version}".encode()).hexdigest()[:12]
+    folder = ROOT / ".tools" / "standin" / key
+    if not (folder / "done").exists():
+        from torch.utils import cpp_extension
+
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "lock").unlink(missing_ok=True)
+        os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # for ninja
+        cpp_extension.load("standin", [str(SOURCE)], extra_cflags=["-O0"], build_directory=str(folder))
+        (folder / "done").touch()
+    return folder
+
+
+if __name__ == "__main__":
+    print(build())

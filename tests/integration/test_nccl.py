@@ -12,9 +12,16 @@ def positions(sidecar, name, rank, **labels):
     return sidecar.by_rank(f"last_{name}_sequence", group="0", **({"backend": "nccl"} | labels)).get(rank)
 
 
-def finish(sidecar, ranks):
+def finish(sidecar, ranks, last, backend="nccl"):
+    """Once the last collective has ended on all ranks."""
+
+    def finished():
+        return sidecar.by_rank("last_finished_sequence", group="0", backend=backend)
+
     ranks.reach("end")
-    until(lambda: not any(sidecar.by_rank("oldest_pending_seconds").values()), "the last ends")
+    until(
+        lambda: finished() == dict.fromkeys(range(ranks.size), last), lambda: f"the last ends: {finished()}"
+    )
     ranks.allow("end")
     ranks.succeed()
     (job,) = sidecar.ended_jobs()
@@ -37,8 +44,7 @@ def test_an_operation_ends_when_the_device_has_finished_it_and_not_before(
         3,
     )
     ranks.allow("arrive")
-    until(lambda: positions(sidecar, "finished", 1, **backend) == 7, "the other ends")
-    assert finish(sidecar, ranks)["blind_spots"] == []
+    assert finish(sidecar, ranks, 7, **backend)["blind_spots"] == []
 
 
 def test_numbers_of_messages_in_the_status_end_no_collective_and_leave_none_stuck(
@@ -61,15 +67,26 @@ def test_ends_that_cannot_be_seen_are_unobserved_and_no_incident(sidecar, on_dev
         lambda: [spot for job in sidecar.jobs() for spot in job["blind_spots"] if "observed" in spot],
         "the gap",
     )
-    assert positions(sidecar, "finished", 0) == 0
     ranks.allow("enqueue")
     ranks.allow("arrive")
-    finish(sidecar, ranks)
+    finish(sidecar, ranks, 7 if program == "without_recorder" else 0)
+
+
+def test_a_status_that_may_be_a_messages_makes_no_device_look_stuck(sidecar, on_device):
+    ranks = on_device("nccl.a_message_and_a_collective_share_a_number").reach("collective")
+    until(
+        lambda: sum(s.value for s in sidecar.samples("collective_duration_seconds_count")) == 17, "all ends"
+    )
+    ranks.allow("collective")
+    until(lambda: positions(sidecar, "finished", 1) == 4, "the collective")
+    with pytest.raises(AssertionError, match="gave up"):
+        until(sidecar.incidents, "an incident that must not come", seconds=4)
+    assert (positions(sidecar, "started", 0), positions(sidecar, "finished", 0)) == (4, 3)
 
 
 def test_calls_under_graph_capture_take_no_number(sidecar, on_device):
-    job = finish(sidecar, on_device("nccl.captures_a_graph"))
-    assert sidecar.by_rank("last_finished_sequence", backend="nccl") == {0: 5, 1: 5, 2: 5}
+    job = finish(sidecar, on_device("nccl.captures_a_graph"), 5)
+    assert sidecar.by_rank("last_started_sequence", backend="nccl") == {0: 5, 1: 5, 2: 5}
     assert job["blind_spots"] == [
         "ranks 0-2: it replays CUDA graphs, whose operations and ends are unobserved"
     ]
@@ -80,13 +97,10 @@ def test_no_tensor_is_kept_alive(sidecar, on_device):
 
 
 @pytest.mark.parametrize(
-    ("program", "last"), [("runs_ahead", 100), ("pipelines", 40), ("saves_in_the_background", 30)]
+    ("program", "last"), [("runs_ahead", 100), ("pipelines", 41), ("saves_in_the_background", 30)]
 )
 def test_healthy_jobs_raise_nothing(sidecar, on_device, program, last):
-    finish(sidecar, on_device(f"nccl.{program}"))
-    assert sidecar.by_rank("last_finished_sequence", group="0", backend="nccl") == dict.fromkeys(
-        range(3), last
-    )
+    finish(sidecar, on_device(f"nccl.{program}"), last)
     assert (positions(sidecar, "finished", 0, backend="gloo") > 0) == (program == "saves_in_the_background")
 
 

@@ -132,6 +132,7 @@ def pipelines(rank):
         dist.send(tensor(), 2)
     if early:
         early.wait()
+    all_reduce(async_op=True)
 
 
 @on_device()
@@ -181,3 +182,18 @@ def holds_no_tensor(rank):
     gc.collect()
     kit.report([reference() is None for reference in references])
     kit.reach("reported")
+
+
+@on_device()
+def a_message_and_a_collective_share_a_number(rank):
+    """On rank 0 alone, so that its peers see the end of a collective that it cannot."""
+    warm_up()
+    if rank == 0:
+        for peer in (1, 2, 1, 2):
+            dist.send(tensor(), peer)
+    else:
+        dist.recv(tensor(), 0)
+        dist.recv(tensor(), 0)
+    standin.synchronize()
+    kit.pause("collective")
+    all_reduce()

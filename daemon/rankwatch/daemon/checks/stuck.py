@@ -23,7 +23,8 @@ def find_stuck(stall: Stall) -> Finding | None:
             points_at="hardware",
             summary=sentence(
                 f"{phrases.subject(first.waiters, 'has', 'have')} not finished the"
-                f" {phrases.waited_in(first.operation)} that {name_ranks(_finishers(first))} finished{elsewhere}"
+                f" {phrases.waited_in(first.operation)} that {name_ranks(_finishers(first))} finished"
+                f"{elsewhere}"
             ),
             advice=f"Check the device and links of {name_ranks(culprits)}: dmesg for Xid errors, dcgmi diag.",
             culprits=culprits,

@@ -116,7 +116,7 @@ def _load(path: Path) -> object:
         with _memory_limit(_ALLOWANCE_BYTES + _GROWTH * size):
             return _PlainUnpickler(io.BytesIO(data)).load() if is_pickle else json.loads(data)
     except Exception as error:  # a damaged pickle can raise anything
-        raise ValueError(f"it is truncated or damaged: {error or type(error).__name__}") from error
+        raise ValueError(f"it is truncated or damaged: {str(error) or type(error).__name__}") from error
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """Puts the stand-in where torch has NCCL and CUDA, as far as the hooks can tell."""
 
+import contextlib
 import os
 import sys
+import threading
 from datetime import timedelta
 
 import kit
@@ -17,11 +19,45 @@ FLAVOURS = {"2.6": ("nccl", False), "2.8": ("nccl", True), "nccl2": ("nccl2", Fa
 
 
 class CUDAGraph:
+    capturing = False
+
     def capture_begin(self):
+        CUDAGraph.capturing = True
         standin.capture(True)
 
     def capture_end(self):
+        CUDAGraph.capturing = False
         standin.capture(False)
+
+
+class Event:
+    """Aborts the job on any use that could harm a real one."""
+
+    def __init__(self, enable_timing):
+        self._native, self._thread = standin.Event(), threading.get_ident()
+
+    def record(self, stream):
+        self._check()
+        self._native.record()
+
+    def query(self):
+        self._check()
+        return self._native.nanoseconds() > 0
+
+    def elapsed_time(self, end):
+        assert self.query() and end.query()
+        return (end._native.nanoseconds() - self._native.nanoseconds()) / 1e6
+
+    def _check(self):
+        if CUDAGraph.capturing or threading.get_ident() != self._thread:
+            os.abort()
+
+
+def _stand_in_for_cuda():
+    torch.cuda.CUDAGraph, torch.cuda.Event = CUDAGraph, Event
+    torch.cuda.is_current_stream_capturing = lambda: CUDAGraph.capturing
+    torch.cuda.current_stream = torch.cuda.Stream = lambda device: None
+    torch.cuda.stream = contextlib.nullcontext
 
 
 def _make_backend(options, _):
@@ -35,7 +71,7 @@ def on_device(timeout=600, recorder=True, abort_after_ms=1000):
         def initialised(rank):
             standin.configure(*FLAVOURS[os.environ.get("FLAVOUR", "2.8")], recorder, abort_after_ms)
             torch._C._distributed_c10d._dump_nccl_trace_json = standin.status_json
-            torch.cuda.CUDAGraph = CUDAGraph
+            _stand_in_for_cuda()
             dist.Backend.register_backend("standin", _make_backend, extended_api=True, devices=[DEVICE])
             dist.init_process_group(f"cpu:gloo,{DEVICE}:standin", timeout=timedelta(seconds=timeout))
             program(rank)

@@ -7,11 +7,12 @@ import sys
 import kit
 import torch.distributed as dist
 
-module, function = sys.argv[1].split(".")
-program = getattr(importlib.import_module(module), function)
-kit.line_up("imported")
-if getattr(program, "joins", True):
-    dist.init_process_group("gloo")
-program(int(os.environ["RANK"]))
-if dist.is_initialized():
-    dist.destroy_process_group()
+if __name__ == "__main__":  # a process that is spawned from here imports this file again
+    module, function = sys.argv[1].split(".")
+    program = getattr(importlib.import_module(module), function)
+    kit.line_up("imported")
+    if getattr(program, "joins", True):
+        dist.init_process_group("gloo")
+    program(int(os.environ["RANK"]))
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -197,3 +197,21 @@ def a_message_and_a_collective_share_a_number(rank):
     standin.synchronize()
     kit.pause("collective")
     all_reduce()
+
+
+@on_device()
+def one_slow_device(rank):
+    """Rank 1's kernels take 30 ms longer. The hosts run ten steps ahead, and never see it."""
+    pairs = [kit.own_group([0, 1], [2, 3]), kit.own_group([0, 2], [1, 3])]
+    stop = torch.zeros(1)
+    steps = 0
+    while not stop:
+        for _ in range(10):
+            standin.compute(0.08 if rank == 1 else 0.05)
+            all_reduce(group=pairs[0])
+            all_reduce(group=pairs[1], async_op=True).wait()
+        standin.synchronize()
+        steps += 10
+        stop = torch.tensor([float(kit.allowed("end"))])
+        dist.all_reduce(stop)
+    kit.report(steps)

@@ -73,8 +73,8 @@ class Op:
     lane: int
     sequence: int
 
-    def end(self):
-        self._event(ring.END)
+    def end(self, flags=0):
+        self._event(ring.END, flags=flags)
 
     def unobserved(self):
         self._event(ring.UNOBSERVED)
@@ -91,9 +91,9 @@ class Op:
         self.relay.event(ring.PENDING, self.lane, self.sequence, flags=flags)
         return self
 
-    def _event(self, kind, reference=0):
+    def _event(self, kind, reference=0, flags=0):
         self.relay.counters[self.lane][1] -= 1
-        self.relay.event(kind, self.lane, self.sequence, reference)
+        self.relay.event(kind, self.lane, self.sequence, reference, flags=flags)
 
 
 class Relay:

@@ -20,9 +20,9 @@ def recorder():
 
 
 def test_the_rings_numbers_are_those_of_the_api():
-    for name in ("START", "END", "FAILED", "REFUSED", "UNOBSERVED", "PENDING"):
+    for name in ("START", "END", "FAILED", "REFUSED", "UNOBSERVED", "PENDING", "TIMED"):
         assert getattr(layout, name) == ingest.EventKind.Value(f"EVENT_KIND_{name}")
-    for name in ("RACED", "WAITED", "BLOCKING", "POSTED", "END_HIDDEN", "BATCHED", "COARSE"):
+    for name in ("RACED", "WAITED", "BLOCKING", "POSTED", "END_HIDDEN", "BATCHED", "COARSE", "BEING_TIMED"):
         assert getattr(layout, name) == ingest.EventFlag.Value(f"EVENT_FLAG_{name}")
     assert {f"FAILURE_CODE_{code.name}": code for code in FailureCode} == dict(ingest.FailureCode.items()[1:])
 

@@ -142,6 +142,12 @@ def _rank(alike: list[RankEvidence], detail: Detail, kind: str) -> Parts:
     stacks_matter = detail.all_threads or kind != "mismatch"
     if rank.activity and stacks_matter and rank.role != "waiting":
         yield indented(text(f"It {rank.activity} ({inspection.state}, {inspection.cpu_percent:.0f}% CPU)."))
+    for each in rank.checkpoints if rank.role != "waiting" else ():
+        plan = f", {count(each.planned_items, 'item')}, {count(each.planned_bytes, 'byte')}" * bool(
+            each.planned_items
+        )
+        phase = f"phase {each.phase} of a checkpoint {each.operation}"
+        yield indented(text(f"Its {each.thread} is in {phase} ({each.planner}{plan})."))
     if inspection.oom_kills:
         yield indented(text(f"Its cgroup has had {count(inspection.oom_kills, 'out-of-memory kill')}."))
     if inspection.stack_problem and not rank.departure and stacks_matter:

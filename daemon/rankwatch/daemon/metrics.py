@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 
@@ -16,7 +17,7 @@ from rankwatch.daemon import status
 from rankwatch.daemon.checks.finding import KINDS
 from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.ingest.feed import Feed
-from rankwatch.daemon.ingest.tally import DURATION_BUCKETS, OpTally
+from rankwatch.daemon.ingest.tally import DURATION_BUCKETS, Durations
 from rankwatch.daemon.runs import Run
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.snapshot import ChannelKind, Track
@@ -28,7 +29,8 @@ _JOB = ("training_job",)
 _RANK = ("training_job", "rank")
 _TRACK = ("training_job", "group", "backend", "rank")
 _OP = ("training_job", "group", "rank", "op")
-_DURATION = ("training_job", "group", "op")
+_GROUP_OP = ("training_job", "group", "op")
+_CHECKPOINT = ("training_job", "rank", "operation")
 
 # Name after `rankwatch_`: labels and help. Those that end in `_total` are counters.
 FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
@@ -39,6 +41,14 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "collectives_total": (_OP, "Collectives, sends and receives started."),
     "collective_bytes_total": (_OP, "Bytes in the operations started."),
     "failures_total": ((*_RANK, "code"), "Operations that ended with an error."),
+    "waited_seconds_total": (_RANK, "Time that the rank waited for others to arrive."),
+    "caused_wait_seconds_total": (_RANK, "Time by which the rank made the average other rank wait."),
+    "algorithm_bandwidth_bytes_per_second": (_GROUP_OP, "Size over time, for recent operations."),
+    "bus_bandwidth_bytes_per_second": (_GROUP_OP, "Algorithm bandwidth corrected for the number of ranks."),
+    "checkpoint_phase_seconds_total": ((*_CHECKPOINT, "phase"), "Time spent in each phase of checkpoints."),
+    "checkpoint_bytes_total": (_CHECKPOINT, "Bytes that the rank wrote or read."),
+    "checkpoint_failures_total": (_CHECKPOINT, "Checkpoints in which the rank's planner or storage raised."),
+    "checkpoint_last_save_timestamp_seconds": (_RANK, "When the rank's last successful save finished."),
     "dropped_events_total": (_RANK, "Events that were overwritten before the sidecar got them."),
     "rank_info": (
         (*_RANK, "host", "device", "backend", "UUID", "gpu_name", "pod"),
@@ -75,7 +85,7 @@ class _Samples:
 
     def __init__(self) -> None:
         self.values: dict[str, defaultdict[Labels, float]] = {name: defaultdict(float) for name in FAMILIES}
-        self.durations: defaultdict[Labels, list[OpTally]] = defaultdict(list)
+        self.durations: defaultdict[Labels, list[Durations]] = defaultdict(list)
 
     def put(self, name: str, value: float, *labels: str) -> None:
         self.values[name][labels] = value
@@ -111,6 +121,25 @@ def _sample_run(samples: _Samples, run: Run, now: float) -> None:
     for _, feed in sorted(run.feeds.items()):
         _sample_process(samples, run.name, feed)
         _sample_lanes(samples, run.name, feed, now)
+        _sample_checkpoints(samples, run.name, feed, now)
+    for number, waited in sorted(run.ledger.waited.items()):
+        samples.put("waited_seconds_total", waited, run.name, str(number))
+        samples.put("caused_wait_seconds_total", run.ledger.caused(number), run.name, str(number))
+    for group, op, algorithm, bus in run.ledger.bandwidth.rates():
+        if (run.name, group.name, group.description) in samples.values["group_size"]:
+            samples.put("algorithm_bandwidth_bytes_per_second", algorithm, run.name, group.name, op)
+            samples.put("bus_bandwidth_bytes_per_second", bus, run.name, group.name, op)
+
+
+def _sample_checkpoints(samples: _Samples, job: str, feed: Feed, now: float) -> None:
+    rank, tally = str(feed.rank.number), feed.tally
+    for (operation, phase), seconds in tally.checkpoint_seconds.items():
+        samples.put("checkpoint_phase_seconds_total", seconds, job, rank, operation, phase)
+        samples.put("checkpoint_bytes_total", tally.checkpoint_bytes[operation], job, rank, operation)
+        samples.put("checkpoint_failures_total", tally.checkpoint_failures[operation], job, rank, operation)
+    if tally.last_save_at is not None:
+        finished_at = round(time.time() - (now - tally.last_save_at), 1)
+        samples.put("checkpoint_last_save_timestamp_seconds", finished_at, job, rank)
 
 
 def _sample_process(samples: _Samples, job: str, feed: Feed) -> None:
@@ -157,17 +186,20 @@ def _sample_lanes(samples: _Samples, job: str, feed: Feed, now: float) -> None:
         for op, tally in lane.tallies.items():
             samples.add("collectives_total", tally.started, job, group.name, rank, op)
             samples.add("collective_bytes_total", tally.bytes, job, group.name, rank, op)
-            samples.durations[job, group.name, op].append(tally)
+            for timing, durations in tally.durations.items():
+                samples.durations[job, group.name, op, timing].append(durations)
     for key, own in tracks.items():
         samples.put("oldest_pending_seconds", status.oldest_pending_seconds(own, now), job, *key, rank)
 
 
 def _histogram(samples: _Samples) -> Metric:
     text = "Time from an operation's start to its end, waiting for other ranks included."
-    family = HistogramMetricFamily("rankwatch_collective_duration_seconds", text, labels=_DURATION)
+    family = HistogramMetricFamily(
+        "rankwatch_collective_duration_seconds", text, labels=(*_GROUP_OP, "timing")
+    )
     bounds = [floatToGoString(bound) for bound in (*DURATION_BUCKETS, math.inf)]  # type: ignore[no-untyped-call]
     for labels, tallies in samples.durations.items():
-        counts = itertools.accumulate(map(sum, zip(*(tally.durations for tally in tallies), strict=True)))
+        counts = itertools.accumulate(map(sum, zip(*(tally.counts for tally in tallies), strict=True)))
         family.add_metric(labels, list(zip(bounds, counts, strict=True)), sum(t.seconds for t in tallies))
     return family
 

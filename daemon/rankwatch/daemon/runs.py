@@ -14,6 +14,7 @@ from rankwatch.daemon.ingest.feed import Clock, Feed
 from rankwatch.daemon.ingest.validation import require, validate_hello, within
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.snapshot import Job
+from rankwatch.daemon.timing.ledger import Ledger
 from rankwatch.proto.limits import MAX_TEXT_CHARS
 from rankwatch.proto.text import printable
 from rankwatch.proto.v1.ingest_pb2 import Hello
@@ -35,6 +36,8 @@ class Run:
         self.rendezvous = _rendezvous(hello)
         self.launch = short(hello.launch)
         self.job = Job(hello.world_size, hello.stall_after_seconds or stall_after, first_heard_at=now)
+        self.job.is_helper = hello.helper
+        self.ledger = Ledger()
         self.feeds: dict[int, Feed] = {}
         self.ended_at: float | None = None
         self.replaced = False  # a later run has its name, and its series
@@ -97,7 +100,7 @@ class Runs:
             run.job.expected_have_hooks or not run.feeds
         )
         run.ended_at = None
-        feed = run.feeds[number] = Feed(run.job, hello, clock, self._settings.host_name)
+        feed = run.feeds[number] = Feed(run.job, hello, clock, run.ledger.meetings, self._settings.host_name)
         return run, feed
 
     def forget_ended(self, now: float) -> list[Run]:

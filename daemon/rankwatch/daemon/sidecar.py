@@ -6,7 +6,8 @@ import logging
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.checks import diagnose
+from rankwatch.daemon.checks import UNDECIDED, diagnose
+from rankwatch.daemon.checks.straggler import check_straggler
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.tracker import Tracker, close
@@ -45,13 +46,13 @@ class Sidecar:
         self.http_address = ""
         self.used_at = now.monotonic
         self._started_at = self._tidied_at = now.monotonic
-        self._trackers: dict[Run, Tracker] = {}
+        self._trackers: dict[Run, tuple[Tracker, Tracker]] = {}
         self._runs_with_errors: set[Run] = set()
 
     def join(self, hello: Hello, now: float) -> tuple[Run, Feed]:
         run, feed = self.runs.join(hello, now)
         if run not in self._trackers:
-            self._trackers[run] = Tracker(run, self.book)
+            self._trackers[run] = Tracker(run, self.book), Tracker(run, self.book, stragglers=True)
             log.info("watching %s, a job of %d ranks", run.name, run.job.world_size)
         return run, feed
 
@@ -68,7 +69,7 @@ class Sidecar:
         make_printable(inspection, 2 * limits.MAX_NAME_CHARS)
         if not 0 <= inspection.cpu_percent < float("inf"):
             inspection.cpu_percent = 0
-        if tracker := self._trackers.get(run):
+        for tracker in self._trackers.get(run, ()):
             tracker.inspected(inspection)
 
     def refused(self, feed: Feed | None, refusal: Refusal) -> None:
@@ -88,14 +89,20 @@ class Sidecar:
             self._tidy(now)
 
     def _check_run(self, run: Run, now: Now) -> None:
-        tracker = self._trackers[run]
+        faults, stragglers = self._trackers[run]
         if run.is_over(now.monotonic):
             run.ended_at = now.monotonic
         try:
             keep_up(run.job, now.monotonic)
-            tracker.update(diagnose(run.job, now.monotonic), now)
+            faults.update(diagnose(run.job, now.monotonic), now)
+            if run.ledger.settle(now.monotonic):
+                run.job.lateness = run.ledger.lateness(now.monotonic)
+            # The last seconds of a job that is ending say nothing of its pace.
+            ending = any(rank.departure for rank in run.job.ranks.values())
+            stragglers.update(UNDECIDED if ending else check_straggler(run.job, stragglers.culprits), now)
             if run.ended_at is not None:
-                tracker.end(now)
+                faults.end(now)
+                stragglers.end(now)
         except Exception:  # one job's oddity must not blind the sidecar to the others
             self.health.check_errors += 1
             if run not in self._runs_with_errors:

@@ -35,6 +35,7 @@ class Signature:
     flow: int = MAIN
     call_site: str = ""
     caller: str = ""
+    checkpoint_phase: str = ""
     # What must be equal on all members of a collective.
     agreement: tuple[object, ...] = field(init=False)
 
@@ -205,6 +206,40 @@ class Departure:
         return not self.destroyed and not self.raised and self.exited_at is None
 
 
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    operation: str
+    phase: str
+    since: float
+    planner: str
+    planned_items: int
+    planned_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointFailure:
+    """The rank's own planner or storage raised."""
+
+    at: float
+    operation: str
+    phase: str
+    exception: RaisedException
+
+
+@dataclass(frozen=True, slots=True)
+class Lateness:
+    """The rank that has made the others wait longest in the last `seconds`."""
+
+    rank: int
+    seconds: float
+    caused: float  # for the average other rank
+    own_wait: float
+    usual_wait: float  # the median of the others
+    steps: int
+    late_steps: int  # those in which it was the cause
+    waiting: tuple[int, ...]
+
+
 @dataclass(slots=True)
 class Placement:
     host: str = ""
@@ -233,6 +268,8 @@ class Rank:
     departure: Departure | None = None
     stop_signal_at: float | None = None
     blind_spots: list[str] = field(default_factory=list)
+    checkpoints: dict[str, Checkpoint] = field(default_factory=dict)  # under way, by thread
+    checkpoint_failure: CheckpointFailure | None = None
     exclusive_gpus: dict[str, str] = field(default_factory=dict)  # UUIDs by device
 
 
@@ -247,6 +284,8 @@ class Job:
     # Ranks that the launcher put on this host, and whether they must all have the hooks.
     expected: set[int] = field(default_factory=set)
     expected_have_hooks: bool = False
+    is_helper: bool = False  # its processes serve another job's ranks, and each ends with its own
+    lateness: Lateness | None = None
 
     def watched(self, number: int) -> Rank | None:
         rank = self.ranks.get(number)

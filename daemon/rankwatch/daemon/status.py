@@ -14,7 +14,7 @@ from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.ingest.feed import Feed
 from rankwatch.daemon.runs import Run
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.daemon.snapshot import Channel, ChannelKind, Track
+from rankwatch.daemon.snapshot import Channel, ChannelKind, Checkpoint, Track
 from rankwatch.proto.text import count, name_ranks
 from rankwatch.proto.v1 import query_pb2 as query
 
@@ -99,6 +99,21 @@ def _rank(run: Run, feed: Feed, now: float) -> query.RankStatus:
         dropped_events=min(feed.tally.dropped_events, 2**63),
         oldest_pending_seconds=waited,
         torch_version=feed.torch_version,
+        waited_seconds=run.ledger.waited.get(rank.number, 0),
+        caused_wait_seconds=run.ledger.caused(rank.number),
+        checkpoint=_checkpoint(feed.tally.last_checkpoint),
+    )
+
+
+def _checkpoint(known: Checkpoint | None) -> query.Checkpoint | None:
+    if known is None:
+        return None
+    return query.Checkpoint(
+        operation=known.operation,
+        phase=known.phase,
+        planner=known.planner,
+        planned_items=known.planned_items,
+        planned_bytes=known.planned_bytes,
     )
 
 

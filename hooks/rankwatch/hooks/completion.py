@@ -14,6 +14,8 @@ from rankwatch.proto.failures import FailureCode
 
 # After this long, a call has surely handed its Work to its caller.
 _HANDOVER_SECONDS = 0.5
+# A wait this soon after the call makes the call a synchronous one. It allows for a switch of threads.
+_AT_ONCE_SECONDS = 0.01
 
 
 class Operation:
@@ -34,6 +36,7 @@ class Operation:
         "sequence",
         "stopwatch",
         "waited",
+        "waited_at_once",
         "work",
         "work_id",
     )
@@ -51,8 +54,12 @@ class Operation:
         self.future: Any = None
         self.batch: Operation | None = None  # the first of those that were coalesced with it
         self.stopwatch: Any = None
-        self.waited = self.blocked = self.handed_over = False
+        self.waited = self.waited_at_once = self.blocked = self.handed_over = False
         self.reported_flags = -1
+
+    def begin_wait(self) -> None:
+        self.waited_at_once = not self.waited and monotonic() - self.issued_at < _AT_ONCE_SECONDS
+        self.waited = self.blocked = True
 
     def is_held_by_caller(self) -> bool:
         return sys.getrefcount(self.work) > _UNSHARED_REFERENCES

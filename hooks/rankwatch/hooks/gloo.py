@@ -8,6 +8,7 @@ from rankwatch.hooks.completion import SUCCEEDED, UNOBSERVED, Completion, Ending
 from rankwatch.proto import ring as layout
 
 _SUCCEEDED_IN_WAIT = Ending(layout.END, flags=layout.WAITED)
+_SUCCEEDED_EARLIER = Ending(layout.END, flags=layout.COARSE)
 
 
 class GlooCompletion(Completion):
@@ -29,7 +30,7 @@ class GlooCompletion(Completion):
                 future.value()
             except Exception as error:
                 return Ending(layout.FAILED, str(error))
-            return _SUCCEEDED_IN_WAIT if operation.blocked else SUCCEEDED
+            return _SUCCEEDED_IN_WAIT if operation.waited_at_once else SUCCEEDED
         if operation.blocked:
             return layout.WAITED | layout.BLOCKING
         hidden = 0 if future else layout.END_HIDDEN
@@ -40,7 +41,9 @@ class GlooCompletion(Completion):
 
     def after_wait(self, operation: Operation, error: Exception | None) -> Ending | None:
         if error is None:
-            return _SUCCEEDED_IN_WAIT
+            if operation.waited_at_once:
+                return _SUCCEEDED_IN_WAIT
+            return SUCCEEDED if _future(operation) else _SUCCEEDED_EARLIER
         future = _future(operation)
         # A `wait(timeout)` that runs out leaves the collective going.
         return None if future and not future.done() else Ending(layout.FAILED, str(error))

@@ -8,6 +8,7 @@ import re
 import socket
 import sys
 import time
+import traceback
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
@@ -20,6 +21,7 @@ from rankwatch.proto.text import parse_duration, printable
 
 JOB_VARIABLE = "RANKWATCH_JOB"
 STALL_AFTER_VARIABLE = "RANKWATCH_STALL_AFTER"
+DEVICE_TIMING_VARIABLE = "RANKWATCH_DEVICE_TIMING"
 LAUNCH_VARIABLE = "RANKWATCH_LAUNCH"  # set by `rankwatch run`
 
 
@@ -62,11 +64,15 @@ def rendezvous_name(address: str, world_size: int) -> str:
 def hello(rendezvous: str, rank: int, world_size: int, switched_on_by_environment: bool) -> dict[str, Any]:
     """The fields of the Hello message."""
     host = printable(socket.gethostname(), MAX_NAME_CHARS)
+    callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    helper = torch_internals.CHECKPOINT_PROCESS_MAIN in callers
     in_kubernetes = "KUBERNETES_SERVICE_HOST" in os.environ
     return {
         "instance": os.urandom(8).hex(),
         "rendezvous": rendezvous,
-        "job": _job_name(),
+        "job": _job_name() + ("-checkpoint" if helper else ""),
+        "helper": helper,
+        "device_timing_period": _device_timing_period(),
         "world_size": world_size,
         "placement": {
             "rank": rank,
@@ -138,3 +144,11 @@ def _stall_after() -> float:
     except ValueError as error:
         warn_once("stall_after", f"{STALL_AFTER_VARIABLE} is ignored: {error}")
         return 0.0
+
+
+def _device_timing_period() -> int:
+    value = os.environ.get(DEVICE_TIMING_VARIABLE) or "0"
+    if re.fullmatch(r"[0-9]{1,6}", value):
+        return int(value)
+    warn_once("timing", f"{DEVICE_TIMING_VARIABLE} is ignored: {value!r} is not a number such as 16")
+    return 0

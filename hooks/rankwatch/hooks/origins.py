@@ -15,7 +15,9 @@ _MAX_FILES = 4_096
 _MAX_DEPTH = 200
 
 Site = tuple[str, int, str]
-Origin = tuple[str, bool, tuple[Site, ...]]
+Origin = tuple[str, bool, tuple[Site, ...], str]
+
+checkpoint_phases: dict[int, str] = {}  # by thread
 
 _is_library: dict[str, bool] = {}
 # Not threading.current_thread(), which would register autograd's threads for ever.
@@ -23,7 +25,7 @@ _python_threads: dict[int, threading.Thread] = threading._active  # type: ignore
 
 
 def current_origin() -> Origin:
-    """The thread's name, whether it works in the background, and the two innermost user frames."""
+    """The thread's name, whether it is in the background, the two innermost user frames, and its phase."""
     sites: list[Site] = []
     frame: FrameType | None = sys._getframe(1)
     for _ in range(_MAX_DEPTH):
@@ -38,15 +40,18 @@ def current_origin() -> Origin:
             if len(sites) == 2:
                 break
         frame = frame.f_back
-    thread = _python_threads.get(threading.get_ident())
+    ident = threading.get_ident()
+    thread = _python_threads.get(ident)
     if thread is None or type(thread).__name__ == "_DummyThread":
-        return "native", False, tuple(sites)
-    return thread.name, thread is not threading.main_thread(), tuple(sites)
+        return "native", False, tuple(sites), ""
+    return thread.name, thread is not threading.main_thread(), tuple(sites), checkpoint_phases.get(ident, "")
 
 
 def origin_fields(origin: Origin) -> dict[str, Any]:
-    thread, background, sites = origin
+    thread, background, sites, phase = origin
     named = dict(zip(("call_site", "caller"), (frames.call_site(*site) for site in sites), strict=False))
+    if phase:
+        named["checkpoint_phase"] = phase
     return {"thread": printable(thread, MAX_NAME_CHARS), "background": background, **named}
 
 

@@ -73,13 +73,28 @@ class Recorder:
         signature = self.signature_ids[key] = self._define("signature", fields)
         return signature
 
-    def start(self, lane: Lane, signature: int) -> int:
+    def news(self, kind: str, fields: dict[str, Any]) -> None:
+        """Write what is rare, yet has no end to its number. It is overwritten in time, as definitions are."""
+        with self._lock:
+            self._forget_signatures_if_due()
+            self.ring.definitions.append(self.ring.definitions.encode(kind, fields))
+
+    def next_sequence(self, lane: Lane) -> int:
+        return self._words[lane.word] + 1
+
+    def timed(self, lane: Lane, sequence: int, nanoseconds: int, blocking: bool) -> None:
+        with self._lock:
+            flags = layout.WAITED if blocking else 0
+            self.ring.write_event(layout.TIMED, lane.id, sequence, monotonic_ns(), 0, nanoseconds, flags)
+
+    def start(self, lane: Lane, signature: int, flags: int = 0) -> int:
         """Take the lane's next sequence number. The caller owes one `issued` and one `end`."""
         words = self._words
         with self._lock:
             sequence = words[lane.word] = words[lane.word] + 1
             words[lane.word + 1] += 1
-            flags = layout.RACED if lane.issuing else 0
+            if lane.issuing:
+                flags |= layout.RACED
             lane.issuing += 1
             self.ring.write_event(
                 layout.START, lane.id, sequence, monotonic_ns(), signature, self.optimizer_steps, flags
@@ -128,13 +143,17 @@ class Recorder:
     def _define(self, kind: str, fields: dict[str, Any]) -> int:
         definitions = self.ring.definitions
         with self._lock:
-            # Forgetting early keeps every signature in use within what the log still holds.
-            if definitions.head - self._signatures_since > definitions.capacity // 2:
-                self.signature_ids.clear()
-                self._signatures_since = definitions.head
+            self._forget_signatures_if_due()
             self._last_id = self._last_id % 0xFFFF_FFFF + 1
             line = definitions.encode(kind, {"id": self._last_id, **fields})
             if len(line) > definitions.max_line:
                 return 0  # the sidecar reads this as "not known"
             definitions.append(line)
             return self._last_id
+
+    def _forget_signatures_if_due(self) -> None:
+        """Forgetting early keeps every signature in use within what the log still holds."""
+        definitions = self.ring.definitions
+        if definitions.head - self._signatures_since > definitions.capacity // 2:
+            self.signature_ids.clear()
+            self._signatures_since = definitions.head

@@ -13,6 +13,7 @@ import torch
 from rankwatch.hooks import identity, torch_internals
 from rankwatch.hooks.calls import CallReader
 from rankwatch.hooks.completion import Ending, Operation
+from rankwatch.hooks.device_timing import DeviceTiming
 from rankwatch.hooks.exceptions import leaving_fields, raised_by_signal_handler
 from rankwatch.hooks.groups import Backend, Groups
 from rankwatch.hooks.in_flight import MAX_IN_FLIGHT, InFlight
@@ -56,6 +57,8 @@ class Run:
         self._local_creations = self.recorder.new_lane("GROUP_CREATION", uncounted=True)
         self.capturing_threads: set[int] = set()
         self._devices: set[Any] = set()
+        period = hello["device_timing_period"]
+        self._timing = DeviceTiming(self.recorder, period) if period else None
         self._left: set[str] = set()
         self._poller = Poller(self._ring, self.in_flight, on_error)
 
@@ -91,8 +94,16 @@ class Run:
         signature = self.recorder.signature_ids.get(key) or self.recorder.define_signature(
             key, {**reader.fields(shape), "device": str(device), **origin_fields(origin)}
         )
-        sequence = self.recorder.start(lane, signature)
-        return Operation(lane, sequence, backend.completion, message=reader.tag_at is not None), backend
+        message = reader.tag_at is not None
+        timing = self._timing if backend.completion.runs_on_device and not self.capturing_threads else None
+        if timing:
+            timing.read_finished()
+            if not message and backend.batch is None and timing.wants(self.recorder.next_sequence(lane)):
+                sequence = self.recorder.start(lane, signature, layout.BEING_TIMED)
+                operation = Operation(lane, sequence, backend.completion)
+                timing.start(operation, device)
+                return operation, backend
+        return Operation(lane, self.recorder.start(lane, signature), backend.completion, message), backend
 
     def issued(self, started: Started, result: Any) -> None:
         operation, backend = started
@@ -106,7 +117,10 @@ class Run:
             self.recorder.end(layout.END, operation.lane, operation.sequence, operation.backend_sequence)
         else:
             boxed = result[-1] if type(result) is tuple else result
-            self.in_flight.add((operation,), torch_internals.unbox_work(boxed))
+            work = torch_internals.unbox_work(boxed)
+            if operation.stopwatch and self._timing:
+                self._timing.stop(operation, work)
+            self.in_flight.add((operation,), work)
 
     def begin_batch(self, native_group: Any, device: Any) -> None:
         group = self.groups.find(native_group)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from rankwatch.hooks import torch_internals
 from rankwatch.hooks.calls import CallReader, call_readers, unreadable_ops
+from rankwatch.hooks.checkpoints import Checkpoints
 from rankwatch.hooks.device_calls import DeviceCalls
 from rankwatch.hooks.exceptions import raised_by_signal_handler
 from rankwatch.hooks.patches import Patches
@@ -28,6 +29,7 @@ class Tap:
         self._on_error = on_error
         self._library: torch.library.Library | None = None
         self._step_hook: Any = None
+        self._checkpoints: Checkpoints | None = None
         self._patches = Patches()
 
     def attach(self) -> None:
@@ -41,6 +43,7 @@ class Tap:
             self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
         self._patches.wrap(dist.Work, "wait", self._wait)
         self.sees_device_calls = DeviceCalls(lambda: self.run, self._contained).attach(self._patches)
+        self._checkpoints = Checkpoints(lambda: self.run, self._contained)
         with optional_feature("optimizer steps"):
             from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -49,11 +52,13 @@ class Tap:
     def detach(self) -> None:
         self.run = None
         self._patches.undo()
+        if self._checkpoints is not None:
+            self._checkpoints.detach()
         if self._step_hook is not None:
             self._step_hook.remove()
         if self._library is not None:
             torch_internals.remove_kernels(self._library)
-        self._library = self._step_hook = None
+        self._library = self._step_hook = self._checkpoints = None
 
     def _kernel(self, reader: CallReader) -> Callable[..., Any]:
         redispatch = reader.dispatcher_op.redispatch
@@ -109,7 +114,7 @@ class Tap:
                 if not run or not operations:
                     return native_wait(work, *args, **kwargs)
                 for operation in operations:
-                    operation.waited = operation.blocked = True
+                    operation.begin_wait()
                 try:
                     result = native_wait(work, *args, **kwargs)
                 except Exception as error:

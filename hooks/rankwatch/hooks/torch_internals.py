@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,6 +27,9 @@ FORGET_ALL_GROUPS = "_unregister_all_process_groups"
 # Methods of ProcessGroup.
 START_COALESCING = "_start_coalescing"
 END_COALESCING = "_end_coalescing"
+CHECKPOINT_PACKAGE = "torch.distributed.checkpoint"
+CHECKPOINT_STEP_DECORATOR = "_dcp_method_logger"
+CHECKPOINT_PROCESS_MAIN = "_checkpointing_subprocess"  # 2.7 on
 
 _ABORTABLE = ("ProcessGroup", "Backend", "ProcessGroupNCCL")
 _VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
@@ -129,3 +134,31 @@ def backend_counter(backend: Any) -> Callable[[], int] | None:
     except (AttributeError, RuntimeError):
         return None
     return reader
+
+
+def _checkpoint_module(name: str) -> Any:
+    return sys.modules.get(f"{CHECKPOINT_PACKAGE}.{name}")
+
+
+def checkpoint_entries() -> dict[str, tuple[Any, str]]:
+    """The functions behind every save and load, which their modules look up at each call."""
+    return {
+        "save": (_checkpoint_module("state_dict_saver"), "_save_state_dict"),
+        "load": (_checkpoint_module("state_dict_loader"), "_load_state_dict"),
+    }
+
+
+def checkpoint_modules_with_threads() -> list[Any]:
+    modules = map(
+        _checkpoint_module, ("state_dict_saver", "_async_thread_executor", "_async_process_executor")
+    )
+    return [module for module in modules if hasattr(module, "ThreadPoolExecutor")]
+
+
+def checkpoint_process_class() -> Any:
+    return getattr(_checkpoint_module("_async_process_executor"), "_AsyncCheckpointProcess", None)
+
+
+def checkpoint_logger() -> logging.Logger:
+    logger: logging.Logger = _checkpoint_module("logger")._dcp_logger
+    return logger

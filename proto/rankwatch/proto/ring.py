@@ -46,6 +46,7 @@ FAILED: Final = 3
 REFUSED: Final = 4
 UNOBSERVED: Final = 5
 PENDING: Final = 6
+TIMED: Final = 7
 
 RACED: Final = 1
 WAITED: Final = 2
@@ -54,6 +55,7 @@ POSTED: Final = 8
 END_HIDDEN: Final = 16
 BATCHED: Final = 32
 COARSE: Final = 64
+BEING_TIMED: Final = 128
 
 # time_ns, sequence, detail, reference, lane, kind, flags
 EVENT: Final = struct.Struct("=QQQIHBB")

@@ -17,6 +17,7 @@ _FIELD_OF = {
     "group": "groups",
     "lane": "lanes",
     "device": "devices",
+    "checkpoint": "checkpoints",
     "signature": "signatures",
     "failure": "failures",
     "closed_group": "closed_groups",

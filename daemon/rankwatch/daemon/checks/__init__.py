@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rankwatch.daemon.checks.checkpoint import check_checkpoint
 from rankwatch.daemon.checks.exited import check_exited
 from rankwatch.daemon.checks.failed import check_failed, check_own_failure
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
@@ -14,7 +15,15 @@ from rankwatch.daemon.snapshot import Job
 __all__ = ["UNDECIDED", "Finding", "Verdict", "diagnose"]
 
 # Causes before their symptoms: a mismatch kills ranks, and a death stalls them and fails their operations.
-_CHECKS = (check_shared_gpu, check_mismatch, check_exited, check_own_failure, check_stalls, check_failed)
+_CHECKS = (
+    check_shared_gpu,
+    check_mismatch,
+    check_checkpoint,
+    check_exited,
+    check_own_failure,
+    check_stalls,
+    check_failed,
+)
 
 
 def diagnose(job: Job, now: float) -> Verdict:

@@ -124,6 +124,8 @@ def _mattered(moment: Moment, leaver: _Leaver, needs: Needs) -> bool:
     departure, number = leaver.departure, leaver.rank.number
     if number in needs:
         return True
+    if moment.job.is_helper:
+        return False
     others = [rank for rank in moment.ranks if rank.number != number]
     status = departure.exit_status
     if departure.raised or (departure.vanished and status):

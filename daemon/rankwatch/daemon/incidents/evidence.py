@@ -12,6 +12,7 @@ from rankwatch.daemon.checks import Finding, phrases
 from rankwatch.daemon.checks.finding import Link, Side
 from rankwatch.daemon.checks.moment import trouble_of
 from rankwatch.daemon.incidents.activity import Activity, activity_of
+from rankwatch.daemon.incidents.checkpoints import add_checkpoints
 from rankwatch.daemon.snapshot import BACKGROUND, Channel, ChannelKind, Job, Operation, Parting, Rank
 from rankwatch.proto.text import count, name_ranks, ranges, sentence
 from rankwatch.proto.v1 import process_pb2 as process
@@ -39,6 +40,7 @@ def describe(incident: query.Incident, finding: Finding, job: Job, inspections: 
     incident.evidence.CopyFrom(_evidence(finding, job, inspections))
     if finding.kind == "absent" and finding.culprits:
         _say_why(incident, finding, [_activity(finding, inspections.get(n)) for n in finding.culprits])
+    add_checkpoints(incident, finding, job)
 
 
 def contrast_rank(finding: Finding) -> int | None:
@@ -113,6 +115,7 @@ def _call(operation: Operation) -> query.Call:
     if signature:
         call.call_site, call.caller = signature.call_site, signature.caller
         call.thread, call.device = signature.thread, signature.device
+        call.checkpoint_phase = signature.checkpoint_phase
     return call
 
 

@@ -36,13 +36,23 @@ class _Case:
 
 
 class Tracker:
-    def __init__(self, run: Run, book: Book) -> None:
+    """Follows faults, or stragglers: a job can have one of each at once."""
+
+    def __init__(self, run: Run, book: Book, stragglers: bool = False) -> None:
         self._run = run
         self._book = book
         self._case: _Case | None = None
         # Open, but not what holds the job up now: a mismatch that the job ran on from, whose results
         # stay wrong, and whatever an earlier sidecar left.
-        self._standing = [_copy(incident) for incident in book.open_incidents() if incident.run == run.id]
+        self._standing = [
+            _copy(incident)
+            for incident in book.open_incidents()
+            if incident.run == run.id and (incident.kind == "straggler") == stragglers
+        ]
+
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        return self._case.finding.culprits if self._case else ()
 
     def update(self, verdict: Verdict, now: Now) -> None:
         if verdict is None:
@@ -152,6 +162,11 @@ class Tracker:
         if incident == before:
             return
         before.evidence.waited_seconds = incident.evidence.waited_seconds
+        if incident.kind == "straggler" and (incident.culprits, incident.gathering) == (
+            before.culprits,
+            before.gathering,
+        ):
+            before.CopyFrom(incident)  # its figures change every second too
         save = incident != before or now.monotonic - case.saved_at >= _SAVE_SECONDS
         if save:
             case.saved_at = now.monotonic

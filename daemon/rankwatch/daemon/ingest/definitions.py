@@ -16,6 +16,7 @@ from rankwatch.daemon.snapshot import (
     Failure,
     Group,
     Job,
+    Operation,
     Rank,
     Signature,
     Track,
@@ -40,6 +41,7 @@ class Lane:
     track: Track
     involves_others: bool
     tallies: defaultdict[str, OpTally] = field(default_factory=lambda: defaultdict(OpTally))
+    being_timed: dict[int, Operation] = field(default_factory=dict)
 
 
 class Definitions:
@@ -188,4 +190,5 @@ def _signature(message: ingest.Signature) -> Signature:
         flow=BACKGROUND if message.background else MAIN,
         call_site=short(message.call_site),
         caller=short(message.caller),
+        checkpoint_phase=short(message.checkpoint_phase),
     )

@@ -7,6 +7,11 @@ from rankwatch.daemon.snapshot import Departure, RaisedException, Rank
 from rankwatch.proto.limits import MAX_TEXT_CHARS
 from rankwatch.proto.text import printable
 from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1 import process_pb2 as process
+
+
+def raised_exception(told: process.RaisedException) -> RaisedException:
+    return RaisedException(short(told.type), printable(told.text, MAX_TEXT_CHARS), short(told.call_site))
 
 
 def apply_stop_signal(rank: Rank, at: float) -> None:
@@ -30,9 +35,7 @@ def apply_leaving(rank: Rank, leaving: ingest.Leaving, at: float) -> None:
         return
     departure.raised = departure.raised or leaving.kind != ingest.LEAVING_KIND_DESTROYED
     if departure.exception is None:
-        told = leaving.exception
-        text = printable(told.text, MAX_TEXT_CHARS)
-        departure.exception = RaisedException(short(told.type), text, short(told.call_site))
+        departure.exception = raised_exception(leaving.exception)
         departure.code = failure_code(leaving.code)
     if leaving.exception.type == "KeyboardInterrupt" and rank.stop_signal_at is None:
         rank.stop_signal_at = departure.left_at

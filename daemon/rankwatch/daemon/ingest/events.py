@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Iterable
 
 from rankwatch.daemon.ingest.definitions import Definitions, Lane
-from rankwatch.daemon.ingest.tally import DURATION_BUCKETS, RankTally
+from rankwatch.daemon.ingest.tally import RankTally
 from rankwatch.daemon.ingest.validation import require
 from rankwatch.daemon.snapshot import Failure, Operation, Rank, State
+from rankwatch.daemon.timing.meetings import RankTimes
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode
 from rankwatch.proto.v1 import ingest_pb2 as ingest
+
+MAX_BEING_TIMED = 512  # for each lane
 
 # A thread that was held this long may have held up the rank's other threads too.
 _LONG_WAIT_SECONDS = 0.5
 _UNKNOWN_FAILURE = Failure(FailureCode.ABORTED, "(the error's text was lost)")
 
 
-def apply_events(events: ingest.Events, offset: float, definitions: Definitions, tally: RankTally) -> None:
+def apply_events(
+    events: ingest.Events, offset: float, definitions: Definitions, tally: RankTally, times: RankTimes
+) -> None:
     """`offset` turns the rank's clock into the sidecar's."""
     lanes, signatures = definitions.lanes, definitions.signatures
     kinds, lane_ids = list(events.kinds), list(events.lanes)
     require(lanes.keys() >= set(lane_ids), "an event names an undefined lane")
-    require(all(layout.START <= kind <= layout.PENDING for kind in set(kinds)), "an event has no known kind")
+    require(all(layout.START <= kind <= layout.TIMED for kind in set(kinds)), "an event has no known kind")
     columns = events.sequences, events.times_ns, events.references, events.details, events.flags
     for kind, lane_id, sequence, time_ns, reference, detail, flags in zip(
         kinds, lane_ids, *columns, strict=True
@@ -32,7 +36,10 @@ def apply_events(events: ingest.Events, offset: float, definitions: Definitions,
         if kind == layout.START:
             _start(lane, Operation(lane.track, sequence, signatures.get(reference), at, detail), flags)
         elif kind == layout.END:
-            _finish(lane, sequence, at, detail)
+            if finished := _finish(lane, sequence, at, detail):
+                _time_on_host(lane, finished, at, flags, times)
+        elif kind == layout.TIMED:
+            _time_on_device(lane, sequence, detail * 1e-9, flags, times)
         elif kind == layout.PENDING:
             _update(lane, sequence, at, detail, flags)
         elif kind == layout.UNOBSERVED:
@@ -71,6 +78,10 @@ def _start(lane: Lane, operation: Operation, flags: int) -> None:
     track, sequence, signature = lane.track, operation.sequence, operation.signature
     track.pending[sequence] = track.recent[sequence] = operation
     track.started = sequence
+    if flags & layout.BEING_TIMED:
+        lane.being_timed[sequence] = operation
+        if len(lane.being_timed) > MAX_BEING_TIMED:
+            del lane.being_timed[next(iter(lane.being_timed))]
     if flags & layout.RACED:
         operation.raced = True
         if previous := track.recent.get(sequence - 1):
@@ -90,7 +101,7 @@ def _close(lane: Lane, sequence: int, state: State, backend_sequence: int) -> Op
     return operation
 
 
-def _finish(lane: Lane, sequence: int, at: float, backend_sequence: int) -> None:
+def _finish(lane: Lane, sequence: int, at: float, backend_sequence: int) -> Operation | None:
     track, rank = lane.track, lane.track.rank
     track.finished = max(track.finished, sequence)
     track.channel.finished = max(track.channel.finished, sequence)
@@ -98,21 +109,36 @@ def _finish(lane: Lane, sequence: int, at: float, backend_sequence: int) -> None
     operation = _close(lane, sequence, State.FINISHED, backend_sequence)
     if operation is None:
         rank.active_at = [at, at]
-        return
+        return None
     operation.ended_at = at
     seconds, flow = max(at - operation.started_at, 0.0), operation.flow
-    if operation.signature:
-        tally = lane.tallies[operation.signature.op]
-        tally.seconds += seconds
-        tally.durations[bisect_left(DURATION_BUCKETS, seconds)] += 1
     if not lane.involves_others:
-        return
+        return operation
     rank.active_at[flow] = at
     if seconds > _LONG_WAIT_SECONDS:
         rank.active_at = [at, at]
     rank.overtaken_before[flow] = max(rank.overtaken_before[flow], operation.started_at)
     if rank.failed and operation.started_at >= (rank.failed.ended_at or at):
         rank.recovered = True
+    return operation
+
+
+def _time_on_host(lane: Lane, operation: Operation, at: float, flags: int, times: RankTimes) -> None:
+    if signature := operation.signature:
+        coarse = flags & layout.COARSE
+        lane.tallies[signature.op].durations["coarse" if coarse else "host"].add(
+            max(at - operation.started_at, 0)
+        )
+        if not coarse and lane.involves_others and lane.track.channel.group:
+            times.on_host(operation, signature, at, bool(flags & layout.WAITED))
+
+
+def _time_on_device(lane: Lane, sequence: int, seconds: float, flags: int, times: RankTimes) -> None:
+    operation = lane.being_timed.pop(sequence, None)
+    if operation and (signature := operation.signature):
+        lane.tallies[signature.op].durations["device"].add(seconds)
+        if lane.involves_others:
+            times.on_device(operation, signature, seconds, bool(flags & layout.WAITED))
 
 
 def _update(lane: Lane, sequence: int, at: float, backend_sequence: int, flags: int) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 
 from rankwatch.daemon.ingest import departures, events
+from rankwatch.daemon.ingest.checkpoints import apply_checkpoint_step
 from rankwatch.daemon.ingest.definitions import Definitions, short
 from rankwatch.daemon.ingest.tally import RankTally
 from rankwatch.daemon.ingest.validation import require, validate_batch, within
 from rankwatch.daemon.snapshot import Job, Placement, Rank
+from rankwatch.daemon.timing.meetings import Meetings, RankTimes
 from rankwatch.daemon.upkeep import forget_old
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
@@ -41,7 +43,9 @@ class Clock:
 class Feed:
     """Replaces whatever an earlier stream said of the rank, because a stream stands alone."""
 
-    def __init__(self, job: Job, hello: ingest.Hello, clock: Clock, host_name: str = "") -> None:
+    def __init__(
+        self, job: Job, hello: ingest.Hello, clock: Clock, meetings: Meetings, host_name: str
+    ) -> None:
         told = hello.placement
         placement = Placement(
             host=host_name or short(told.host),
@@ -62,6 +66,7 @@ class Feed:
         self.ended = False  # the relay has said that nothing more will come
         self.closed_at: float | None = None  # its stream is over, with or without that
         self.wanted_inspections: list[int] = []
+        self._times = RankTimes(meetings, hello.device_timing_period)
         self._job = job
         self._clock = clock
 
@@ -76,7 +81,7 @@ class Feed:
             self.tally.dropped_events += batch.dropped_events
             events.lose_events(rank)
         if batch.events.kinds:
-            events.apply_events(batch.events, clock.offset, self.definitions, self.tally)
+            events.apply_events(batch.events, clock.offset, self.definitions, self.tally, self._times)
             pending = sum(len(track.pending) for track in rank.tracks)
             within(pending, MAX_PENDING_PER_RANK, "pending operations on one rank")
             for track in rank.tracks:
@@ -103,6 +108,8 @@ class Feed:
             rank.stopped = batch.usage.stopped
         if batch.polled_ns:
             rank.polled_at = clock.at(batch.polled_ns)
+        for step in batch.checkpoints:
+            apply_checkpoint_step(rank, self.tally, step, clock.at(step.time_ns))
         if batch.stop_signal_ns:
             departures.apply_stop_signal(rank, clock.at(batch.stop_signal_ns))
         for leaving in batch.leavings:

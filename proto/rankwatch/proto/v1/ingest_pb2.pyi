@@ -155,6 +155,8 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """The backend took it, and its end cannot be observed."""
     EVENT_KIND_PENDING: _EventKind.ValueType  # 6
     """The backend took it, and it is still pending. Sent again when its flags change."""
+    EVENT_KIND_TIMED: _EventKind.ValueType  # 7
+    """The device's own duration of an operation that was started with BEING_TIMED. `detail` is nanoseconds."""
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
     """What an event says. The values are those of the ring."""
@@ -172,6 +174,8 @@ EVENT_KIND_UNOBSERVED: EventKind.ValueType  # 5
 """The backend took it, and its end cannot be observed."""
 EVENT_KIND_PENDING: EventKind.ValueType  # 6
 """The backend took it, and it is still pending. Sent again when its flags change."""
+EVENT_KIND_TIMED: EventKind.ValueType  # 7
+"""The device's own duration of an operation that was started with BEING_TIMED. `detail` is nanoseconds."""
 global___EventKind = EventKind
 
 class _EventFlag:
@@ -184,7 +188,7 @@ class _EventFlagEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_FLAG_RACED: _EventFlag.ValueType  # 1
     """START: another thread was issuing on the lane, so the order may not be the backend's."""
     EVENT_FLAG_WAITED: _EventFlag.ValueType  # 2
-    """PENDING: the rank has called wait on it. END: a thread was blocked in that wait until the end."""
+    """PENDING: the rank has called wait on it. END and TIMED: it did nothing else from start to end."""
     EVENT_FLAG_BLOCKING: _EventFlag.ValueType  # 4
     """PENDING: a thread is blocked in that wait."""
     EVENT_FLAG_POSTED: _EventFlag.ValueType  # 8
@@ -194,7 +198,9 @@ class _EventFlagEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_FLAG_BATCHED: _EventFlag.ValueType  # 32
     """PENDING: it was coalesced with the rank's operation before it on this group, and they end together."""
     EVENT_FLAG_COARSE: _EventFlag.ValueType  # 64
-    """END: a watchdog noticed it some time after it happened, and the start was only the enqueuing."""
+    """END: it was noticed late, by a watchdog or a late wait, so the duration says little."""
+    EVENT_FLAG_BEING_TIMED: _EventFlag.ValueType  # 128
+    """START: it is being timed on the device."""
 
 class EventFlag(_EventFlag, metaclass=_EventFlagEnumTypeWrapper):
     """The bits of Events.flags."""
@@ -203,7 +209,7 @@ EVENT_FLAG_UNSPECIFIED: EventFlag.ValueType  # 0
 EVENT_FLAG_RACED: EventFlag.ValueType  # 1
 """START: another thread was issuing on the lane, so the order may not be the backend's."""
 EVENT_FLAG_WAITED: EventFlag.ValueType  # 2
-"""PENDING: the rank has called wait on it. END: a thread was blocked in that wait until the end."""
+"""PENDING: the rank has called wait on it. END and TIMED: it did nothing else from start to end."""
 EVENT_FLAG_BLOCKING: EventFlag.ValueType  # 4
 """PENDING: a thread is blocked in that wait."""
 EVENT_FLAG_POSTED: EventFlag.ValueType  # 8
@@ -213,7 +219,9 @@ EVENT_FLAG_END_HIDDEN: EventFlag.ValueType  # 16
 EVENT_FLAG_BATCHED: EventFlag.ValueType  # 32
 """PENDING: it was coalesced with the rank's operation before it on this group, and they end together."""
 EVENT_FLAG_COARSE: EventFlag.ValueType  # 64
-"""END: a watchdog noticed it some time after it happened, and the start was only the enqueuing."""
+"""END: it was noticed late, by a watchdog or a late wait, so the duration says little."""
+EVENT_FLAG_BEING_TIMED: EventFlag.ValueType  # 128
+"""START: it is being timed on the device."""
 global___EventFlag = EventFlag
 
 class _LeavingKind:
@@ -321,6 +329,8 @@ class Hello(google.protobuf.message.Message):
     LAUNCH_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     TORCH_VERSION_FIELD_NUMBER: builtins.int
+    DEVICE_TIMING_PERIOD_FIELD_NUMBER: builtins.int
+    HELPER_FIELD_NUMBER: builtins.int
     instance: builtins.str
     """Random, and new for each initialisation of each process."""
     rendezvous: builtins.str
@@ -341,6 +351,10 @@ class Hello(google.protobuf.message.Message):
     run: builtins.str
     """The run named by an earlier Welcome, so that a restarted sidecar knows it again."""
     torch_version: builtins.str
+    device_timing_period: builtins.int
+    """One in this many collectives is timed on the device. 0 when none is."""
+    helper: builtins.bool
+    """The process only helps a trainer, as one that writes its checkpoints does, and ends when that ends."""
     @property
     def placement(self) -> rankwatch.proto.v1.process_pb2.Placement: ...
     @property
@@ -363,9 +377,11 @@ class Hello(google.protobuf.message.Message):
         launch: builtins.str = ...,
         run: builtins.str = ...,
         torch_version: builtins.str = ...,
+        device_timing_period: builtins.int = ...,
+        helper: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["announced_ns", b"announced_ns", "instance", b"instance", "job", b"job", "launch", b"launch", "local_ranks", b"local_ranks", "placement", b"placement", "rendezvous", b"rendezvous", "run", b"run", "sent_ns", b"sent_ns", "stall_after_seconds", b"stall_after_seconds", "switched_on_by_environment", b"switched_on_by_environment", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["announced_ns", b"announced_ns", "device_timing_period", b"device_timing_period", "helper", b"helper", "instance", b"instance", "job", b"job", "launch", b"launch", "local_ranks", b"local_ranks", "placement", b"placement", "rendezvous", b"rendezvous", "run", b"run", "sent_ns", b"sent_ns", "stall_after_seconds", b"stall_after_seconds", "switched_on_by_environment", b"switched_on_by_environment", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
 
 global___Hello = Hello
 
@@ -446,6 +462,7 @@ class Batch(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 on each stream."""
     complete_until_ns: builtins.int
@@ -488,6 +505,8 @@ class Batch(google.protobuf.message.Message):
 
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Device]: ...
+    @property
+    def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckpointStep]: ...
     def __init__(
         self,
         *,
@@ -508,11 +527,71 @@ class Batch(google.protobuf.message.Message):
         usage: global___ProcessUsage | None = ...,
         end: global___ProcessEnd | None = ...,
         devices: collections.abc.Iterable[global___Device] | None = ...,
+        checkpoints: collections.abc.Iterable[global___CheckpointStep] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "failures", b"failures", "groups", b"groups", "lanes", b"lanes", "leavings", b"leavings", "number", b"number", "polled_ns", b"polled_ns", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "failures", b"failures", "groups", b"groups", "lanes", b"lanes", "leavings", b"leavings", "number", b"number", "polled_ns", b"polled_ns", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
 
 global___Batch = Batch
+
+@typing.final
+class CheckpointStep(google.protobuf.message.Message):
+    """A thread's checkpoint has entered a phase, or is over."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_NS_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    OPERATION_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    PLANNER_FIELD_NUMBER: builtins.int
+    PLANNED_ITEMS_FIELD_NUMBER: builtins.int
+    PLANNED_BYTES_FIELD_NUMBER: builtins.int
+    MOVED_BYTES_FIELD_NUMBER: builtins.int
+    SUCCEEDED_FIELD_NUMBER: builtins.int
+    FAILED_IN_FIELD_NUMBER: builtins.int
+    EXCEPTION_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    time_ns: builtins.int
+    thread: builtins.str
+    operation: builtins.str
+    """"save" or "load"."""
+    phase: builtins.str
+    """"staging", "local_plan", "global_plan", "write", "read", "finish" or "subprocess". Empty at the end."""
+    planner: builtins.str
+    """The planner's class."""
+    planned_items: builtins.int
+    """Of this rank's local plan, once it is made."""
+    planned_bytes: builtins.int
+    moved_bytes: builtins.int
+    """Written or read by this rank."""
+    succeeded: builtins.bool
+    """At the end: all of it is done. Staging alone is not."""
+    failed_in: builtins.str
+    """At the end: the phase in which this rank's own planner or storage raised, and what it raised."""
+    code: global___FailureCode.ValueType
+    @property
+    def exception(self) -> rankwatch.proto.v1.process_pb2.RaisedException: ...
+    def __init__(
+        self,
+        *,
+        time_ns: builtins.int = ...,
+        thread: builtins.str = ...,
+        operation: builtins.str = ...,
+        phase: builtins.str = ...,
+        planner: builtins.str = ...,
+        planned_items: builtins.int = ...,
+        planned_bytes: builtins.int = ...,
+        moved_bytes: builtins.int = ...,
+        succeeded: builtins.bool = ...,
+        failed_in: builtins.str = ...,
+        exception: rankwatch.proto.v1.process_pb2.RaisedException | None = ...,
+        code: global___FailureCode.ValueType = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["exception", b"exception"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "exception", b"exception", "failed_in", b"failed_in", "moved_bytes", b"moved_bytes", "operation", b"operation", "phase", b"phase", "planned_bytes", b"planned_bytes", "planned_items", b"planned_items", "planner", b"planner", "succeeded", b"succeeded", "thread", b"thread", "time_ns", b"time_ns"]) -> None: ...
+
+global___CheckpointStep = CheckpointStep
 
 @typing.final
 class Device(google.protobuf.message.Message):
@@ -674,6 +753,7 @@ class Signature(google.protobuf.message.Message):
     BACKGROUND_FIELD_NUMBER: builtins.int
     CALL_SITE_FIELD_NUMBER: builtins.int
     CALLER_FIELD_NUMBER: builtins.int
+    CHECKPOINT_PHASE_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the stream; from 1."""
     op: global___Op.ValueType
@@ -697,6 +777,8 @@ class Signature(google.protobuf.message.Message):
     """The innermost frame in the user's code, as "train.py:188 in train_step". May be empty."""
     caller: builtins.str
     """The user's frame that led there."""
+    checkpoint_phase: builtins.str
+    """Such as "save:global_plan", for a call that is part of a checkpoint."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Elements for each member, where an all-gather or reduce-scatter is uneven."""
@@ -732,9 +814,10 @@ class Signature(google.protobuf.message.Message):
         background: builtins.bool = ...,
         call_site: builtins.str = ...,
         caller: builtins.str = ...,
+        checkpoint_phase: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_root", b"_root", "root", b"root"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_root", b"_root", "background", b"background", "call_site", b"call_site", "caller", b"caller", "device", b"device", "dtype", b"dtype", "element_size", b"element_size", "elements", b"elements", "id", b"id", "members", b"members", "op", b"op", "parts", b"parts", "receive_splits", b"receive_splits", "reduce_op", b"reduce_op", "root", b"root", "send_splits", b"send_splits", "thread", b"thread"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_root", b"_root", "background", b"background", "call_site", b"call_site", "caller", b"caller", "checkpoint_phase", b"checkpoint_phase", "device", b"device", "dtype", b"dtype", "element_size", b"element_size", "elements", b"elements", "id", b"id", "members", b"members", "op", b"op", "parts", b"parts", "receive_splits", b"receive_splits", "reduce_op", b"reduce_op", "root", b"root", "send_splits", b"send_splits", "thread", b"thread"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_root", b"_root"]) -> typing.Literal["root"] | None: ...
 
 global___Signature = Signature

@@ -266,6 +266,9 @@ class RankStatus(google.protobuf.message.Message):
     DROPPED_EVENTS_FIELD_NUMBER: builtins.int
     OLDEST_PENDING_SECONDS_FIELD_NUMBER: builtins.int
     TORCH_VERSION_FIELD_NUMBER: builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: builtins.int
+    CAUSED_WAIT_SECONDS_FIELD_NUMBER: builtins.int
+    CHECKPOINT_FIELD_NUMBER: builtins.int
     state: builtins.str
     """"running", "waiting", "stopped", "silent", "left" or "unwatched"."""
     operations: builtins.int
@@ -273,8 +276,15 @@ class RankStatus(google.protobuf.message.Message):
     dropped_events: builtins.int
     oldest_pending_seconds: builtins.float
     torch_version: builtins.str
+    waited_seconds: builtins.float
+    """How long it has waited for others, and made the average other rank wait."""
+    caused_wait_seconds: builtins.float
     @property
     def placement(self) -> rankwatch.proto.v1.process_pb2.Placement: ...
+    @property
+    def checkpoint(self) -> global___Checkpoint:
+        """Its latest save or load, which is over if the phase is empty."""
+
     def __init__(
         self,
         *,
@@ -284,9 +294,12 @@ class RankStatus(google.protobuf.message.Message):
         dropped_events: builtins.int = ...,
         oldest_pending_seconds: builtins.float = ...,
         torch_version: builtins.str = ...,
+        waited_seconds: builtins.float = ...,
+        caused_wait_seconds: builtins.float = ...,
+        checkpoint: global___Checkpoint | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dropped_events", b"dropped_events", "oldest_pending_seconds", b"oldest_pending_seconds", "operations", b"operations", "placement", b"placement", "state", b"state", "torch_version", b"torch_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "placement", b"placement"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caused_wait_seconds", b"caused_wait_seconds", "checkpoint", b"checkpoint", "dropped_events", b"dropped_events", "oldest_pending_seconds", b"oldest_pending_seconds", "operations", b"operations", "placement", b"placement", "state", b"state", "torch_version", b"torch_version", "waited_seconds", b"waited_seconds"]) -> None: ...
 
 global___RankStatus = RankStatus
 
@@ -359,7 +372,7 @@ class Incident(google.protobuf.message.Message):
     id: builtins.str
     job: builtins.str
     kind: builtins.str
-    """"mismatch", "exited", "failed", "absent", "deadlock" or "stuck"."""
+    """"mismatch", "exited", "failed", "absent", "deadlock", "stuck" or "straggler"."""
     severity: builtins.str
     """"warning" or "critical"."""
     open: builtins.bool
@@ -439,6 +452,7 @@ class Evidence(google.protobuf.message.Message):
     PARTINGS_FIELD_NUMBER: builtins.int
     CONSEQUENCES_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    CHECKPOINT_PHASE_FIELD_NUMBER: builtins.int
     group: builtins.str
     """The group and operation where the fault shows."""
     group_description: builtins.str
@@ -449,6 +463,8 @@ class Evidence(google.protobuf.message.Message):
     timeout_seconds: builtins.float
     waited_seconds: builtins.float
     """How long the longest wait had lasted at the last update."""
+    checkpoint_phase: builtins.str
+    """Such as "save:local_plan", if it happened during a checkpoint."""
     @property
     def sides(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Side]:
         """Who did what at that point."""
@@ -489,8 +505,9 @@ class Evidence(google.protobuf.message.Message):
         partings: collections.abc.Iterable[global___Parting] | None = ...,
         consequences: collections.abc.Iterable[global___Consequence] | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        checkpoint_phase: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "chain", b"chain", "consequences", b"consequences", "group", b"group", "group_description", b"group_description", "notes", b"notes", "partings", b"partings", "position", b"position", "ranks", b"ranks", "sequence", b"sequence", "sides", b"sides", "timeout_seconds", b"timeout_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "chain", b"chain", "checkpoint_phase", b"checkpoint_phase", "consequences", b"consequences", "group", b"group", "group_description", b"group_description", "notes", b"notes", "partings", b"partings", "position", b"position", "ranks", b"ranks", "sequence", b"sequence", "sides", b"sides", "timeout_seconds", b"timeout_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
 
 global___Evidence = Evidence
 
@@ -511,6 +528,7 @@ class Call(google.protobuf.message.Message):
     BACKEND_SEQUENCE_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
+    CHECKPOINT_PHASE_FIELD_NUMBER: builtins.int
     op: builtins.str
     arguments: builtins.str
     """Such as "int64[1] root=0"."""
@@ -526,6 +544,8 @@ class Call(google.protobuf.message.Message):
     """Optimizer steps before the call."""
     state: builtins.str
     """"pending", "finished", "failed" or "unobserved"."""
+    checkpoint_phase: builtins.str
+    """Such as "save:global_plan", for a call that is part of a checkpoint."""
     def __init__(
         self,
         *,
@@ -540,8 +560,9 @@ class Call(google.protobuf.message.Message):
         backend_sequence: builtins.int = ...,
         step: builtins.int = ...,
         state: builtins.str = ...,
+        checkpoint_phase: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "backend_sequence", b"backend_sequence", "call_site", b"call_site", "caller", b"caller", "device", b"device", "group", b"group", "op", b"op", "sequence", b"sequence", "state", b"state", "step", b"step", "thread", b"thread"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "backend_sequence", b"backend_sequence", "call_site", b"call_site", "caller", b"caller", "checkpoint_phase", b"checkpoint_phase", "device", b"device", "group", b"group", "op", b"op", "sequence", b"sequence", "state", b"state", "step", b"step", "thread", b"thread"]) -> None: ...
 
 global___Call = Call
 
@@ -628,6 +649,7 @@ class RankEvidence(google.protobuf.message.Message):
     EXCEPTION_FIELD_NUMBER: builtins.int
     DEPARTURE_FIELD_NUMBER: builtins.int
     DUMP_FIELD_NUMBER: builtins.int
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"culprit", "suspect" or "waiting"."""
     activity: builtins.str
@@ -644,6 +666,10 @@ class RankEvidence(google.protobuf.message.Message):
     def exception(self) -> rankwatch.proto.v1.process_pb2.RaisedException:
         """Its last exception, or the error of its last failed operation."""
 
+    @property
+    def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Checkpoint]:
+        """The checkpoints that it is in the middle of."""
+
     def __init__(
         self,
         *,
@@ -654,11 +680,48 @@ class RankEvidence(google.protobuf.message.Message):
         exception: rankwatch.proto.v1.process_pb2.RaisedException | None = ...,
         departure: builtins.str = ...,
         dump: builtins.str = ...,
+        checkpoints: collections.abc.Iterable[global___Checkpoint] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exception", b"exception", "inspection", b"inspection", "placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "departure", b"departure", "dump", b"dump", "exception", b"exception", "inspection", b"inspection", "placement", b"placement", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "checkpoints", b"checkpoints", "departure", b"departure", "dump", b"dump", "exception", b"exception", "inspection", b"inspection", "placement", b"placement", "role", b"role"]) -> None: ...
 
 global___RankEvidence = RankEvidence
+
+@typing.final
+class Checkpoint(google.protobuf.message.Message):
+    """A save or a load by torch.distributed.checkpoint."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPERATION_FIELD_NUMBER: builtins.int
+    PHASE_FIELD_NUMBER: builtins.int
+    THREAD_FIELD_NUMBER: builtins.int
+    PLANNER_FIELD_NUMBER: builtins.int
+    PLANNED_ITEMS_FIELD_NUMBER: builtins.int
+    PLANNED_BYTES_FIELD_NUMBER: builtins.int
+    operation: builtins.str
+    """"save" or "load"."""
+    phase: builtins.str
+    """"staging", "local_plan", "global_plan", "write", "read", "finish" or "subprocess"."""
+    thread: builtins.str
+    planner: builtins.str
+    """The planner's class."""
+    planned_items: builtins.int
+    """Of the rank's local plan. 0 until that is made."""
+    planned_bytes: builtins.int
+    def __init__(
+        self,
+        *,
+        operation: builtins.str = ...,
+        phase: builtins.str = ...,
+        thread: builtins.str = ...,
+        planner: builtins.str = ...,
+        planned_items: builtins.int = ...,
+        planned_bytes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["operation", b"operation", "phase", b"phase", "planned_bytes", b"planned_bytes", "planned_items", b"planned_items", "planner", b"planner", "thread", b"thread"]) -> None: ...
+
+global___Checkpoint = Checkpoint
 
 @typing.final
 class Parting(google.protobuf.message.Message):

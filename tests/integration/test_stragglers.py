@@ -1,0 +1,74 @@
+"""Waits are charged to the rank where they began."""
+
+import pytest
+
+from support.sidecar import verdict
+from support.waiting import until
+
+
+def charged(sidecar, ranks):
+    ranks.allow("end")
+    ranks.succeed()
+    sidecar.ended_jobs()
+    return sidecar.by_rank("caused_wait_seconds_total")
+
+
+@pytest.mark.parametrize(("program", "size"), [("one_slow_rank", 3), ("spreads", 4), ("ddp_buckets", 2)])
+def test_a_delay_of_30_ms_a_step_is_charged_to_its_rank_within_20_percent(sidecar, start, program, size):
+    ranks = start(f"timing.{program}", size=size).reach("hundred")
+    caused, delay = charged(sidecar, ranks), ranks.result(1)["delay"]
+    assert caused.pop(1) == pytest.approx(delay, rel=0.2)
+    assert max(caused.values()) < 0.2 * delay
+    waited = sidecar.by_rank("waited_seconds_total")
+    assert waited[0] == pytest.approx(delay, rel=0.2) and waited[1] < 0.2 * delay
+
+
+def test_a_straggler_is_named_with_its_cost_and_let_go_when_it_stops(sidecar, start):
+    ranks = start("timing.spreads", size=4)
+    incident = sidecar.incident()
+    assert (verdict(incident), incident["severity"]) == (("straggler", [1], []), "warning")
+    assert incident["opened_at"] - sidecar.jobs()[0]["started_at"] < 30
+    assert 24 <= int(incident["summary"].split()[7]) <= 36 and "% of the job's time" in incident["summary"]
+    ranks.allow("recovery")
+    assert sidecar.incident(lambda found: not found["open"])["closed_because"] == "the job moved on"
+
+
+def test_ranks_that_take_turns_show_in_the_metrics_and_are_not_accused(sidecar, start):
+    ranks = start("timing.takes_turns")
+    until(lambda: sidecar.by_rank("last_finished_sequence").get(0, 0) > 160, "a window's worth of steps")
+    caused = charged(sidecar, ranks)
+    assert caused == {rank: pytest.approx(ranks.result(rank)["delay"], rel=0.3) for rank in range(3)}
+    assert sidecar.incidents() == []
+
+
+def timings(sidecar):
+    counts = sidecar.samples("collective_duration_seconds_count")
+    return {sample.labels["timing"]: sample.value for sample in counts if sample.labels["group"] == "1"}
+
+
+def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, on_device):
+    ranks = on_device("nccl.one_slow_device", size=4, RANKWATCH_DEVICE_TIMING="2")
+    assert verdict(sidecar.incident()) == ("straggler", [1], [])
+    caused = charged(sidecar, ranks)
+    assert caused.pop(1) == pytest.approx(0.03 * ranks.result(1), rel=0.3)
+    assert max(caused.values()) < 0.3 * 0.03 * ranks.result(1)
+    assert timings(sidecar)["device"] == pytest.approx(timings(sidecar)["coarse"] / 2, rel=0.3)
+    assert {sample.labels["group"] for sample in sidecar.samples("bus_bandwidth_bytes_per_second")} >= {
+        "1",
+        "3",
+    }
+
+
+def test_without_it_the_watchdogs_times_are_marked_coarse_and_charge_nobody(sidecar, on_device):
+    ranks = on_device("nccl.one_slow_device", size=4)
+    until(lambda: timings(sidecar).get("coarse", 0) > 40, "some steps")
+    assert list(timings(sidecar)) == ["coarse"]
+    assert charged(sidecar, ranks)[1] < 0.2 * 0.03 * ranks.result(1)
+
+
+def test_nothing_is_timed_during_a_graph_capture(sidecar, on_device):
+    ranks = on_device("nccl.captures_a_graph", RANKWATCH_DEVICE_TIMING="1").reach("end")
+    ranks.allow("end")
+    ranks.succeed()
+    sidecar.ended_jobs()
+    assert [s for s in sidecar.samples("collective_duration_seconds_count") if s.labels["timing"] == "device"]

@@ -50,7 +50,9 @@ def read_report(path: Path) -> Incident:
     try:
         document = json.loads(data)
         if isinstance(document, dict) and document.get("format") == FORMAT:
-            if document.get("version") != FORMAT_VERSION:
+            if not isinstance(document.get("version"), int):
+                raise ValueError("its version is not a whole number")
+            if document["version"] != FORMAT_VERSION:
                 raise ReportError(
                     f"{path} has format version {document.get('version')!r}, and this release reads"
                     f" version {FORMAT_VERSION}; upgrade rankwatch"

@@ -21,6 +21,7 @@ def folder(monkeypatch):
     monkeypatch.setenv("RANKWATCH_SOCKET", str(path / "sidecar.sock"))
     monkeypatch.setenv("RANKWATCH_STATE_DIR", str(path / "state"))
     monkeypatch.setenv("RANKWATCH_HTTP", "127.0.0.1:0")
+    monkeypatch.setenv("RANKWATCH_PEER_LISTEN", "127.0.0.1:0")
     yield path
     shutil.rmtree(path, ignore_errors=True)
 

@@ -90,7 +90,8 @@ def test_a_killed_relay_costs_one_warning_and_accuses_nobody(sidecar, start):
     ranks = start("healthy.trains")
     until(lambda: len(sidecar.by_rank("last_started_sequence")) == 3, "all ranks")
     next(relay for relay in ranks.relays() if relay.environ()["RANK"] == "1").kill()
-    until(lambda: sidecar.jobs()[0]["ranks"][1]["state"] == "silent" and ranks.warnings(1), "the silence")
+    assert verdict(sidecar.incident()) == ("unreachable", [], [])
+    assert sidecar.jobs()[0]["ranks"][1]["state"] == "silent"
     ranks.allow("end")
     ranks.succeed()
-    assert len(ranks.warnings(1)) == 1 and sidecar.incidents() == []
+    assert len(ranks.warnings(1)) == 1 and len(sidecar.incidents()) == 1

@@ -125,7 +125,7 @@ class Relay:
         self.hello.run = self.run.id
         for batch in self._sent:
             batch.complete_until_ns = 0
-            self.host.sidecar.take_batch(self.feed, batch, self.host.now)
+            self.host.sidecar.take_batch(self.run, self.feed, batch, self.host.now)
 
     def start(
         self, op="all_reduce", group="0", peer=None, tag=0, flags=ring.WAITED | ring.BLOCKING, **fields
@@ -194,7 +194,7 @@ class Relay:
         for lane, (started, pending) in enumerate(self.counters if self._ever_lost else ()):
             batch.counters.add(lane=lane, started=started, pending=pending)
         self._sent.append(batch)
-        self.host.sidecar.take_batch(self.feed, batch, self.host.now)
+        self.host.sidecar.take_batch(self.run, self.feed, batch, self.host.now)
         if self.feed.ended:
             self.feed.close(self.host.now)
 

@@ -151,3 +151,10 @@ def test_a_silent_mismatch_stays_open_and_recurrences_join_it():
         ("absent", [1]),
         ("mismatch", [3]),
     ]
+
+
+def test_a_reduce_op_that_is_not_known_agrees_with_any():
+    sim = Sim()
+    for started in [*sim.start([0, 1, 2], reduce_op="max"), sim[3].start()]:
+        started.end()
+    assert sim.advance(1).incidents == []

@@ -148,14 +148,15 @@ def test_a_starved_poller_is_no_stuck_device():
     assert sim.advance(10).incidents == []
 
 
-def test_a_rank_whose_relay_is_silent_is_only_a_suspect():
+def test_a_rank_whose_relay_is_silent_is_unreachable_and_not_absent():
     sim = Sim().together().advance(0.1)
     sim[2].silent = True
     sim.start([0, 1, 3])
-    assert sim.advance(3).verdict == ("absent", [], [2])
+    assert sim.advance(3).verdict == ("unreachable", [], [])
+    assert sim.incident.summary == "Nothing is heard from rank 2 on node-0, and 3 ranks cannot go on."
 
 
-def test_a_silent_relay_in_a_healthy_job_is_no_incident():
+def test_a_silent_relay_in_a_healthy_job_is_a_warning_that_accuses_nobody():
     sim = Sim()
     sim[2].start()
     sim.advance(0.1)
@@ -164,7 +165,7 @@ def test_a_silent_relay_in_a_healthy_job_is_no_incident():
         for started in sim.start([0, 1, 3]):
             started.end()
         sim.advance(0.1)
-    assert sim.incidents == []
+    assert (sim.verdict, sim.incident.severity) == (("unreachable", [], []), "warning")
 
 
 def test_a_rank_whose_wait_was_among_dropped_events_is_no_culprit():

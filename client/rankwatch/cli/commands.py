@@ -71,6 +71,7 @@ def rankwatch() -> None:
 )
 @options.report_dir
 @option("--exit-when-idle", type=Duration(), help="Exit once there has been no job for this long.")
+@options.peers_and_security
 def daemon(**settings: Any) -> None:
     """Run the sidecar for this host."""
     from rankwatch.daemon.server import serve
@@ -101,6 +102,7 @@ def daemon(**settings: Any) -> None:
     type=Duration(allow_zero=True),
     help="How long such an incident must stay open. By default 0 for a critical one and 5m for a warning.",
 )
+@options.peers_of_run
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], **settings: Any) -> None:
     """Watch a command: rankwatch run -- torchrun --nproc-per-node 4 train.py

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import socket
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from rankwatch.cli.launch import Launch, launch
 from rankwatch.cli.terminal import say
+from rankwatch.daemon.settings import AUTO
 
 RANKS = 4
 STALL_AFTER = 3.0
@@ -37,6 +39,7 @@ def run_demo(case: str, sidecar_socket: Path, state_dir: Path) -> str | None:
                 command=[*command, "-m", "rankwatch.cli.demo_job", case, folder],
                 socket=sidecar_socket,
                 state_dir=state_dir,
+                peer_listen=os.environ.get("RANKWATCH_PEER_LISTEN", AUTO),  # later jobs may share its sidecar
                 job="demo",
                 stall_after=STALL_AFTER,
                 abort_on=frozenset({case}),

@@ -45,6 +45,8 @@ class Launch:
     socket: Path
     state_dir: Path
     http: str = AUTO_HTTP
+    peer_listen: str = ""
+    lead: str = ""
     job: str = ""
     stall_after: float | None = None
     report_dir: Path | None = None
@@ -52,6 +54,10 @@ class Launch:
     abort_after: float | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     output: IO[bytes] | None = None  # by default our own
+
+    @property
+    def sidecar_flags(self) -> list[str]:
+        return [f"--http={self.http}", f"--peer-listen={self.peer_listen}", f"--lead={self.lead}"]
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,7 @@ def launch(plan: Launch) -> Outcome:
     launch_id = secrets.token_hex(8)
     if plan.report_dir:
         _check_report_dir(plan.report_dir)
-    problem = ensure_sidecar(plan.socket, plan.state_dir, plan.http)
+    problem = ensure_sidecar(plan.socket, plan.state_dir, plan.sidecar_flags)
     if problem:
         say(f"warning: {problem}. The job runs unwatched until a sidecar listens on {plan.socket}.")
     try:
@@ -163,7 +169,7 @@ class _Watcher:
             and time.monotonic() >= self._restart_at
             and not is_listening(plan.socket)
         ):
-            failed = ensure_sidecar(plan.socket, plan.state_dir, plan.http)
+            failed = ensure_sidecar(plan.socket, plan.state_dir, plan.sidecar_flags)
             self._restart_at = time.monotonic() + (
                 _RESTART_SECONDS_AFTER_FAILURE if failed else _RESTART_SECONDS
             )

@@ -63,11 +63,11 @@ def doctor(results: Sequence[Result]) -> Parts:
 
 
 def _job(job: Job, open_incidents: Sequence[Incident]) -> Parts:
-    watched = sum(rank.state != "unwatched" for rank in job.ranks)
+    watched = job.watched_ranks
     facts = (
         f"  {job.state}  {watched:,} of {count(job.world_size, 'rank')} watched  since {when(job.started_at)}"
     )
-    yield Text.assemble(text(job.name, "bold"), facts)
+    yield Text.assemble(text(job.name, "bold"), facts, text(f"  led by {job.lead}" if job.lead else ""))
     for each in open_incidents:
         yield indented(
             Text.assemble(text(f"{each.kind} {each.id}", f"bold {colour(each)}"), "  ", text(each.summary))

@@ -71,9 +71,10 @@ class Newsroom:
             )
         elif jobs:
             job = jobs[-1]
+            watched = max(job.watched_ranks, len(job.ranks))
             operations = sum(rank.operations for each in jobs for rank in each.ranks)
             say(
-                f"{job.name}: {len(job.ranks):,} of {count(job.world_size, 'rank')} watched,"
+                f"{job.name}: {watched:,} of {count(job.world_size, 'rank')} watched,"
                 f" {count(operations, 'operation')}, {count(self._total, 'incident')}; {ending}"
             )
         for story in list(self._stories.values())[-MAX_SUMMED_UP:]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ import click
 from rankwatch.daemon.checks.finding import KINDS
 from rankwatch.daemon.settings import AUTO_HTTP, split_address
 from rankwatch.proto.addresses import default_state_dir, find_socket
+from rankwatch.proto.membership import is_address
 from rankwatch.proto.text import parse_duration
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ class Address(_ParamType):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         try:
-            if value != AUTO_HTTP:
+            if value not in (AUTO_HTTP, ""):
                 split_address(value)
         except ValueError as error:
             self.fail(str(error), param, ctx)
@@ -67,6 +69,49 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Comma
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
 
 
+class Reachable(_ParamType):
+    name = "host:port"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if value and not is_address(value):
+            self.fail(f"{value!r} is not HOST:PORT", param, ctx)
+        return str(value)
+
+
+def _all_of(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda so_far, each: each(so_far), reversed(decorators), command)
+
+
+def _peer_listen(default: str) -> Callable[[Command], Command]:
+    text = f"Where other hosts' sidecars report, such as 0.0.0.0:19401. `{AUTO_HTTP}` opens it when needed."
+    return option("--peer-listen", type=Address(), default=default, help=text)
+
+
+_TLS_MODE = click.Choice(["off", "on", "mutual"])
+_lead = option(
+    "--lead", type=Reachable(), default="", help="A sidecar that is to judge jobs in place of rank 0's."
+)
+peers_of_run = _all_of(_peer_listen(AUTO_HTTP), _lead)
+peers_and_security = _all_of(
+    _peer_listen(""),
+    option(
+        "--peer-advertise",
+        type=Reachable(),
+        default="",
+        help="How other hosts reach that, behind NAT or in a pod.",
+    ),
+    _lead,
+    option("--peer-tls", type=_TLS_MODE, default="off", help="TLS between sidecars."),
+    option("--http-tls", type=_TLS_MODE, default="off", help="TLS for HTTP."),
+    option("--tls-cert", type=PATH, help="This sidecar's certificate, as PEM."),
+    option("--tls-key", type=PATH, help="Its key."),
+    option("--tls-ca", type=PATH, help="The authority that signs peers' and clients' certificates."),
+    option(
+        "--http-token-file",
+        type=PATH,
+        help="The token for the API and the page. Beyond loopback, one is made.",
+    ),
+)
 socket = option(
     "--socket",
     type=PATH,

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from rankwatch.daemon.settings import SocketTaken
@@ -35,7 +36,7 @@ def is_listening(path: Path) -> bool:
     return True
 
 
-def ensure_sidecar(path: Path, state_dir: Path, http: str) -> str | None:
+def ensure_sidecar(path: Path, state_dir: Path, flags: Sequence[str]) -> str | None:
     """Return once one is listening, or with the reason why none is."""
     if problem := socket_problem(path):
         return problem
@@ -50,7 +51,7 @@ def ensure_sidecar(path: Path, state_dir: Path, http: str) -> str | None:
         except OSError as error:
             return f"cannot make a state folder: {error.strerror}"
     command = [sys.executable, "-m", "rankwatch.cli", "daemon", f"--exit-when-idle={IDLE_SECONDS}s"]
-    command += [f"--socket={path}", f"--state-dir={state_dir}", f"--http={http}"]
+    command += [f"--socket={path}", f"--state-dir={state_dir}", *flags]
     try:
         sidecar = subprocess.Popen(
             command,

@@ -18,11 +18,13 @@ from rankwatch.daemon.checks.finding import KINDS
 from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.ingest.feed import Feed
 from rankwatch.daemon.ingest.tally import DURATION_BUCKETS, Durations
+from rankwatch.daemon.peers.led_job import LedJob
 from rankwatch.daemon.runs import Run
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.snapshot import ChannelKind, Track
 
 MAX_GROUPS_PER_RANK = 64
+MAX_BANDWIDTHS_PER_LED_JOB = 1_024
 MAX_CULPRITS_PER_INCIDENT = 64
 
 _JOB = ("training_job",)
@@ -60,6 +62,7 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "job_running": (_JOB, "1 while the job runs, 0 for five minutes after its end."),
     "job_world_size": (_JOB, "Ranks in the job."),
     "job_watched_ranks": (_JOB, "Ranks that report to this sidecar."),
+    "lead_watched_ranks": (_JOB, "Ranks on all hosts that this sidecar hears as the job's lead."),
     "open_incidents": ((*_JOB, "kind", "severity"), "Open incidents."),
     "open_incident_culprit": (
         (*_JOB, "kind", "severity", "rank", "host"),
@@ -69,7 +72,8 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "sidecar_info": (("version", "host"), "The sidecar's release and host. Always 1."),
     "sidecar_connected_ranks": ((), "Relays that are connected."),
     "sidecar_events_total": ((), "Events taken in."),
-    "sidecar_refusals_total": (("reason",), "Streams ended for a malformed message or a limit."),
+    "sidecar_peer_bytes_total": ((), "Bytes of summaries taken in as a lead."),
+    "sidecar_refusals_total": (("reason",), "Streams ended for a bad message, a limit or a wrong secret."),
     "sidecar_check_seconds_total": ((), "Time spent in the checks."),
     "sidecar_check_errors_total": ((), "Checks that ended in an internal error."),
     "sidecar_store_healthy": ((), "1 while incidents can be saved."),
@@ -103,6 +107,13 @@ class SidecarCollector(Collector):
         samples, now = _Samples(), self._clock()
         for run in self._sidecar.runs.current():
             _sample_run(samples, run, now)
+            for number, (waited, caused) in sorted(
+                status.waits_by_rank(run, self._sidecar.reporter_of(run)).items()
+            ):
+                samples.put("waited_seconds_total", waited, run.name, str(number))
+                samples.put("caused_wait_seconds_total", caused, run.name, str(number))
+        for judge in self._sidecar.leadership.running():
+            _sample_led_job(samples, judge.led)
         _sample_incidents(samples, self._sidecar)
         _sample_sidecar(samples, self._sidecar)
         for name, (labels, text) in FAMILIES.items():
@@ -122,13 +133,20 @@ def _sample_run(samples: _Samples, run: Run, now: float) -> None:
         _sample_process(samples, run.name, feed)
         _sample_lanes(samples, run.name, feed, now)
         _sample_checkpoints(samples, run.name, feed, now)
-    for number, waited in sorted(run.ledger.waited.items()):
-        samples.put("waited_seconds_total", waited, run.name, str(number))
-        samples.put("caused_wait_seconds_total", run.ledger.caused(number), run.name, str(number))
     for group, op, algorithm, bus in run.ledger.bandwidth.rates():
         if (run.name, group.name, group.description) in samples.values["group_size"]:
             samples.put("algorithm_bandwidth_bytes_per_second", algorithm, run.name, group.name, op)
             samples.put("bus_bandwidth_bytes_per_second", bus, run.name, group.name, op)
+
+
+def _sample_led_job(samples: _Samples, led: LedJob) -> None:
+    samples.put("lead_watched_ranks", led.watched_ranks, led.name)
+    # A group within one host is that host's to export.
+    spanning = {channel.group for channel in led.comparisons}
+    rates = (each for each in led.ledger.bandwidth.rates() if each[0] in spanning)
+    for group, op, algorithm, bus in itertools.islice(rates, MAX_BANDWIDTHS_PER_LED_JOB):
+        samples.put("algorithm_bandwidth_bytes_per_second", algorithm, led.name, group.name, op)
+        samples.put("bus_bandwidth_bytes_per_second", bus, led.name, group.name, op)
 
 
 def _sample_checkpoints(samples: _Samples, job: str, feed: Feed, now: float) -> None:
@@ -205,15 +223,14 @@ def _histogram(samples: _Samples) -> Metric:
 
 
 def _sample_incidents(samples: _Samples, sidecar: Sidecar) -> None:
-    runs = {run.id: run for run in sidecar.runs}
+    jobs = {run.id: run.job for run in sidecar.runs}
+    jobs |= {key: judge.led.job for key, judge in sidecar.leadership.judges.items()}
     for incident in sidecar.book.open_incidents():
-        if run := runs.get(incident.run):
+        if not incident.mirrored and (job := jobs.get(incident.run)):
             labels = incident.job, incident.kind, incident.severity
             samples.add("open_incidents", 1, *labels)
             for number in incident.culprits[:MAX_CULPRITS_PER_INCIDENT]:
-                samples.add(
-                    "open_incident_culprit", 1, *labels, str(number), placement_of(run.job, number).host
-                )
+                samples.add("open_incident_culprit", 1, *labels, str(number), placement_of(job, number).host)
     for kind in KINDS:
         samples.put("incidents_total", sidecar.book.opened[kind], kind)
 
@@ -222,8 +239,9 @@ def _sample_sidecar(samples: _Samples, sidecar: Sidecar) -> None:
     health, process = sidecar.health, psutil.Process()
     samples.put("sidecar_info", 1, status.VERSION, sidecar.settings.host)
     samples.put("sidecar_connected_ranks", sidecar.runs.connected_ranks())
+    samples.put("sidecar_peer_bytes_total", health.peer_bytes)
     samples.put("sidecar_events_total", health.events)
-    for reason in ("malformed", "limit"):
+    for reason in ("malformed", "limit", "not_allowed"):
         samples.put("sidecar_refusals_total", health.refusals[reason], reason)
     samples.put("sidecar_check_seconds_total", health.check_seconds)
     samples.put("sidecar_check_errors_total", health.check_errors)

@@ -7,6 +7,7 @@ import math
 import re
 import secrets
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from rankwatch.daemon.checks.moment import is_gathering
 from rankwatch.daemon.ingest.definitions import short
@@ -16,7 +17,9 @@ from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.snapshot import Job
 from rankwatch.daemon.timing.ledger import Ledger
 from rankwatch.proto.limits import MAX_TEXT_CHARS
+from rankwatch.proto.membership import MAX_ADDRESSES, is_address, run_of
 from rankwatch.proto.text import printable
+from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.ingest_pb2 import Hello
 
 MAX_RUNNING_JOBS = 256
@@ -29,10 +32,21 @@ LOST_AFTER_SECONDS = 30.0
 _RUN_ID = re.compile(r"[0-9a-f]{16}")
 
 
+@dataclass(frozen=True)
+class Membership:
+    """What rank 0 has told the job's ranks."""
+
+    run: str
+    secret: str = field(repr=False)
+    addresses: tuple[str, ...]
+
+
 class Run:
     def __init__(self, run_id: str, name: str, hello: Hello, stall_after: float, now: float) -> None:
         self.id = run_id
-        self.name = name
+        self.name, self.wanted_name = name, short(hello.job)
+        self.membership: Membership | None = None
+        self._told_by_rank_0 = False
         self.rendezvous = _rendezvous(hello)
         self.launch = short(hello.launch)
         self.job = Job(hello.world_size, hello.stall_after_seconds or stall_after, first_heard_at=now)
@@ -47,6 +61,35 @@ class Run:
         times = [feed.rank.departure.left_at for feed in self.feeds.values() if feed.rank.departure]
         times += [feed.closed_at for feed in self.feeds.values() if feed.closed_at is not None]
         return min(times, default=math.inf)
+
+    @property
+    def incident_key(self) -> str:
+        """The `run` of the incidents that a lead opens."""
+        return self.membership.run if self.membership else self.id
+
+    def learn_membership(self, rank: int, told: ingest.Membership) -> None:
+        addresses = tuple(told.lead_addresses)
+        valid = 0 < len(addresses) <= MAX_ADDRESSES and all(map(is_address, addresses))
+        require(valid and 0 < len(told.secret) <= 128, "a membership needs a secret and the lead's HOST:PORT")
+        # Other ranks may first have read what an earlier try left in the store.
+        if rank == 0 or not self._told_by_rank_0:
+            self.membership, self._told_by_rank_0 = (
+                Membership(run_of(told.secret), told.secret, addresses),
+                rank == 0,
+            )
+
+    def can_inspect(self, number: int) -> bool:
+        return self._inspector_of(number) is not None
+
+    def ask_for_stacks(self, number: int) -> None:
+        if feed := self._inspector_of(number):
+            feed.wanted_inspections.append(number)
+
+    def _inspector_of(self, number: int) -> Feed | None:
+        """A rank that never joined has no relay, so that of a sibling looks for it."""
+        siblings = self.feeds.values() if number in self.job.expected else ()
+        candidates = [self.feeds[number]] if number in self.feeds else siblings
+        return next((feed for feed in candidates if feed.closed_at is None and not feed.ended), None)
 
     def is_over(self, now: float) -> bool:
         """Also gives up on the ranks whose relays are lost."""

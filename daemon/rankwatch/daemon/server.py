@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import ipaddress
 import logging
 import os
+import resource
 import signal
 import time
 
-import grpc
 from aiohttp import web
 
+from rankwatch.daemon.access import read_token, require_token
 from rankwatch.daemon.clock import read_clock
 from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.saver import Saver
 from rankwatch.daemon.incidents.store import Store, StoreError
 from rankwatch.daemon.listening import bind_port, claim_socket
+from rankwatch.daemon.peers.network import Network
 from rankwatch.daemon.services import make_server
 from rankwatch.daemon.settings import Settings, StartupError, join_address
 from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.tls import http_context
 from rankwatch.daemon.web import make_app
 from rankwatch.proto.addresses import grpc_target
 
@@ -34,6 +38,9 @@ log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     """Return on SIGTERM or SIGINT. Raises StartupError."""
+    # A lead has a connection from every host, and 1,024 is a usual soft limit.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     asyncio.run(_serve(settings))
 
 
@@ -47,6 +54,11 @@ async def _serve(settings: Settings) -> None:
         sidecar = Sidecar(settings, _open_book(settings, stack), read_clock())
         sidecar.http_address = join_address(*port.getsockname()[:2])
 
+        stack.push_async_callback(_let_calls_unwind)
+        network = Network(sidecar)
+        stack.push_async_callback(network.stop)
+        await network.start()
+
         server = await make_server(sidecar)
         try:
             server.add_insecure_port(grpc_target(settings.socket))
@@ -55,19 +67,21 @@ async def _serve(settings: Settings) -> None:
         except (RuntimeError, OSError) as error:
             raise StartupError(f"cannot listen on {settings.socket}: {error}") from error
         await server.start()
-        stack.push_async_callback(_stop, server)
+        stack.push_async_callback(server.stop, None)
 
-        runner = web.AppRunner(make_app(sidecar), access_log=None, shutdown_timeout=1.0)
+        app = make_app(sidecar)
+        if settings.http_token_file or not ipaddress.ip_address(port.getsockname()[0]).is_loopback:
+            app.middlewares.append(require_token(read_token(settings)))
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, port).start()
+        await web.SockSite(runner, port, ssl_context=http_context(settings)).start()
 
         log.info("listening on %s and http://%s", settings.socket, sidecar.http_address)
-        await _check_until(stop, sidecar)
+        await _check_until(stop, sidecar, network)
 
 
-async def _stop(server: grpc.aio.Server) -> None:
-    await server.stop(None)
+async def _let_calls_unwind() -> None:
     # gRPC logs a traceback for each call that is still unwinding when the event loop closes.
     if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(unwinding, timeout=1.0)
@@ -91,17 +105,19 @@ def _open_book(settings: Settings, stack: contextlib.AsyncExitStack) -> Book:
     return Book(stored, saver)
 
 
-async def _check_until(stop: asyncio.Event, sidecar: Sidecar) -> None:
+async def _check_until(stop: asyncio.Event, sidecar: Sidecar, network: Network) -> None:
     idle_limit = sidecar.settings.exit_when_idle
     while not stop.is_set():
         slept_at = time.monotonic()
         await asyncio.sleep(CHECK_SECONDS)
         if time.monotonic() - slept_at > _PAUSE_SECONDS:
+            sidecar.was_paused(time.monotonic())
             await asyncio.sleep(_CATCH_UP_SECONDS)
         now = read_clock()
         sidecar.check(now)
         sidecar.health.check_seconds += time.monotonic() - now.monotonic
+        await network.tend()
         unused = idle_limit is not None and now.monotonic - sidecar.used_at > idle_limit
-        if unused and all(run.ended_at is not None for run in sidecar.runs):
+        if unused and sidecar.is_idle:
             log.info("exiting, as no job is left to watch")
             return

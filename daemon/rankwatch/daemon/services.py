@@ -16,7 +16,7 @@ from rankwatch.daemon import status
 from rankwatch.daemon.clock import read_clock
 from rankwatch.daemon.ingest.definitions import short
 from rankwatch.daemon.ingest.feed import Feed
-from rankwatch.daemon.ingest.validation import Malformed, PastLimit, Refusal, require
+from rankwatch.daemon.ingest.validation import Malformed, NotAllowed, PastLimit, Refusal, require
 from rankwatch.daemon.runs import MAX_RANKS, Run
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.proto.limits import MAX_MESSAGE_BYTES
@@ -59,6 +59,16 @@ async def make_server(sidecar: Sidecar) -> grpc.aio.Server:
     return server
 
 
+def status_of(refusal: Refusal) -> grpc.StatusCode:
+    if isinstance(refusal, NotAllowed):
+        return grpc.StatusCode.PERMISSION_DENIED
+    return (
+        grpc.StatusCode.RESOURCE_EXHAUSTED
+        if isinstance(refusal, PastLimit)
+        else grpc.StatusCode.INVALID_ARGUMENT
+    )
+
+
 class _Ingest:
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
@@ -74,9 +84,7 @@ class _Ingest:
                 await self._take(run, feed, _parse(data), context)
         except Refusal as refusal:
             self._sidecar.refused(feed, refusal)
-            too_much = isinstance(refusal, PastLimit)
-            code = grpc.StatusCode.RESOURCE_EXHAUSTED if too_much else grpc.StatusCode.INVALID_ARGUMENT
-            await context.abort(code, str(refusal))
+            await context.abort(status_of(refusal), str(refusal))
         finally:
             if feed:
                 feed.close(time.monotonic())
@@ -86,7 +94,7 @@ class _Ingest:
             self._sidecar.take_inspection(run, request.inspection)
             return
         require(request.HasField("batch"), "only batches and inspections may follow the Hello")
-        self._sidecar.take_batch(feed, request.batch, time.monotonic())
+        self._sidecar.take_batch(run, feed, request.batch, time.monotonic())
         while feed.wanted_inspections:
             await context.write(
                 ingest.ReportResponse(inspect=ingest.Inspect(rank=feed.wanted_inspections.pop(0)))

@@ -9,8 +9,10 @@ from pathlib import Path
 from rankwatch.proto.addresses import DEFAULT_HTTP, default_state_dir, find_socket
 
 DEFAULT_STALL_AFTER = 10.0
-# As an HTTP address: the default one if it is free, and any free port on loopback if not.
-AUTO_HTTP = "auto"
+# As an address: the default one if it is free, and any free port if not.
+AUTO = "auto"
+AUTO_HTTP = AUTO
+DEFAULT_PEER_PORT = 19_401
 
 
 class StartupError(Exception):
@@ -32,6 +34,15 @@ class Settings:
     host_name: str = ""  # replaces the host name that each rank reports
     report_dir: Path | None = None
     exit_when_idle: float | None = None
+    peer_listen: str = ""
+    peer_advertise: str = ""
+    lead: str = ""
+    peer_tls: str = "off"  # or "on" or "mutual", as is the next
+    http_tls: str = "off"
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_ca: Path | None = None
+    http_token_file: Path | None = None
 
     @property
     def host(self) -> str:

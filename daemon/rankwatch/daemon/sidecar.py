@@ -2,23 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import math
+import weakref
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.checks import UNDECIDED, diagnose
-from rankwatch.daemon.checks.straggler import check_straggler
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.book import Book
-from rankwatch.daemon.incidents.tracker import Tracker, close
+from rankwatch.daemon.incidents.tracker import close
 from rankwatch.daemon.ingest.feed import Feed
-from rankwatch.daemon.ingest.validation import PastLimit, Refusal, require_ranks, within
+from rankwatch.daemon.ingest.validation import Refusal, require_ranks, within
+from rankwatch.daemon.peers.host import Host
+from rankwatch.daemon.peers.leadership import Leadership
+from rankwatch.daemon.peers.led_job import LedJob
+from rankwatch.daemon.peers.reporter import Reporter
 from rankwatch.daemon.runs import LOST_AFTER_SECONDS, Run, Runs
 from rankwatch.daemon.settings import Settings
-from rankwatch.daemon.upkeep import keep_up
+from rankwatch.daemon.watch import Watch
 from rankwatch.proto import limits
 from rankwatch.proto.documents import make_printable
 from rankwatch.proto.v1.ingest_pb2 import Batch, Hello
+from rankwatch.proto.v1.peer_pb2 import Summary
 from rankwatch.proto.v1.process_pb2 import Inspection
 
 MAX_REFUSALS_KEPT = 8
@@ -31,6 +38,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Health:
     events: int = 0
+    peer_bytes: int = 0
     check_seconds: float = 0.0
     check_errors: int = 0
     refusals: Counter[str] = field(default_factory=Counter)
@@ -42,80 +50,110 @@ class Sidecar:
         self.settings = settings
         self.book = book
         self.runs = Runs(settings)
+        self.leadership = Leadership(settings, book, self.runs)
         self.health = Health()
-        self.http_address = ""
+        self.http_address = self.peer_address = ""
         self.used_at = now.monotonic
-        self._started_at = self._tidied_at = now.monotonic
-        self._trackers: dict[Run, tuple[Tracker, Tracker]] = {}
-        self._runs_with_errors: set[Run] = set()
+        self._started_at = self._tidied_at = self._checked_at = now.monotonic
+        self._watches: dict[Run, Watch] = {}
+        self._with_errors: weakref.WeakSet[Run | LedJob] = weakref.WeakSet()
+
+    @property
+    def is_idle(self) -> bool:
+        return all(run.ended_at is not None for run in self.runs) and not self.leadership.running()
+
+    def reporter_of(self, run: Run) -> Reporter | None:
+        return self._watches[run].reporter
+
+    def reporters(self) -> list[Reporter]:
+        return [each for watch in self._watches.values() if (each := watch.reporting(self._checked_at))]
 
     def join(self, hello: Hello, now: float) -> tuple[Run, Feed]:
         run, feed = self.runs.join(hello, now)
-        if run not in self._trackers:
-            self._trackers[run] = Tracker(run, self.book), Tracker(run, self.book, stragglers=True)
+        if run not in self._watches:
+            self._watches[run] = Watch(run, self.book, self.leadership.sidecar_id)
             log.info("watching %s, a job of %d ranks", run.name, run.job.world_size)
         return run, feed
 
-    def take_batch(self, feed: Feed, batch: Batch, now: float) -> None:
+    def take_batch(self, run: Run, feed: Feed, batch: Batch, now: float) -> None:
         self.used_at = now
         feed.take(batch, now)
         self.health.events += len(batch.events.kinds)
+        if batch.HasField("membership") and (self.settings.peer_listen or self.settings.lead):
+            run.learn_membership(feed.rank.number, batch.membership)
 
     def take_inspection(self, run: Run, inspection: Inspection) -> None:
-        require_ranks([inspection.rank], run.job.world_size, "an inspection")
-        within(len(inspection.threads), limits.MAX_THREADS_PER_INSPECTION, "threads in an inspection")
-        for thread in inspection.threads:
-            within(len(thread.frames), limits.MAX_FRAMES_PER_THREAD, "frames in a stack")
-        make_printable(inspection, 2 * limits.MAX_NAME_CHARS)
-        if not 0 <= inspection.cpu_percent < float("inf"):
-            inspection.cpu_percent = 0
-        for tracker in self._trackers.get(run, ()):
-            tracker.inspected(inspection)
+        _clean(inspection, run.job.world_size)
+        if watch := self._watches.get(run):
+            watch.inspected(inspection)
+
+    def take_summary(self, led: LedJob, host: Host, summary: Summary, now: float) -> None:
+        led.take(host, summary, now)
+        self.health.peer_bytes += summary.ByteSize()
+        judge = self.leadership.judges.get(led.id)
+        for inspection in summary.inspections:
+            _clean(inspection, led.job.world_size)
+            for tracker in judge.trackers if judge and inspection.rank in host.ranks else ():
+                tracker.inspected(inspection)
 
     def refused(self, feed: Feed | None, refusal: Refusal) -> None:
         if feed:  # what is known of it may now be half of a batch
             feed.rank.watched = False
-        self.health.refusals["limit" if isinstance(refusal, PastLimit) else "malformed"] += 1
+        self.health.refusals[refusal.REASON] += 1
         if str(refusal) not in self.health.latest_refusals:
             self.health.latest_refusals.append(str(refusal))
-            log.warning("refused a relay: %s", refusal)
+            log.warning("refused a stream: %s", refusal)
+
+    def was_paused(self, now: float) -> None:
+        """Silence during a pause of the sidecar's own says nothing of relays or hosts."""
+        for job in [run.job for run in self.runs] + [judge.led.job for judge in self.leadership.running()]:
+            job.listening_since = now
 
     def check(self, now: Now) -> None:
+        self._checked_at = now.monotonic
         for run in self.runs:
             if run.ended_at is None:
-                self._check_run(run, now)
+                with self._contained(run):
+                    self._watches[run].check(now)
+        for judge in self.leadership.running():
+            with self._contained(judge.led):
+                judge.check(now)
         if now.monotonic - self._tidied_at >= _HOUSEKEEPING_SECONDS:
             self._tidied_at = now.monotonic
             self._tidy(now)
 
-    def _check_run(self, run: Run, now: Now) -> None:
-        faults, stragglers = self._trackers[run]
-        if run.is_over(now.monotonic):
-            run.ended_at = now.monotonic
+    @contextlib.contextmanager
+    def _contained(self, job: Run | LedJob) -> Iterator[None]:
+        """One job's oddity must not blind the sidecar to the others."""
         try:
-            keep_up(run.job, now.monotonic)
-            faults.update(diagnose(run.job, now.monotonic), now)
-            if run.ledger.settle(now.monotonic):
-                run.job.lateness = run.ledger.lateness(now.monotonic)
-            # The last seconds of a job that is ending say nothing of its pace.
-            ending = any(rank.departure for rank in run.job.ranks.values())
-            stragglers.update(UNDECIDED if ending else check_straggler(run.job, stragglers.culprits), now)
-            if run.ended_at is not None:
-                faults.end(now)
-                stragglers.end(now)
-        except Exception:  # one job's oddity must not blind the sidecar to the others
+            yield
+        except Exception:
             self.health.check_errors += 1
-            if run not in self._runs_with_errors:
-                self._runs_with_errors.add(run)
-                log.exception("the checks failed on %s; please report this", run.name)
+            if job not in self._with_errors:
+                self._with_errors.add(job)
+                log.exception("the checks failed on %s; please report this", job.name)
+            if isinstance(job, Run) and job.is_over(self._checked_at):
+                job.ended_at = self._checked_at
 
     def _tidy(self, now: Now) -> None:
         for run in self.runs.forget_ended(now.monotonic):
-            self._trackers.pop(run, None)
-            self._runs_with_errors.discard(run)
+            del self._watches[run]
+        self.leadership.forget_ended(now.monotonic)
         if now.monotonic - self._started_at > LOST_AFTER_SECONDS:
-            running = {run.id for run in self.runs if run.ended_at is None}
+            running = {key for run in self.runs if run.ended_at is None for key in (run.id, run.incident_key)}
+            running |= {each.membership.run for each in self.reporters()}
+            running |= {judge.led.id for judge in self.leadership.running()}
             for incident in self.book.open_incidents():
                 if incident.run not in running:
                     close(self.book, incident, "the job stopped reporting", now)
         self.book.expire(now.wall)
+
+
+def _clean(inspection: Inspection, world_size: int) -> None:
+    require_ranks([inspection.rank], world_size, "an inspection")
+    within(len(inspection.threads), limits.MAX_THREADS_PER_INSPECTION, "threads in an inspection")
+    for thread in inspection.threads:
+        within(len(thread.frames), limits.MAX_FRAMES_PER_THREAD, "frames in a stack")
+    make_printable(inspection, 2 * limits.MAX_NAME_CHARS)
+    if not 0 <= inspection.cpu_percent < math.inf:
+        inspection.cpu_percent = 0

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from rankwatch.proto.failures import FailureCode
 
 NEVER = -math.inf
+# A relay reports ten times a second. One that has been quiet for this long is not waited for.
+SILENT_AFTER = 1.5
 # A rank's flows of control: its main and autograd threads, and all its other threads.
 MAIN, BACKGROUND = 0, 1
 
@@ -44,7 +46,7 @@ class Signature:
         elements = None if self.op == "all_to_all" else self.elements
         # A group of one involves nobody else, so each rank may make its own.
         members = self.members if len(self.members) > 1 else ()
-        self.agreement = self.op, self.dtype, elements, self.parts, self.root, self.reduce_op, members
+        self.agreement = self.op, self.dtype, elements, self.parts, self.root, members, self.reduce_op
 
     @property
     def is_rooted(self) -> bool:
@@ -134,6 +136,13 @@ class Track:
     def reached(self) -> int:
         return max(self.started, self.counter_started)
 
+    @property
+    def settled_until(self) -> int:
+        """The last sequence number before any that is pending or has failed."""
+        failed = self.rank.failed
+        first = min(self.pending, default=self.reached + 1)
+        return min(first, failed.sequence if failed and failed.track is self else first) - 1
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Group:
@@ -141,6 +150,7 @@ class Group:
     description: str
     members: tuple[int, ...]
     timeout: float | None = None
+    incarnation: int = 0  # how many groups of its name came before it
 
 
 class ChannelKind(enum.Enum):
@@ -173,6 +183,9 @@ class Channel:
     finished: int = 0  # the highest that any member has finished
     agreed: int = 0  # the watched members have been compared up to here
     disagreed_since: float | None = None
+    disagreed_at: int = 0
+    confirmed: int | None = None  # where other hosts have members: the lead has compared up to here
+    variant: str = ""  # tells apart channels that are otherwise alike
     partings: list[Parting] = field(default_factory=list)
     step_offsets: tuple[int, ...] = ()
 
@@ -257,6 +270,7 @@ class Rank:
     placement: Placement = field(default_factory=Placement)
     tracks: list[Track] = field(default_factory=list)
     watched: bool = True
+    joined_at: float = NEVER
     heard_until: float = NEVER  # all it did before this is known; infinite once its stream has ended
     polled_at: float = NEVER
     stopped: bool = False
@@ -286,6 +300,9 @@ class Job:
     expected_have_hooks: bool = False
     is_helper: bool = False  # its processes serve another job's ranks, and each ends with its own
     lateness: Lateness | None = None
+    silent_after: float = SILENT_AFTER
+    listening_since: float = NEVER  # the end of the sidecar's last pause
+    compare_limit: int = 0  # if not 0, only this many operations after those agreed on are known
 
     def watched(self, number: int) -> Rank | None:
         rank = self.ranks.get(number)

@@ -7,11 +7,11 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from rankwatch.daemon.checks.moment import SILENT_AFTER
 from rankwatch.daemon.checks.phrases import group_label
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.ingest.feed import Feed
+from rankwatch.daemon.peers.reporter import Reporter
 from rankwatch.daemon.runs import Run
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.snapshot import Channel, ChannelKind, Checkpoint, Track
@@ -36,6 +36,7 @@ def describe_sidecar(sidecar: Sidecar) -> query.GetSidecarResponse:
         stall_after_seconds=settings.stall_after,
         store_problem=_path_text(sidecar.book.sink.problem),
         exits_when_idle=settings.exit_when_idle is not None,
+        peer_address=sidecar.peer_address,
         refusals=sidecar.health.latest_refusals,
     )
 
@@ -47,18 +48,53 @@ def describe_jobs(sidecar: Sidecar, launch: str, now: Now) -> list[query.Job]:
     return [
         query.Job(
             name=run.name,
-            run=run.id,
+            run=run.incident_key,
+            lead=reporter.lead if reporter else "",
+            watched_ranks=_watched(run, reporter),
             state="running" if run.ended_at is None else "ended",
             world_size=run.job.world_size,
             started_at=now.wall - (now.monotonic - run.job.first_heard_at),
             stall_after_seconds=run.job.stall_after,
-            ranks=[_rank(run, feed, now.monotonic) for _, feed in sorted(run.feeds.items())],
+            ranks=[_rank(run, reporter, feed, now.monotonic) for _, feed in sorted(run.feeds.items())],
             groups=map(_group, collective_channels(run)),
-            blind_spots=list(_blind_spots(run))[:MAX_BLIND_SPOTS_SHOWN],
-            open_incidents=[incident.id for incident in incidents if incident.run == run.id],
+            blind_spots=list(_blind_spots(run, reporter))[:MAX_BLIND_SPOTS_SHOWN],
+            open_incidents=[
+                incident.id for incident in incidents if incident.run in (run.id, run.incident_key)
+            ],
         )
-        for run in runs
+        for run, reporter in ((run, sidecar.reporter_of(run)) for run in runs)
+    ] + ([] if launch else _jobs_led_from_afar(sidecar, now))
+
+
+def _jobs_led_from_afar(sidecar: Sidecar, now: Now) -> list[query.Job]:
+    local, incidents = {run.incident_key for run in sidecar.runs}, sidecar.book.open_incidents()
+    return [
+        query.Job(
+            name=judge.led.name,
+            run=key,
+            state="running" if judge.ended_at is None else "ended",
+            world_size=judge.led.job.world_size,
+            started_at=now.wall - (now.monotonic - judge.led.job.first_heard_at),
+            stall_after_seconds=judge.led.job.stall_after,
+            open_incidents=[incident.id for incident in incidents if incident.run == key],
+            lead=judge.led.lead,
+            watched_ranks=judge.led.watched_ranks,
+        )
+        for key, judge in sidecar.leadership.judges.items()
+        if key not in local
     ]
+
+
+def _watched(run: Run, reporter: Reporter | None) -> int:
+    from_lead = reporter.watched_ranks if reporter and not reporter.problem else 0
+    return min(max(len(run.job.watched_ranks()), from_lead), run.job.world_size)
+
+
+def waits_by_rank(run: Run, reporter: Reporter | None) -> dict[int, tuple[float, float]]:
+    """Seconds waited and caused. Only a lead sees all of a job's groups."""
+    if reporter and reporter.lead:
+        return reporter.waits
+    return {number: (waited, run.ledger.caused(number)) for number, waited in run.ledger.waited.items()}
 
 
 def collective_channels(run: Run) -> list[Channel]:
@@ -83,12 +119,13 @@ def oldest_pending_seconds(tracks: Iterable[Track], now: float) -> float:
     return max(0.0, max(ages, default=0.0))
 
 
-def _rank(run: Run, feed: Feed, now: float) -> query.RankStatus:
+def _rank(run: Run, reporter: Reporter | None, feed: Feed, now: float) -> query.RankStatus:
     rank, waited = feed.rank, oldest_pending_seconds(feed.rank.tracks, now)
+    waits = waits_by_rank(run, reporter)
     states = {
         "left": rank.departure is not None,
         "unwatched": not rank.watched,
-        "silent": rank.heard_until < now - SILENT_AFTER,
+        "silent": rank.heard_until < now - run.job.silent_after,
         "stopped": rank.stopped,
         "waiting": waited >= _WAITING_SECONDS,
     }
@@ -99,8 +136,8 @@ def _rank(run: Run, feed: Feed, now: float) -> query.RankStatus:
         dropped_events=min(feed.tally.dropped_events, 2**63),
         oldest_pending_seconds=waited,
         torch_version=feed.torch_version,
-        waited_seconds=run.ledger.waited.get(rank.number, 0),
-        caused_wait_seconds=run.ledger.caused(rank.number),
+        waited_seconds=waits.get(rank.number, (0, 0))[0],
+        caused_wait_seconds=waits.get(rank.number, (0, 0))[1],
         checkpoint=_checkpoint(feed.tally.last_checkpoint),
     )
 
@@ -132,10 +169,12 @@ def _group(channel: Channel) -> query.GroupStatus:
     )
 
 
-def _blind_spots(run: Run) -> Iterator[str]:
+def _blind_spots(run: Run, reporter: Reporter | None) -> Iterator[str]:
     job = run.job
-    if unwatched := job.world_size - len(job.watched_ranks()):
-        yield f"{count(unwatched, 'rank')} of {job.world_size:,} not watched by this sidecar"
+    if unwatched := job.world_size - _watched(run, reporter):
+        yield f"{count(unwatched, 'rank')} of {job.world_size:,} not watched"
+    if reporter and reporter.problem and not reporter.finished:
+        yield f"the lead cannot be reached ({reporter.problem})"
     ranks_by_reason = defaultdict(list)
     for number, feed in run.feeds.items():
         lost = ["events were dropped"] if feed.tally.dropped_events else []

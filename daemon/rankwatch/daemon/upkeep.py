@@ -13,7 +13,7 @@ from rankwatch.daemon.snapshot import Channel, ChannelKind, Job, Operation, Part
 KEPT_OPERATIONS = 64
 MAX_PARTINGS = 8
 # A job that runs this many collectives in step after a mismatch is checked for new faults again.
-_BACK_IN_STEP = 100
+BACK_IN_STEP = 100
 # Long enough for any check to have reported a mismatch or a failure.
 _REPORTED_SECONDS = 3.0
 
@@ -21,6 +21,18 @@ _REPORTED_SECONDS = 3.0
 def keep_up(job: Job, now: float) -> None:
     if is_gathering(job, now):
         return
+    align(job)
+    for channel in job.channels.values():
+        if channel.aligned:
+            _compare(job, channel, now)
+    for rank in job.ranks.values():
+        if rank.recovered and rank.failed and now - (rank.failed.ended_at or now) > _REPORTED_SECONDS:
+            rank.failed, rank.recovered = None, False
+        for track in rank.tracks:
+            forget_old(track)
+
+
+def align(job: Job) -> None:
     any_source = {
         (channel.group, channel.backend, receiver)
         for channel in job.channels.values()
@@ -34,13 +46,6 @@ def keep_up(job: Job, now: float) -> None:
             and (channel.group, channel.backend, channel.members[-1]) in any_source
         )
         channel.aligned = not uncounted and _is_aligned(channel)
-        if channel.aligned:
-            _compare(job, channel, now)
-    for rank in job.ranks.values():
-        if rank.recovered and rank.failed and now - (rank.failed.ended_at or now) > _REPORTED_SECONDS:
-            rank.failed, rank.recovered = None, False
-        for track in rank.tracks:
-            forget_old(track)
 
 
 def forget_old(track: Track) -> None:
@@ -48,6 +53,7 @@ def forget_old(track: Track) -> None:
     if len(recent) <= 2 * KEPT_OPERATIONS:
         return
     agreed = channel.agreed if channel.aligned and track.rank.watched else track.started
+    agreed = agreed if channel.confirmed is None else min(agreed, channel.confirmed)
     newest = track.started - agreement.MAX_COMPARED
     if next(iter(recent)) > agreed - 2 * KEPT_OPERATIONS and len(recent) < 1.25 * agreement.MAX_COMPARED:
         return
@@ -87,13 +93,13 @@ def _compare(job: Job, channel: Channel, now: float) -> None:
         and _is_back_in_step(channel, tracks, reached_by_all)
     ):
         channel.agreed, since = reached_by_all, None
-    for sequence in agreement.sequences_to_compare(channel, settled[-2]):
+    for sequence in agreement.sequences_to_compare(job, channel, settled[-2]):
         ready = (
             tracks if sequence <= reached_by_all else [t for t in tracks if agreement.settled(t) >= sequence]
         )
         operations = agreement.known_operations(ready, sequence)
         if agreement.disagree(channel, operations):
-            channel.disagreed_since = now if since is None else since
+            channel.disagreed_since, channel.disagreed_at = now if since is None else since, sequence
             return
         if sequence <= reached_by_all:
             channel.agreed = sequence
@@ -102,9 +108,9 @@ def _compare(job: Job, channel: Channel, now: float) -> None:
 
 
 def _is_back_in_step(channel: Channel, tracks: list[Track], last: int) -> bool:
-    return last - _BACK_IN_STEP > channel.agreed and not any(
+    return last - BACK_IN_STEP > channel.agreed and not any(
         agreement.disagree(channel, agreement.known_operations(tracks, sequence))
-        for sequence in range(last - _BACK_IN_STEP + 1, last + 1)
+        for sequence in range(last - BACK_IN_STEP + 1, last + 1)
     )
 
 

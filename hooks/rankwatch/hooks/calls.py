@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwatch.hooks import torch_internals
+from rankwatch.hooks import reduce_ops, torch_internals
 
 # The dispatcher's name: our op, and the argument whose size the members must agree on.
 _OPS = {
@@ -59,6 +59,7 @@ class CallReader:
         self._payload_at = at[payload]
         self._root_at = at.get("root_rank")
         self._reduce_op_at = at.get("reduce_op")
+        self._read_reduce_op = reduce_ops.reader()
 
     def first_tensor(self, args: Sequence[Any]) -> torch.Tensor | None:
         """None for an empty list, which the backend is about to refuse."""
@@ -85,7 +86,7 @@ class CallReader:
         root = None
         if self._root_at is not None and 0 <= args[self._root_at] < len(members):
             root = members[args[self._root_at]]
-        reduce_op = None if self._reduce_op_at is None else args[self._reduce_op_at].op()
+        reduce_op = None if self._reduce_op_at is None else self._read_reduce_op(args[self._reduce_op_at])
         sent, expected = self._splits(args, len(members)) if self.op == "ALL_TO_ALL" else ((), ())
         return tensor.dtype, elements, parts, root, reduce_op, sent, expected
 

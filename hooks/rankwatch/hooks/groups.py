@@ -26,6 +26,7 @@ class Backend:
     ) -> None:
         name = printable(native.name(), MAX_NAME_CHARS)
         self.native = native
+        self.watched_from_start = watched_from_start
         self.completion = completion
         self.batch: list[Operation] | None = None  # while calls are being coalesced
         self.own_counter = torch_internals.backend_counter(native)
@@ -107,6 +108,12 @@ class Groups:
                     self._recorder.fact("closed_group", {"group": group.id, "time_ns": monotonic_ns()})
                     lanes.update(*(backend.lane_ids() for backend in group.backends.values()))
         return lanes
+
+    def lanes_with(self, rank: int) -> list[int]:
+        """The lanes of collectives that began at 0 in the groups whose first member is this rank."""
+        groups = [group for group in list(self._by_native.values()) if group and group.members[0] == rank]
+        backends = [backend for group in groups for backend in group.backends.values()]
+        return [each.collectives.id for each in backends if each.collectives and each.watched_from_start]
 
     def lanes_of(self, native: Any) -> set[int]:
         """Of a group, or of one of its backends."""

@@ -185,6 +185,8 @@ class Hooks:
         run = self._begin_run(rendezvous, dist.get_rank(), world_size, torch_internals.groups_made())
         for group, members in torch_internals.known_groups().items():
             run.groups.add(group, members, watched_from_start=False)
+        run.begin_discovery(torch_internals.default_store())
+        run.end_discovery(succeeded=True)
 
     def _start_creation(self, call: dict[str, Any]) -> tuple[Creation | None, list[int]]:
         if call["backend"] == "fake":
@@ -196,13 +198,17 @@ class Hooks:
             return self._tap.run.start_creation(members, ordered) if self._tap.run else None, members
         if self._initialisation is None and call["group_size"] > 0:  # the user brought a store
             self._announce(identity.store_address(call["store"]), call["group_rank"], call["group_size"])
+        if self._initialisation and self._run:
+            self._run.begin_discovery(call["store"])
         return self._initialisation, list(range(call["group_size"]))
 
     def _end_creation(self, creation: Creation | None, error: BaseException | None) -> None:
-        self._initialisation = None
+        initialised, self._initialisation = creation is self._initialisation, None
         with self._contained():
             if creation and self._run:
                 self._run.end_creation(creation, error)
+                if initialised:
+                    self._run.end_discovery(succeeded=error is None)
 
     # Endings.
 

@@ -31,7 +31,14 @@ _PR_SET_PTRACER = 0x59616D61
 
 
 class Poller:
-    def __init__(self, ring: Ring, in_flight: InFlight, on_error: Callable[[Exception], None]) -> None:
+    def __init__(
+        self,
+        ring: Ring,
+        in_flight: InFlight,
+        chores: Callable[[], None],
+        on_error: Callable[[Exception], None],
+    ) -> None:
+        self._chores = chores
         self._ring = ring
         self._in_flight = in_flight
         self._on_error = on_error
@@ -49,7 +56,7 @@ class Poller:
 
     def _run(self) -> None:
         try:
-            _prctl(_PR_SET_NAME, ctypes.c_char_p(THREAD_NAME.encode()))
+            name_this_thread(THREAD_NAME)
             fast_until = next_chores = 0.0
             while not self._stopping.wait(_FAST_SECONDS if time.monotonic() < fast_until else _SLOW_SECONDS):
                 now_ns = time.monotonic_ns()
@@ -61,6 +68,7 @@ class Poller:
                 if now >= next_chores:
                     next_chores = now + 4 * _SLOW_SECONDS
                     self._attend_to_relay(now)
+                    self._chores()
         except Exception as error:
             self._on_error(error)
 
@@ -87,6 +95,10 @@ class Poller:
         if self._relay_pid:
             return not os.path.exists(f"/proc/{self._relay_pid}")
         return now - self._started_at > _RELAY_START_SECONDS
+
+
+def name_this_thread(name: str) -> None:
+    _prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode()))
 
 
 def _prctl(option: int, argument: object) -> None:

@@ -14,6 +14,7 @@ from rankwatch.hooks import identity, torch_internals
 from rankwatch.hooks.calls import CallReader
 from rankwatch.hooks.completion import Ending, Operation
 from rankwatch.hooks.device_timing import DeviceTiming
+from rankwatch.hooks.discovery import Discovery, lead_addresses
 from rankwatch.hooks.exceptions import leaving_fields, raised_by_signal_handler
 from rankwatch.hooks.groups import Backend, Groups
 from rankwatch.hooks.in_flight import MAX_IN_FLIGHT, InFlight
@@ -59,8 +60,10 @@ class Run:
         self._devices: set[Any] = set()
         period = hello["device_timing_period"]
         self._timing = DeviceTiming(self.recorder, period) if period else None
+        self._spans_hosts = len(hello["local_ranks"]) < hello["world_size"] > 1
+        self._discovery: Discovery | None = None
         self._left: set[str] = set()
-        self._poller = Poller(self._ring, self.in_flight, on_error)
+        self._poller = Poller(self._ring, self.in_flight, self._look_for_the_lead, on_error)
 
     def start(self, reader: CallReader, args: Sequence[Any]) -> Started | None:
         """Record the start of a call. None if it is no communication that can be watched."""
@@ -189,6 +192,29 @@ class Run:
         if not self.initialised:  # a retry must pair with the others' first try
             self.recorder.give_back(lane, sequence)
 
+    def begin_discovery(self, store: Any) -> None:
+        """Before the default group is made."""
+        if self._spans_hosts and (addresses := lead_addresses()):
+            self._discovery = Discovery(
+                store, self.rank, lambda fields: self.recorder.fact("membership", fields)
+            )
+            if self.rank == 0:
+                self._discovery.publish(addresses)
+
+    def end_discovery(self, succeeded: bool) -> None:
+        if self._discovery and succeeded:
+            self._discovery.look_first()
+        elif self._discovery:
+            self._discovery.close()
+
+    def _look_for_the_lead(self) -> None:
+        if self._discovery:
+            self._discovery.look_again(self._has_met_rank_0)
+
+    def _has_met_rank_0(self) -> bool:
+        counters = map(self._ring.counters, self.groups.lanes_with(0))
+        return any(started > pending for started, pending in counters)
+
     def leave(self, kind: str, error: BaseException | None = None) -> None:
         if kind in self._left:
             return
@@ -201,6 +227,8 @@ class Run:
     def release(self) -> None:
         """Hold nothing of torch's any more."""
         self._poller.stop()
+        if self._discovery:
+            self._discovery.close()
         self.in_flight.release()
         self.groups.forget_all()
 

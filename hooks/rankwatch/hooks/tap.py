@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwatch.hooks import torch_internals
+from rankwatch.hooks import reduce_ops, torch_internals
 from rankwatch.hooks.calls import CallReader, call_readers, unreadable_ops
 from rankwatch.hooks.checkpoints import Checkpoints
 from rankwatch.hooks.device_calls import DeviceCalls
@@ -44,6 +44,8 @@ class Tap:
         self._patches.wrap(dist.Work, "wait", self._wait)
         self.sees_device_calls = DeviceCalls(lambda: self.run, self._contained).attach(self._patches)
         self._checkpoints = Checkpoints(lambda: self.run, self._contained)
+        with optional_feature("reduce ops"):
+            reduce_ops.attach(self._patches)
         with optional_feature("optimizer steps"):
             from torch.optim.optimizer import register_optimizer_step_post_hook
 

@@ -27,6 +27,14 @@ FORGET_ALL_GROUPS = "_unregister_all_process_groups"
 # Methods of ProcessGroup.
 START_COALESCING = "_start_coalescing"
 END_COALESCING = "_end_coalescing"
+REDUCING_METHODS = (  # needed on 2.6 only
+    "allreduce",
+    "allreduce_coalesced",
+    "reduce",
+    "reduce_scatter",
+    "_reduce_scatter_base",
+    "reduce_scatter_tensor_coalesced",
+)
 CHECKPOINT_PACKAGE = "torch.distributed.checkpoint"
 CHECKPOINT_STEP_DECORATOR = "_dcp_method_logger"
 CHECKPOINT_PROCESS_MAIN = "_checkpointing_subprocess"  # 2.7 on
@@ -71,6 +79,15 @@ def c10d_op_names() -> list[str]:
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def boxed_reduce_op_is_readable() -> bool:
+    return "op" in torch.classes.c10d.ReduceOp()._method_names()
+
+
+def boxed_reduce_op(boxed: Any) -> int:
+    number: int = boxed.op()
+    return number
 
 
 def remove_kernels(library: torch.library.Library) -> None:

@@ -10,7 +10,7 @@ from rankwatch.client.relay.trainer import Trainer
 from rankwatch.proto import ring as layout
 from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH
 from rankwatch.proto.ring import Entry, Ring, unpack_ranks
-from rankwatch.proto.v1.ingest_pb2 import Batch, Events, ProcessEnd, ProcessUsage
+from rankwatch.proto.v1.ingest_pb2 import Batch, Events, Membership, ProcessEnd, ProcessUsage
 
 _USAGE_EVERY_NS = 500_000_000
 _FIELD_OF = {
@@ -79,6 +79,8 @@ class BatchReader:
             fields["members"] = unpack_ranks(fields["members"])
         if kind == "blind_spot":
             batch.blind_spots.append(fields["reason"])
+        elif kind == "membership":
+            batch.membership.CopyFrom(Membership(**fields))
         elif kind in _FIELD_OF:
             getattr(batch, _FIELD_OF[kind]).add(**fields)
         self._lanes += kind == "lane"

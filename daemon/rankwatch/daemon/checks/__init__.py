@@ -10,6 +10,7 @@ from rankwatch.daemon.checks.mismatch import check_mismatch
 from rankwatch.daemon.checks.moment import Moment, is_gathering
 from rankwatch.daemon.checks.shared_gpu import check_shared_gpu
 from rankwatch.daemon.checks.stalls import check_stalls
+from rankwatch.daemon.checks.unreachable import check_unreachable
 from rankwatch.daemon.snapshot import Job
 
 __all__ = ["UNDECIDED", "Finding", "Verdict", "diagnose"]
@@ -31,4 +32,5 @@ def diagnose(job: Job, now: float) -> Verdict:
     if is_gathering(job, now):
         return UNDECIDED
     moment = Moment(job, now)
-    return next((verdict for check in _CHECKS if (verdict := check(moment)) is not None), None)
+    verdict = next((verdict for check in _CHECKS if (verdict := check(moment)) is not None), None)
+    return check_unreachable(moment, verdict)

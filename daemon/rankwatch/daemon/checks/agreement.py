@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from rankwatch.daemon.checks.moment import SETTLE_SECONDS
-from rankwatch.daemon.snapshot import Channel, ChannelKind, Operation, Signature, State, Track
+from rankwatch.daemon.snapshot import Channel, ChannelKind, Job, Operation, Signature, State, Track
 
 # Operations kept for each track while its peers catch up. A rank further ahead is not compared.
 MAX_COMPARED = 8_192
@@ -36,9 +36,11 @@ def known_operations(tracks: Iterable[Track], sequence: int) -> list[Operation]:
     return [op for track in tracks if (op := track.recent.get(sequence)) and op.signature]
 
 
-def sequences_to_compare(channel: Channel, last: int) -> list[int] | range:
+def sequences_to_compare(job: Job, channel: Channel, last: int) -> list[int] | range:
     """From the first that is not yet agreed up to `last`, less those that are no longer kept."""
     first = channel.agreed + 1
+    if job.compare_limit:
+        last = min(last, channel.agreed + job.compare_limit)
     if last - first <= MAX_COMPARED:
         return range(first, last + 1)
     return [first, *range(last - MAX_COMPARED, last + 1)]
@@ -55,8 +57,14 @@ def disagree(channel: Channel, operations: Sequence[Operation]) -> bool:
     agreement = first.agreement
     for signature in signatures:
         if signature.agreement != agreement:
-            return True
+            return _differ_in_what_is_known(signatures)
     return first.op == "all_to_all" and bool(bad_splits(channel, operations))
+
+
+def _differ_in_what_is_known(signatures: Sequence[Signature]) -> bool:
+    """On torch 2.6, the reduce op of a call from C++ is not known."""
+    reduce_ops = {signature.reduce_op for signature in signatures} - {""}
+    return len(reduce_ops) > 1 or len({signature.agreement[:-1] for signature in signatures}) > 1
 
 
 def bad_splits(channel: Channel, operations: Sequence[Operation]) -> list[BadSplit]:

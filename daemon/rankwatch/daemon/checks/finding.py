@@ -8,7 +8,7 @@ from typing import Final
 
 from rankwatch.daemon.snapshot import Operation
 
-KINDS = ("mismatch", "exited", "failed", "absent", "deadlock", "stuck", "straggler")
+KINDS = ("mismatch", "exited", "failed", "absent", "deadlock", "stuck", "straggler", "unreachable")
 
 Ranks = tuple[int, ...]
 

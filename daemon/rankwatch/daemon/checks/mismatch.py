@@ -42,7 +42,7 @@ def _first_disagreement(moment: Moment, channel: Channel) -> list[Operation]:
     ahead = {track: last for track, last in settled.items() if last > channel.agreed}
     if len(ahead) < 2:
         return []
-    for sequence in agreement.sequences_to_compare(channel, sorted(ahead.values())[-2]):
+    for sequence in agreement.sequences_to_compare(moment.job, channel, sorted(ahead.values())[-2]):
         operations = agreement.known_operations(
             (t for t, last in ahead.items() if last >= sequence), sequence
         )
@@ -76,8 +76,11 @@ def _may_still_vote(moment: Moment, channel: Channel) -> bool:
 def _sides(operations: Sequence[Operation]) -> list[list[Operation]]:
     """The largest first."""
     by_agreement = defaultdict(list)
+    signatures = [operation.signature for operation in operations if operation.signature]
+    # A reduce op that is not known must not make a side of its own.
+    compared = slice(None if len({s.reduce_op for s in signatures} - {""}) > 1 else -1)
     for operation in sorted(operations, key=lambda op: op.rank):
-        by_agreement[operation.signature and operation.signature.agreement].append(operation)
+        by_agreement[operation.signature and operation.signature.agreement[compared]].append(operation)
     return sorted(by_agreement.values(), key=len, reverse=True)
 
 

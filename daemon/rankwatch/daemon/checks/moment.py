@@ -8,8 +8,6 @@ from functools import cached_property
 
 from rankwatch.daemon.snapshot import NEVER, Failure, Job, Operation, Rank
 
-# A relay reports ten times a second. One that has been quiet for this long is not waited for.
-SILENT_AFTER = 1.5
 # How long a job's other relays get to start, or to find a restarted sidecar.
 GATHERING_SECONDS = 2.0
 # After this long, a call that is still in its backend is not going to be refused.
@@ -67,7 +65,7 @@ class Moment:
         self.horizon = min((rank.heard_until for rank in self.ranks if self.hears(rank)), default=now)
 
     def hears(self, rank: Rank) -> bool:
-        return rank.heard_until >= self.now - SILENT_AFTER
+        return rank.heard_until >= self.now - self.job.silent_after
 
     def hears_all(self, numbers: list[int] | tuple[int, ...] | range) -> bool:
         return all((rank := self.job.watched(number)) and self.hears(rank) for number in numbers)

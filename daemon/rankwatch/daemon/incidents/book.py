@@ -61,7 +61,7 @@ class Book:
         entry = self._entries[incident.id] = _entry(copy)
         if save:
             self.sink.submit(incident.id, (entry.incident, entry.document))
-        if before is None or before.incident.kind != incident.kind:
+        if not incident.mirrored and (before is None or before.incident.kind != incident.kind):
             self.opened[incident.kind] += 1
         if before is None or _verdict(before.incident) != _verdict(incident):
             log.warning(

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from rankwatch.daemon.checks import UNDECIDED, Finding, Verdict
 from rankwatch.daemon.checks.phrases import group_label, position
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.evidence import contrast_rank, describe
-from rankwatch.daemon.runs import Run
-from rankwatch.daemon.snapshot import NEVER
+from rankwatch.daemon.snapshot import NEVER, Job
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -18,10 +20,24 @@ MAX_INSPECTED_RANKS = 8
 MAX_INSPECTIONS = 32
 MAX_RECURRENCES_NOTED = 8
 
+_RELIEF = {"unreachable": "the silence ended"}
 _INSPECTION_SECONDS = 5.0
 _REFRESH_SECONDS = 1.0
 # While only the length of a wait changes, the disk is spared.
 _SAVE_SECONDS = 30.0
+
+
+class Subject(Protocol):
+    """A host's part of a run, or a whole job as its lead sees it."""
+
+    id: str
+    name: str
+    launch: str
+    job: Job
+
+    def can_inspect(self, number: int) -> bool: ...
+
+    def ask_for_stacks(self, number: int) -> None: ...
 
 
 @dataclass
@@ -38,7 +54,14 @@ class _Case:
 class Tracker:
     """Follows faults, or stragglers: a job can have one of each at once."""
 
-    def __init__(self, run: Run, book: Book, stragglers: bool = False) -> None:
+    def __init__(
+        self,
+        run: Subject,
+        book: Book,
+        stragglers: bool = False,
+        on_saved: Callable[[Incident], None] = lambda _: None,
+    ) -> None:
+        self._on_saved = on_saved
         self._run = run
         self._book = book
         self._case: _Case | None = None
@@ -53,6 +76,15 @@ class Tracker:
     @property
     def culprits(self) -> tuple[int, ...]:
         return self._case.finding.culprits if self._case else ()
+
+    @property
+    def found_at(self) -> float:
+        return self._case.found_at if self._case else NEVER
+
+    def withdraw(self, reason: str, now: Now) -> None:
+        for incident in [*self._standing, *([self._case.incident] if self._case else [])]:
+            self._close(incident, reason, now)
+        self._standing, self._case = [], None
 
     def update(self, verdict: Verdict, now: Now) -> None:
         if verdict is None:
@@ -71,7 +103,7 @@ class Tracker:
         if case := self._case:
             self._describe(case, now)
         for incident in [*self._standing, *([case.incident] if case else [])]:
-            close(self._book, incident, "the job ended", now)
+            self._close(incident, "the job ended", now)
 
     def _fault(self, finding: Finding, now: Now) -> None:
         case = self._case
@@ -95,7 +127,7 @@ class Tracker:
     def _no_fault(self, now: Now) -> None:
         for incident in [incident for incident in self._standing if incident.kind != "mismatch"]:
             self._standing.remove(incident)
-            close(self._book, incident, "the job moved on", now)
+            self._close(incident, "the job moved on", now)
         case, ranks = self._case, self._run.job.watched_ranks()
         if case is None:
             return
@@ -105,10 +137,14 @@ class Tracker:
         self._case = None
         if case.finding.kind == "mismatch":
             case.incident.gathering = False
-            self._book.put(case.incident)
+            self._put(case.incident)
             self._standing.append(case.incident)
         else:
-            close(self._book, case.incident, "the job was stopped" if leaving else "the job moved on", now)
+            self._close(
+                case.incident,
+                "the job was stopped" if leaving else _RELIEF.get(case.finding.kind, "the job moved on"),
+                now,
+            )
 
     def _standing_like(self, finding: Finding) -> Incident | None:
         is_mismatch = finding.kind == "mismatch"
@@ -131,21 +167,14 @@ class Tracker:
         if len(again) < MAX_RECURRENCES_NOTED and not any(note.startswith(prefix) for note in again):
             notes.append(prefix + finding.summary)
             incident.updated_at = now.wall
-            self._book.put(incident)
+            self._put(incident)
 
     def _ask_for_stacks(self, case: _Case, now: Now) -> None:
-        run = self._run
-        connected = {n: feed for n, feed in run.feeds.items() if feed.closed_at is None and not feed.ended}
-        named = [
-            n for n in case.finding.named if n in connected or n in run.job.expected.difference(run.feeds)
-        ]
-        for number in [*named[:MAX_INSPECTED_RANKS], contrast_rank(case.finding)]:
-            if number is None or number in case.asked_at or len(case.asked_at) >= MAX_INSPECTIONS:
-                continue
-            # A rank that never joined has no relay, so that of a sibling looks for it.
-            feed = connected.get(number) if number in run.feeds else next(iter(connected.values()), None)
-            if feed:
-                feed.wanted_inspections.append(number)
+        named = itertools.islice(filter(self._run.can_inspect, case.finding.named), MAX_INSPECTED_RANKS)
+        for number in [*named, contrast_rank(case.finding)]:
+            wanted = number not in case.asked_at and len(case.asked_at) < MAX_INSPECTIONS
+            if number is not None and wanted and self._run.can_inspect(number):
+                self._run.ask_for_stacks(number)
                 case.asked_at[number] = now.monotonic
 
     def _describe(self, case: _Case, now: Now) -> None:
@@ -155,7 +184,7 @@ class Tracker:
         incident.gathering = any(
             number not in case.inspections
             and now.monotonic - at < _INSPECTION_SECONDS
-            and self._may_answer(number)
+            and self._run.can_inspect(number)
             for number, at in case.asked_at.items()
         )
         case.described_at = now.monotonic
@@ -171,19 +200,24 @@ class Tracker:
         if save:
             case.saved_at = now.monotonic
         incident.updated_at = now.wall
+        self._put(incident, save)
+
+    def _put(self, incident: Incident, save: bool = True) -> None:
         self._book.put(incident, save)
+        if save:
+            self._on_saved(incident)
 
-    def _may_answer(self, number: int) -> bool:
-        feed = self._run.feeds.get(number)
-        return feed is None or feed.closed_at is None
+    def _close(self, incident: Incident, reason: str, now: Now) -> None:
+        self._on_saved(close(self._book, incident, reason, now))
 
 
-def close(book: Book, incident: Incident, reason: str, now: Now) -> None:
+def close(book: Book, incident: Incident, reason: str, now: Now) -> Incident:
     closed = _copy(incident)
     closed.open = closed.gathering = False
     closed.closed_because = reason
     closed.closed_at = closed.updated_at = now.wall
     book.put(closed)
+    return closed
 
 
 def _supersedes(new: Finding, old: Finding) -> bool:
@@ -191,7 +225,7 @@ def _supersedes(new: Finding, old: Finding) -> bool:
     if old.kind == "mismatch":
         same_place = new.focus and old.focus and position(new.focus) == position(old.focus)
         return new.kind == "mismatch" and bool(same_place) and bool(new.culprits or not old.culprits)
-    if new.kind == "failed" and old.culprits and not new.culprits:
+    if new.kind in ("failed", "unreachable") and old.culprits and not new.culprits:
         return False
     if not old.final or new.kind == "mismatch":
         return True

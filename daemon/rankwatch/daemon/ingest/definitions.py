@@ -17,6 +17,7 @@ from rankwatch.daemon.snapshot import (
     Group,
     Job,
     Operation,
+    Placement,
     Rank,
     Signature,
     Track,
@@ -25,6 +26,7 @@ from rankwatch.proto import limits
 from rankwatch.proto.failures import FailureCode
 from rankwatch.proto.text import printable
 from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1 import process_pb2 as process
 
 # The hooks define a signature again before they have used up this much, so none in use is lost.
 MAX_DEFINITION_BYTES = 4 * 1024 * 1024
@@ -32,7 +34,7 @@ MAX_DEVICES_PER_RANK = 64
 MAX_MEMBERSHIPS_PER_JOB = 4 * 1024 * 1024
 
 _SMALLEST_DEFINITION_BYTES = 128
-_OP_NAMES = {number: name.removeprefix("OP_").lower() for name, number in ingest.Op.items()}
+OP_NAMES: dict[int, str] = {number: name.removeprefix("OP_").lower() for name, number in ingest.Op.items()}
 _FAILURE_CODES = {int(code): code for code in FailureCode}
 
 
@@ -69,12 +71,11 @@ class Definitions:
             self._add_device(device)
         for signature in batch.signatures:
             self._make_room(signature.id, signature.ByteSize())
-            self.signatures[signature.id] = _signature(signature)
+            self.signatures[signature.id] = signature_of(signature)
             self._note_device(self.signatures[signature.id])
         for failure in batch.failures:
             self._make_room(failure.id, failure.ByteSize())
-            text = printable(failure.text, limits.MAX_TEXT_CHARS)
-            self.failures[failure.id] = Failure(failure_code(failure.code) or FailureCode.OTHER, text)
+            self.failures[failure.id] = failure_of(failure)
 
     def forget_signatures(self) -> None:
         self.signatures.clear()
@@ -116,7 +117,9 @@ class Definitions:
         if key not in groups:
             memberships = len(members) + sum(len(group.members) for group in groups.values())
             within(memberships, MAX_MEMBERSHIPS_PER_JOB, "memberships in the groups of a job")
-            groups[key] = Group(name, short(message.description), members, message.timeout_seconds or None)
+            groups[key] = Group(
+                name, short(message.description), members, message.timeout_seconds or None, key[2]
+            )
         self.groups[message.id] = groups[key]
 
     def _add_lane(self, message: ingest.Lane) -> None:
@@ -161,7 +164,8 @@ class Definitions:
                 detail = members, lane.kind if lane.peer == own else None
         key = kind, group, backend, lane.tag, detail
         if key not in self._job.channels:
-            self._job.channels[key] = Channel(kind, group, backend, members, lane.tag, agreed=lane.base)
+            channel = Channel(kind, group, backend, members, lane.tag, agreed=lane.base, variant=str(detail))
+            self._job.channels[key] = channel
         return self._job.channels[key]
 
 
@@ -173,9 +177,20 @@ def failure_code(number: int) -> FailureCode | None:
     return _FAILURE_CODES.get(number)
 
 
-def _signature(message: ingest.Signature) -> Signature:
+def failure_of(message: ingest.Failure) -> Failure:
+    return Failure(
+        failure_code(message.code) or FailureCode.OTHER, printable(message.text, limits.MAX_TEXT_CHARS)
+    )
+
+
+def placement_from(told: process.Placement) -> Placement:
+    texts = told.device, told.gpu_uuid, told.pod, told.slurm_job, told.gpu_name
+    return Placement(short(told.host), told.pid, *map(short, texts))
+
+
+def signature_of(message: ingest.Signature) -> Signature:
     return Signature(
-        op=_OP_NAMES.get(message.op, "unspecified"),
+        op=OP_NAMES.get(message.op, "unspecified"),
         dtype=short(message.dtype),
         element_size=message.element_size,
         elements=message.elements,

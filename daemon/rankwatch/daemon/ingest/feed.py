@@ -6,10 +6,10 @@ import math
 
 from rankwatch.daemon.ingest import departures, events
 from rankwatch.daemon.ingest.checkpoints import apply_checkpoint_step
-from rankwatch.daemon.ingest.definitions import Definitions, short
+from rankwatch.daemon.ingest.definitions import Definitions, placement_from, short
 from rankwatch.daemon.ingest.tally import RankTally
 from rankwatch.daemon.ingest.validation import require, validate_batch, within
-from rankwatch.daemon.snapshot import Job, Placement, Rank
+from rankwatch.daemon.snapshot import Job, Rank
 from rankwatch.daemon.timing.meetings import Meetings, RankTimes
 from rankwatch.daemon.upkeep import forget_old
 from rankwatch.proto.v1 import ingest_pb2 as ingest
@@ -17,6 +17,7 @@ from rankwatch.proto.v1 import ingest_pb2 as ingest
 MAX_PENDING_PER_RANK = 65_536
 MAX_BLIND_SPOTS = 8
 
+_HEARTBEAT_FIELDS = {"number", "complete_until_ns", "polled_ns", "events", "usage", "stop_signal_ns"}
 # A rank whose messages take less than this, by our clock against its own, has our clock.
 _SAME_CLOCK_SECONDS = 1.0
 
@@ -47,22 +48,17 @@ class Feed:
         self, job: Job, hello: ingest.Hello, clock: Clock, meetings: Meetings, host_name: str
     ) -> None:
         told = hello.placement
-        placement = Placement(
-            host=host_name or short(told.host),
-            pid=told.pid,
-            device=short(told.device),
-            gpu_uuid=short(told.gpu_uuid),
-            pod=short(told.pod),
-            slurm_job=short(told.slurm_job),
-        )
+        placement = placement_from(told)
+        placement.host = host_name or placement.host
         if earlier := job.ranks.get(told.rank):
             for track in earlier.tracks:
                 del track.channel.tracks[told.rank]
-        self.rank = job.ranks[told.rank] = Rank(told.rank, placement)
+        self.rank = job.ranks[told.rank] = Rank(told.rank, placement, joined_at=clock.at(hello.sent_ns))
         self.instance = short(hello.instance)
         self.torch_version = short(hello.torch_version)
         self.definitions = Definitions(job, self.rank)
         self.tally = RankTally()
+        self.changes = 0  # batches that said more than that time has passed
         self.ended = False  # the relay has said that nothing more will come
         self.closed_at: float | None = None  # its stream is over, with or without that
         self.wanted_inspections: list[int] = []
@@ -88,6 +84,9 @@ class Feed:
                 forget_old(track)
         events.apply_counters(batch.counters, self.definitions.lanes)
         self._take_process(batch)
+        self.changes += any(field.name not in _HEARTBEAT_FIELDS for field, _ in batch.ListFields()) or bool(
+            batch.events.kinds
+        )
 
     def close(self, now: float) -> None:
         if self.closed_at is None:

@@ -12,13 +12,19 @@ from rankwatch.proto.v1 import ingest_pb2 as ingest
 class Refusal(Exception):
     """Ends one stream. The text goes to the relay, and from there into the trainer's log."""
 
+    REASON: str
+
 
 class Malformed(Refusal):
-    pass
+    REASON = "malformed"
 
 
 class PastLimit(Refusal):
-    pass
+    REASON = "limit"
+
+
+class NotAllowed(Refusal):
+    REASON = "not_allowed"
 
 
 def require(condition: object, problem: str) -> None:

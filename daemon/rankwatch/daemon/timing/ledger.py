@@ -18,7 +18,7 @@ WINDOW_SECONDS = 15.0
 # Slow steps stretch the window, up to this.
 MAX_WINDOW_SECONDS = 600.0
 MIN_STEPS = 8
-MAX_SITES = 256  # in each slice
+MAX_SITES = 4_096  # in each slice
 
 _SLICE_SECONDS = 1.0
 # Being later by less than this is jitter.
@@ -38,6 +38,7 @@ class _Slice:
     caused: Seconds = field(default_factory=_seconds)
     # By site, or under None by optimizer step: how many there were, and in how many each rank was the cause.
     rounds: Counter[object] = field(default_factory=Counter)
+    samples: Counter[object] = field(default_factory=Counter)
     causes: Counter[tuple[object, int]] = field(default_factory=Counter)
 
 
@@ -50,15 +51,15 @@ class Ledger:
         self._slices: deque[_Slice] = deque()
         self._origins: dict[int, tuple[int, float]] = {}  # for whom a rank has lately waited, and how long
         self._leads: dict[tuple[Channel, int], tuple[int, float]] = {}
-        self._step, self._step_weight, self._step_charges = 0, 1, _seconds()
+        self._step, self._step_charges = 0, _seconds()
 
     def caused(self, rank: int) -> float:
         """The seconds by which the rank has made the average other rank wait."""
         return self._caused.get(rank, 0.0) / max(len(self.waited) - 1, 1)
 
-    def settle(self, now: float) -> bool:
+    def settle(self, now: float, slice_seconds: float = _SLICE_SECONDS) -> bool:
         """True when there is a new window to judge."""
-        rolled = not self._slices or now - self._slices[-1].began_at >= _SLICE_SECONDS
+        rolled = not self._slices or now - self._slices[-1].began_at >= slice_seconds
         if rolled:
             self._slices.append(_Slice(now))
         meetings = sorted(self.meetings.complete, key=lambda meeting: meeting.ended_at)
@@ -73,7 +74,7 @@ class Ledger:
             self._slices.popleft()
         total = _Slice(now)
         for each in reversed(self._slices):
-            steps = total.rounds.get(None) or max(total.rounds.values(), default=0)
+            steps = total.samples.get(None) or max(total.samples.values(), default=0)
             if now - each.began_at > WINDOW_SECONDS and steps >= MIN_STEPS:
                 break
             if each.rounds or each.waited:
@@ -83,7 +84,7 @@ class Ledger:
 
     def _summarise(self, total: _Slice, seconds: float) -> Lateness:
         rank = max(total.caused, key=total.caused.__getitem__)
-        sites = [None] if total.rounds[None] else [s for s, n in total.rounds.items() if n >= MIN_STEPS]
+        sites = [site for site, samples in total.samples.items() if samples >= MIN_STEPS]
         site = max(sites, key=lambda s: total.causes[s, rank] / total.rounds[s], default=None)
         others = sorted(waited for number, waited in total.waited.items() if number != rank)
         return Lateness(
@@ -92,7 +93,7 @@ class Ledger:
             caused=total.caused[rank] / max(len(others), 1),
             own_wait=total.waited[rank],
             usual_wait=others[(len(others) - 1) // 2] if others else 0.0,
-            steps=total.rounds[site],
+            steps=total.rounds[site] if sites else 0,
             late_steps=min(total.causes[site, rank], total.rounds[site]),
             waiting=tuple(sorted(n for n, s in total.waited.items() if n != rank and s > total.waited[rank])),
         )
@@ -101,12 +102,13 @@ class Ledger:
         last = min(meeting.timings, key=lambda timing: timing.seconds)
         if not _shows_who_came_last(meeting, last):
             return
+        weight = max(timing.weight for timing in meeting.timings)
         charges, origin = _seconds(), self._origins.get(last.rank, (None, 0))[0]
         for timing in meeting.timings:
             wait = self._new_wait(meeting.channel, timing, timing.seconds - last.seconds)
             inherited = min(wait, max(last.elsewhere - timing.elsewhere, 0.0))
-            self.waited[timing.rank] += wait * last.weight
-            current.waited[timing.rank] += wait * last.weight
+            self.waited[timing.rank] += wait * weight
+            current.waited[timing.rank] += wait * weight
             charges[last.rank] += wait - inherited
             if 2 * inherited <= wait:
                 self._note_origin(timing.rank, last.rank, wait)
@@ -115,14 +117,14 @@ class Ledger:
                 if 2 * inherited > wait:
                     self._note_origin(timing.rank, origin, wait)
         for rank, seconds in charges.items():
-            self._caused[rank] += seconds * last.weight
-            current.caused[rank] += seconds * last.weight
-        if last.step:
+            self._caused[rank] += seconds * weight
+            current.caused[rank] += seconds * weight
+        if last.step and weight == 1:  # a sample misses most of each step
             self._count_step(last, charges, current)
         else:
             site = meeting.channel, last.signature.op, last.signature.elements, last.signature.call_site
             if site in current.rounds or len(current.rounds) < MAX_SITES:
-                _count_round(current, site, charges, len(meeting.timings) - 1, last.weight, last.weight)
+                _count_round(current, site, charges, len(meeting.timings) - 1, weight)
 
     def _new_wait(self, channel: Channel, timing: Timing, lead: float) -> float:
         """A rank that does not block keeps its lead from one operation to the next, and pays for it once."""
@@ -144,9 +146,8 @@ class Ledger:
     def _count_step(self, last: Timing, charges: Seconds, current: _Slice) -> None:
         if last.step > self._step:
             if self._step:
-                _count_round(current, None, self._step_charges, 1, last.step - self._step, self._step_weight)
+                _count_round(current, None, self._step_charges, 1, last.step - self._step)
             self._step, self._step_charges = last.step, _seconds()
-        self._step_weight = last.weight
         for rank, seconds in charges.items():
             self._step_charges[rank] += seconds
 
@@ -160,19 +161,19 @@ def _shows_who_came_last(meeting: Meeting, quickest: Timing) -> bool:
     return signature.needs_everyone
 
 
-def _count_round(
-    current: _Slice, site: object, charges: Seconds, waiters: int, rounds: int, weight: int
-) -> None:
+def _count_round(current: _Slice, site: object, charges: Seconds, waiters: int, rounds: int) -> None:
     current.rounds[site] += rounds
+    current.samples[site] += 1
     if charges:
         rank = max(charges, key=charges.__getitem__)
         if charges[rank] >= max(_SIGNIFICANT_SECONDS * waiters, sum(charges.values()) / 2):
-            current.causes[site, rank] += min(weight, rounds)
+            current.causes[site, rank] += 1 if site is None else rounds
 
 
 def _merge(total: _Slice, part: _Slice) -> None:
     for mine, theirs in ((total.waited, part.waited), (total.caused, part.caused)):
         for rank, seconds in theirs.items():
             mine[rank] += seconds
+    total.samples.update(part.samples)
     total.rounds.update(part.rounds)
     total.causes.update(part.causes)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rankwatch.daemon.snapshot import Channel, Operation, Signature, Track
 
 MAX_INCOMPLETE = 4_096  # for each channel
+MAX_INCOMPLETE_AFAR = 64  # where some members report by way of other hosts, or not at all
 MAX_UNSETTLED = 65_536
 
 _RATE_SECONDS = 5.0
@@ -38,18 +39,23 @@ class Meeting:
 class Meetings:
     def __init__(self) -> None:
         self.complete: deque[Meeting] = deque(maxlen=MAX_UNSETTLED)
+        self.copies: deque[tuple[Channel, int, Timing]] | None = None  # for the job's lead
         self._incomplete: dict[Channel, dict[int, dict[int, Timing]]] = {}
 
     def add(self, channel: Channel, sequence: int, timing: Timing, at: float) -> None:
         # The last to arrive could be any member, so all must be seen.
         if not channel.aligned:
             return
+        if self.copies is not None:
+            self.copies.append((channel, sequence, timing))
         waiting = self._incomplete.setdefault(channel, {})
         timings = waiting.setdefault(sequence, {})
         timings[timing.rank] = timing
         if len(timings) == len(channel.members):
             self.complete.append(Meeting(channel, list(waiting.pop(sequence).values()), at))
-        elif len(waiting) > (MAX_INCOMPLETE if len(channel.tracks) == len(channel.members) else 64):
+        elif len(waiting) > (
+            MAX_INCOMPLETE if len(channel.tracks) == len(channel.members) else MAX_INCOMPLETE_AFAR
+        ):
             del waiting[next(iter(waiting))]
 
 

@@ -463,6 +463,7 @@ class Batch(google.protobuf.message.Message):
     END_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
     CHECKPOINTS_FIELD_NUMBER: builtins.int
+    MEMBERSHIP_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 on each stream."""
     complete_until_ns: builtins.int
@@ -507,6 +508,8 @@ class Batch(google.protobuf.message.Message):
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Device]: ...
     @property
     def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckpointStep]: ...
+    @property
+    def membership(self) -> global___Membership: ...
     def __init__(
         self,
         *,
@@ -528,11 +531,36 @@ class Batch(google.protobuf.message.Message):
         end: global___ProcessEnd | None = ...,
         devices: collections.abc.Iterable[global___Device] | None = ...,
         checkpoints: collections.abc.Iterable[global___CheckpointStep] | None = ...,
+        membership: global___Membership | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "failures", b"failures", "groups", b"groups", "lanes", b"lanes", "leavings", b"leavings", "number", b"number", "polled_ns", b"polled_ns", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "membership", b"membership", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "failures", b"failures", "groups", b"groups", "lanes", b"lanes", "leavings", b"leavings", "membership", b"membership", "number", b"number", "polled_ns", b"polled_ns", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
 
 global___Batch = Batch
+
+@typing.final
+class Membership(google.protobuf.message.Message):
+    """What rank 0 has published in the job's store."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: builtins.int
+    LEAD_ADDRESSES_FIELD_NUMBER: builtins.int
+    secret: builtins.str
+    """Lets a sidecar report to the lead. It is never shown."""
+    @property
+    def lead_addresses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each HOST:PORT, to be tried in turn."""
+
+    def __init__(
+        self,
+        *,
+        secret: builtins.str = ...,
+        lead_addresses: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lead_addresses", b"lead_addresses", "secret", b"secret"]) -> None: ...
+
+global___Membership = Membership
 
 @typing.final
 class CheckpointStep(google.protobuf.message.Message):

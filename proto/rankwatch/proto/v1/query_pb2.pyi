@@ -45,6 +45,7 @@ class GetSidecarResponse(google.protobuf.message.Message):
     STORE_PROBLEM_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
     EXITS_WHEN_IDLE_FIELD_NUMBER: builtins.int
+    PEER_ADDRESS_FIELD_NUMBER: builtins.int
     version: builtins.str
     host: builtins.str
     pid: builtins.int
@@ -57,6 +58,8 @@ class GetSidecarResponse(google.protobuf.message.Message):
     """Why incidents cannot be saved at present. Empty when they can."""
     exits_when_idle: builtins.bool
     """It goes away with its last job, as one that `rankwatch run` started does."""
+    peer_address: builtins.str
+    """Where other sidecars reach it. Empty if they cannot, and without a host if any of its addresses will do."""
     @property
     def refusals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The latest reasons for which relays were turned away."""
@@ -74,8 +77,9 @@ class GetSidecarResponse(google.protobuf.message.Message):
         store_problem: builtins.str = ...,
         refusals: collections.abc.Iterable[builtins.str] | None = ...,
         exits_when_idle: builtins.bool = ...,
+        peer_address: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exits_when_idle", b"exits_when_idle", "host", b"host", "http", b"http", "pid", b"pid", "refusals", b"refusals", "socket", b"socket", "stall_after_seconds", b"stall_after_seconds", "state_dir", b"state_dir", "store_problem", b"store_problem", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exits_when_idle", b"exits_when_idle", "host", b"host", "http", b"http", "peer_address", b"peer_address", "pid", b"pid", "refusals", b"refusals", "socket", b"socket", "stall_after_seconds", b"stall_after_seconds", "state_dir", b"state_dir", "store_problem", b"store_problem", "version", b"version"]) -> None: ...
 
 global___GetSidecarResponse = GetSidecarResponse
 
@@ -214,6 +218,8 @@ class Job(google.protobuf.message.Message):
     GROUPS_FIELD_NUMBER: builtins.int
     BLIND_SPOTS_FIELD_NUMBER: builtins.int
     OPEN_INCIDENTS_FIELD_NUMBER: builtins.int
+    LEAD_FIELD_NUMBER: builtins.int
+    WATCHED_RANKS_FIELD_NUMBER: builtins.int
     name: builtins.str
     run: builtins.str
     """New for each initialisation."""
@@ -222,6 +228,10 @@ class Job(google.protobuf.message.Message):
     world_size: builtins.int
     started_at: builtins.float
     stall_after_seconds: builtins.float
+    lead: builtins.str
+    """The host of the sidecar that judges the whole job. Empty if each host judges its own ranks."""
+    watched_ranks: builtins.int
+    """On all hosts, as far as this sidecar knows."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]:
         """The ranks that report to this sidecar."""
@@ -249,8 +259,10 @@ class Job(google.protobuf.message.Message):
         groups: collections.abc.Iterable[global___GroupStatus] | None = ...,
         blind_spots: collections.abc.Iterable[builtins.str] | None = ...,
         open_incidents: collections.abc.Iterable[builtins.str] | None = ...,
+        lead: builtins.str = ...,
+        watched_ranks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "groups", b"groups", "name", b"name", "open_incidents", b"open_incidents", "ranks", b"ranks", "run", b"run", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "state", b"state", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "groups", b"groups", "lead", b"lead", "name", b"name", "open_incidents", b"open_incidents", "ranks", b"ranks", "run", b"run", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "state", b"state", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
 
 global___Job = Job
 
@@ -369,10 +381,12 @@ class Incident(google.protobuf.message.Message):
     ADVICE_FIELD_NUMBER: builtins.int
     EVIDENCE_FIELD_NUMBER: builtins.int
     GATHERING_FIELD_NUMBER: builtins.int
+    MIRRORED_FIELD_NUMBER: builtins.int
+    LEAD_FIELD_NUMBER: builtins.int
     id: builtins.str
     job: builtins.str
     kind: builtins.str
-    """"mismatch", "exited", "failed", "absent", "deadlock", "stuck" or "straggler"."""
+    """"mismatch", "exited", "failed", "absent", "deadlock", "stuck", "straggler" or "unreachable"."""
     severity: builtins.str
     """"warning" or "critical"."""
     open: builtins.bool
@@ -391,6 +405,10 @@ class Incident(google.protobuf.message.Message):
     """What to do next."""
     gathering: builtins.bool
     """Stacks were asked for and have not come yet."""
+    mirrored: builtins.bool
+    """It is a copy of the incident of the job's lead, which alone exports it."""
+    lead: builtins.str
+    """The lead's host, on such a copy."""
     @property
     def culprits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks at fault."""
@@ -427,9 +445,11 @@ class Incident(google.protobuf.message.Message):
         advice: builtins.str = ...,
         evidence: global___Evidence | None = ...,
         gathering: builtins.bool = ...,
+        mirrored: builtins.bool = ...,
+        lead: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["evidence", b"evidence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advice", b"advice", "closed_at", b"closed_at", "closed_because", b"closed_because", "culprits", b"culprits", "evidence", b"evidence", "gathering", b"gathering", "id", b"id", "job", b"job", "kind", b"kind", "launch", b"launch", "open", b"open", "opened_at", b"opened_at", "points_at", b"points_at", "run", b"run", "severity", b"severity", "summary", b"summary", "suspects", b"suspects", "updated_at", b"updated_at", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "closed_at", b"closed_at", "closed_because", b"closed_because", "culprits", b"culprits", "evidence", b"evidence", "gathering", b"gathering", "id", b"id", "job", b"job", "kind", b"kind", "launch", b"launch", "lead", b"lead", "mirrored", b"mirrored", "open", b"open", "opened_at", b"opened_at", "points_at", b"points_at", "run", b"run", "severity", b"severity", "summary", b"summary", "suspects", b"suspects", "updated_at", b"updated_at", "waiting", b"waiting"]) -> None: ...
 
 global___Incident = Incident
 

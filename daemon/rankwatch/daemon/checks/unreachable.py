@@ -1,0 +1,63 @@
+"""`unreachable`: a host's sidecar or a rank's relay went silent, which is not the same as a dead rank."""
+
+from __future__ import annotations
+
+from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
+from rankwatch.daemon.checks.moment import Moment
+from rankwatch.proto.text import count, name_ranks
+
+# With some ranks silent, these would only be guesses at why.
+_GUESSES = ("absent", "stuck", "failed")
+
+
+def check_unreachable(moment: Moment, otherwise: Verdict) -> Verdict:
+    """`otherwise` is the verdict of the other checks, which stands if it names a culprit."""
+    job = moment.job
+    silent = [rank for rank in moment.ranks if not moment.hears(rank) and rank.departure is None]
+    if not silent or (
+        isinstance(otherwise, Finding) and (otherwise.culprits or otherwise.kind not in _GUESSES)
+    ):
+        return otherwise
+    heard = [rank for rank in moment.ranks if moment.hears(rank)]
+    # A job that is killed whole, or that ends, takes its relays and sidecars with it.
+    lives_on = (
+        any(rank.departure is None and rank.stop_signal_at is None for rank in heard) or moment.troubles
+    )
+    if not lives_on or moment.is_cancelled(moment.now):
+        return None
+    patience = max(job.stall_after, job.silent_after)
+    lost = [
+        r for r in silent if moment.now - max(r.heard_until, r.joined_at, job.listening_since) >= patience
+    ]
+    if not lost:
+        return None if otherwise is None else UNDECIDED
+    numbers, hosts = (
+        tuple(sorted(rank.number for rank in lost)),
+        sorted({rank.placement.host for rank in lost}),
+    )
+    where = hosts[0] if len(hosts) == 1 else count(len(hosts), "host")
+    whole_hosts = not any(rank.placement.host in hosts for rank in heard)
+    held = otherwise.waiting if isinstance(otherwise, Finding) else ()
+    effect = f", and {count(len(held), 'rank')} cannot go on" if held else ", while the job runs on"
+    effect = "" if otherwise is UNDECIDED else effect
+    return Finding(
+        kind="unreachable",
+        critical=isinstance(otherwise, Finding),
+        waiting=held,
+        summary=f"Nothing is heard from {name_ranks(numbers)} on {where}{effect}.",
+        points_at="hardware" if held and whole_hosts else "neither",
+        advice=f"Check that {where} is up and on the network, and that its sidecar runs."
+        if whole_hosts
+        else f"The relay of {name_ranks(numbers)} was killed or is frozen, so no fault there can be seen.",
+        sides=(Side(numbers),),
+    )
+
+
+def lead_unreachable(address: str, problem: str, critical: bool) -> Finding:
+    return Finding(
+        kind="unreachable",
+        critical=critical,
+        summary=f"The job's lead sidecar at {address} does not answer, so only this host is checked.",
+        advice="Check that its host is up, that its sidecar runs, and that its port for peers is open.",
+        notes=(f"The last try: {problem}",) if problem else (),
+    )

@@ -1,0 +1,105 @@
+"""Compares one channel across hosts by digests, and narrows a difference down to its first operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rankwatch.daemon.checks.agreement import MAX_COMPARED
+from rankwatch.daemon.peers.digests import MASK, UNKNOWN, bounds
+from rankwatch.daemon.peers.host import Host
+from rankwatch.daemon.peers.reporter import MAX_PARTS
+from rankwatch.daemon.snapshot import Channel
+from rankwatch.daemon.upkeep import BACK_IN_STEP
+
+# Members that no host reports for this long are taken to be unwatched.
+_ASSEMBLY_SECONDS = 5.0
+# Gloo lets a receive be larger than its message, which digests cannot tell from a fault.
+_MAX_FALSE_ALARMS = 3
+
+
+class Comparison:
+    def __init__(self, channel: Channel, now: float) -> None:
+        self.channel = channel
+        self.confirmed = 0
+        self.differs_at: int | None = None
+        self.differed_since = now
+        self._positions: dict[Host, tuple[int, int]] = {}
+        self._began_at = now
+        self._stretch: tuple[int, int, int] | None = None
+        self._awaited: set[Host] = set()
+        self._answers: list[list[tuple[int, int]]] = []
+        self._members_asked = self._in_step = self._false_alarms = 0
+
+    def moved(self, host: Host, members: int, sequence: int) -> None:
+        self._positions[host] = members, sequence
+
+    def forget(self, host: Host) -> None:
+        self._positions.pop(host, None)
+
+    def answered(
+        self, host: Host, stretch: tuple[int, int, int], parts: list[tuple[int, int]], now: float
+    ) -> None:
+        if stretch == self._stretch and host in self._awaited:
+            self._awaited.remove(host)
+            self._answers.append(parts)
+            self._members_asked += self._positions.get(host, (0, 0))[0]
+            if not self._awaited:
+                self._judge(now)
+
+    def advance(self, is_live: Callable[[Host], bool], now: float) -> bool:
+        """Begin the next stretch if there is one. True while there is something left to compare."""
+        if self._stretch:
+            if not any(map(is_live, self._awaited)):
+                self._judge(now)
+            return True
+        live = {host: position for host, position in self._positions.items() if is_live(host)}
+        if len(live) < 2 or self._false_alarms >= _MAX_FALSE_ALARMS:
+            return False
+        until = min(sequence for _, sequence in live.values())
+        if until <= self.confirmed:
+            return False
+        assembled = sum(members for members, _ in live.values()) == len(self.channel.members)
+        if assembled or now - self._began_at >= _ASSEMBLY_SECONDS:
+            self._ask(set(live), max(self.confirmed, until - MAX_COMPARED), until, 1)
+        return assembled
+
+    def dismiss(self) -> None:
+        """The details showed no fault where the digests differed."""
+        self.differs_at = None
+        self._false_alarms += 1
+
+    def _ask(self, hosts: set[Host], after: int, until: int, parts: int) -> None:
+        self._stretch, self._awaited, self._answers, self._members_asked = (after, until, parts), hosts, [], 0
+        for host in hosts:
+            host.stretches[host.ids[self.channel]] = self._stretch
+            if parts > 1:
+                host.hurry()
+
+    def _judge(self, now: float) -> None:
+        assert self._stretch is not None
+        edges, self._stretch = bounds(*self._stretch), None
+        everyone = self._members_asked == len(self.channel.members)
+        bad = next(
+            (i for i, part in enumerate(zip(*self._answers, strict=True)) if _differ(part, everyone)), None
+        )
+        if self.differs_at is not None:
+            self._in_step = self._in_step + edges[-1] - edges[0] if bad is None else 0
+            self.confirmed = edges[-1]
+            if self._in_step >= BACK_IN_STEP and now - self.differed_since > _ASSEMBLY_SECONDS:
+                self.differs_at = None
+        elif bad is None:
+            self.confirmed = edges[-1]
+        elif (length := edges[bad + 1] - edges[bad]) == 1:
+            self.differs_at = self.confirmed = edges[bad + 1]
+            self.differed_since, self._in_step = now, 0
+        else:
+            self.confirmed = edges[bad]
+            hosts = {host for host in self._positions if host.connected}
+            self._ask(hosts, edges[bad], edges[bad + 1], min(length, MAX_PARTS))
+
+
+def _differ(answers: tuple[tuple[int, int], ...], everyone: bool) -> bool:
+    values = {value for value, _ in answers}
+    if len(values - {UNKNOWN}) > 1:
+        return True
+    return everyone and UNKNOWN not in values and sum(balance for _, balance in answers) & MASK != 0

@@ -1,0 +1,104 @@
+"""Judges this host's part of one run, or hands that to the job's lead."""
+
+from __future__ import annotations
+
+from rankwatch.daemon.checks import UNDECIDED, Finding, Verdict, diagnose
+from rankwatch.daemon.checks.moment import Moment
+from rankwatch.daemon.checks.straggler import check_straggler
+from rankwatch.daemon.checks.unreachable import lead_unreachable
+from rankwatch.daemon.checks.waits import Firmness, waits_of
+from rankwatch.daemon.clock import Now
+from rankwatch.daemon.incidents.book import Book
+from rankwatch.daemon.incidents.tracker import Tracker
+from rankwatch.daemon.peers.reporter import Reporter
+from rankwatch.daemon.runs import LOST_AFTER_SECONDS, Run
+from rankwatch.daemon.snapshot import Job
+from rankwatch.daemon.upkeep import keep_up
+from rankwatch.proto.v1.process_pb2 import Inspection
+
+# After its own ranks have ended, how long a host waits for the lead's last word before it calls the run over.
+_LAST_WORD_SECONDS = 3.0
+
+
+class Watch:
+    def __init__(self, run: Run, book: Book, sidecar_id: str) -> None:
+        self.run = run
+        self.reporter: Reporter | None = None
+        self._book = book
+        self._sidecar_id = sidecar_id
+        self._faults, self._stragglers = Tracker(run, book), Tracker(run, book, stragglers=True)
+        self._over_at: float | None = None
+
+    def inspected(self, inspection: Inspection) -> None:
+        self._faults.inspected(inspection)
+        self._stragglers.inspected(inspection)
+        if self.reporter:
+            self.reporter.inspections.append(inspection)
+            self.reporter.on_news()
+
+    def reporting(self, now: float) -> Reporter | None:
+        """It goes on after this host's ranks have ended, since the lead may still ask about them."""
+        reporter = self.reporter
+        given_up = reporter and reporter.done and now - reporter.lead_heard_at > LOST_AFTER_SECONDS
+        return None if given_up or (reporter and reporter.finished) else reporter
+
+    def check(self, now: Now) -> None:
+        run, job, at = self.run, self.run.job, now.monotonic
+        if run.membership and (self.reporter is None or self.reporter.membership != run.membership):
+            self.reporter = Reporter(run, run.membership, self._book, self._sidecar_id, at)
+        self._over_at = (self._over_at or at) if run.is_over(at) else None
+        if self.reporter:
+            self.reporter.hold_back_forgetting()
+        keep_up(job, at)
+        verdict = diagnose(job, at)
+        if run.ledger.settle(at):
+            job.lateness = run.ledger.lateness(at)
+        # The last seconds of a job that is ending say nothing of its pace.
+        ending = any(rank.departure for rank in job.ranks.values())
+        straggler: Verdict = UNDECIDED if ending else check_straggler(job, self._stragglers.culprits)
+        if self.reporter:
+            verdict, straggler = self._under_a_lead(self.reporter, verdict, now), None
+        self._faults.update(verdict, now)
+        self._stragglers.update(straggler, now)
+        if self._over_at is not None and (
+            self.reporter is None or self.reporter.finished or at - self._over_at > _LAST_WORD_SECONDS
+        ):
+            run.ended_at = at
+            self._faults.end(now)
+            self._stragglers.end(now)
+
+    def _under_a_lead(self, reporter: Reporter, own: Verdict, now: Now) -> Verdict:
+        job, at = self.run.job, now.monotonic
+        state = isinstance(own, Finding) or _is_troubled(job, at), self._over_at is not None
+        if state != (reporter.troubled, reporter.done):
+            reporter.troubled, reporter.done = state
+            reporter.on_news()
+        silence = at - max(reporter.lead_heard_at, job.listening_since)
+        if silence < max(job.stall_after, 3 * reporter.interval) or reporter.finished:
+            if reporter.lead and reporter.lead_heard_at > self._faults.found_at:
+                self._faults.withdraw("the lead judges the job", now)
+            return UNDECIDED
+        ranks = job.watched_ranks()
+        already_known = any(each.run == self.run.incident_key for each in self._book.open_incidents())
+        if isinstance(own, Finding) and own.culprits and not already_known:
+            return own
+        if all(rank.departure or rank.stop_signal_at for rank in ranks) and not isinstance(own, Finding):
+            return None
+        return lead_unreachable(reporter.membership.addresses[0], reporter.problem, isinstance(own, Finding))
+
+
+def _is_troubled(job: Job, now: float) -> bool:
+    """Early, so that a large job's details are in by the time that a wait is an incident."""
+    moment = Moment(job, now)
+    for rank in job.ranks.values():
+        if rank.departure or rank.failed or rank.stopped or not rank.watched:
+            return True
+        if rank.stop_signal_at is not None and moment.is_cancelled(now):
+            return True
+        for wait in waits_of(moment, rank):
+            if (
+                wait.firmness is not Firmness.OVERTAKEN
+                and wait.seconds(moment.horizon) >= job.stall_after / 2
+            ):
+                return True
+    return False

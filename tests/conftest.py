@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from support.cluster import Cluster
 from support.ranks import Nursery, Ranks
 from support.sidecar import SidecarProcess
 
@@ -51,9 +52,9 @@ def start(nursery, folder):
     """Starts real ranks: `start("faults.absent", size=4)`."""
     started = []
 
-    def start_ranks(program, size=3, socket=None, **env):
-        own = folder / f"job{len(started)}"
-        started.append(Ranks(nursery, own, socket or folder / "sidecar.sock", program, size, env))
+    def start_ranks(program, size=3, socket=None, own=None, **env):
+        home = folder / f"job{len(started)}"
+        started.append(Ranks(nursery, home, socket or folder / "sidecar.sock", program, size, env, own))
         return started[-1]
 
     yield start_ranks
@@ -75,3 +76,10 @@ def standin():
 def on_device(standin, start):
     """Starts ranks whose device and NCCL are the stand-in's."""
     return lambda program, **options: start(program, STANDIN=standin, **options)
+
+
+@pytest.fixture
+def cluster(folder, start):
+    hosts = Cluster(folder, start)
+    yield hosts
+    hosts.close()

@@ -166,3 +166,18 @@ def dumps_after_a_timeout(rank):
     (kit.FOLDER / "dumps").mkdir(exist_ok=True)
     (kit.FOLDER / "dumps" / f"rank_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
     kit.line_up("dumped")
+
+
+def silent_mismatch_in_a_long_run(rank):
+    warm_up()
+    all_reduce(700)
+    dist.all_reduce(torch.ones(8, dtype=torch.int32 if rank == 1 else torch.float32))
+    kit.train_until("end")
+
+
+def stalls_when_told(rank):
+    warm_up()
+    kit.train_until("stall")
+    if rank == 1:
+        hang()
+    all_reduce()

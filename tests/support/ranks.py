@@ -34,7 +34,7 @@ class Nursery:
 class Ranks:
     """`program` is `module.function`. The function gets its rank, and talks to the test through `kit`."""
 
-    def __init__(self, nursery, folder, socket, program, size=3, env=None):
+    def __init__(self, nursery, folder, socket, program, size=3, env=None, own=None):
         folder.mkdir()
         self._nursery, self.folder, self.size = nursery, folder, size
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "JOB_FOLDER": str(folder)}
@@ -43,7 +43,7 @@ class Ranks:
         self.pids = [
             nursery.ask(
                 argv=[str(PROGRAMS / "main.py"), program],
-                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (own[rank] if own else {}),
                 log=str(folder / f"{rank}.log"),
             )
             for rank in range(size)

@@ -39,7 +39,8 @@ class SidecarProcess:
         command += ["--http=127.0.0.1:0", f"--stall-after={stall_after}", *map(str, flags)]
         with self.log_file.open("a") as log:
             self.process = subprocess.Popen(command, **({"stdout": log, "stderr": log} | popen))
-        self.http = until(lambda: describe(self.socket), lambda: f"the sidecar:\n{self.log}").http
+        described = until(lambda: describe(self.socket), lambda: f"the sidecar:\n{self.log}")
+        self.http, self.peer_address = described.http, described.peer_address
         return self
 
     def stop(self, number=signal.SIGTERM):

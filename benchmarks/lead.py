@@ -1,0 +1,136 @@
+"""Drives one real lead over gRPC on loopback with simulated hosts: `python benchmarks/lead.py [RANKS...]`."""
+
+from __future__ import annotations
+
+import argparse
+import asyncio
+import contextlib
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from simulated_host import RANKS_PER_HOST, Plan, SimulatedHost
+
+from rankwatch.client import Client, SidecarUnavailable
+
+STALL_AFTER = 10.0
+STEADY_SECONDS = 15.0
+GIVE_UP_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Result:
+    ranks: int
+    late_by: float  # the verdict, after the stall threshold
+    steady_cores: float
+    fault_cores: float
+    peak_mib: float
+    bytes_per_host_second: float
+
+
+@contextlib.contextmanager
+def running_lead() -> Iterator[tuple[psutil.Process, Client]]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [
+            sys.executable,
+            "-m",
+            "rankwatch.cli",
+            "daemon",
+            "--http=127.0.0.1:0",
+            "--peer-listen=127.0.0.1:0",
+        ]
+        lead = subprocess.Popen(
+            [*command, f"--socket={folder}/s", f"--state-dir={folder}"], stderr=subprocess.DEVNULL
+        )
+        try:
+            with Client(Path(folder, "s"), timeout=GIVE_UP_SECONDS) as client:
+                while lead.poll() is None and not _answers(client):
+                    time.sleep(0.1)
+                yield psutil.Process(lead.pid), client
+        finally:
+            lead.kill()
+            lead.wait()
+
+
+def _answers(client: Client) -> bool:
+    with contextlib.suppress(SidecarUnavailable):
+        return bool(client.sidecar().peer_address)
+    return False
+
+
+async def measure(ranks: int, lead: psutil.Process, client: Client) -> Result:
+    count, began = ranks // RANKS_PER_HOST, time.monotonic()
+    steady_from = began + 5 + count / 100  # time to make the hosts and to connect them
+    fault_at = steady_from + STEADY_SECONDS
+    plan = Plan(count, min(16, max(count // 4, 1)), ranks * 5 // 8 + 3, STALL_AFTER, began, fault_at)
+    hosts, address = [SimulatedHost(plan, index) for index in range(count)], client.sidecar().peer_address
+    tasks = [asyncio.create_task(host.report(address)) for host in hosts]
+
+    async def sample_at(when: float) -> tuple[float, int]:
+        await asyncio.sleep(when - time.monotonic())
+        return sum(lead.cpu_times()[:2]), sum(host.bytes_sent for host in hosts)
+
+    (cpu_0, bytes_0), (cpu_1, bytes_1) = await sample_at(steady_from), await sample_at(fault_at)
+    (job,) = await asyncio.to_thread(client.jobs)
+    if job.watched_ranks != ranks:
+        raise SystemExit(f"the lead hears only {job.watched_ranks} of {ranks} ranks")
+    while not (incidents := await asyncio.to_thread(client.incidents)):
+        if time.monotonic() > fault_at + GIVE_UP_SECONDS:
+            raise SystemExit(f"no verdict at {ranks} ranks")
+        await asyncio.sleep(0.05)
+    named_at = time.monotonic()
+    if [(each.kind, list(each.culprits), len(each.waiting)) for each in incidents] != [
+        ("absent", [plan.culprit], ranks - 1)
+    ]:
+        raise SystemExit(f"a wrong verdict at {ranks} ranks: {incidents[0].kind}: {incidents[0].summary}")
+    cpu_2, _ = await sample_at(named_at + 10)
+    if not all(host.has_verdict for host in hosts) or len(await asyncio.to_thread(client.incidents)) != 1:
+        raise SystemExit(
+            f"the verdict did not reach every host, or did not stay the only one, at {ranks} ranks"
+        )
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return Result(
+        ranks,
+        named_at - fault_at - STALL_AFTER,
+        (cpu_1 - cpu_0) / STEADY_SECONDS,
+        (cpu_2 - cpu_1) / (named_at + 10 - fault_at),
+        _peak_kib(lead.pid) / 1024,
+        (bytes_1 - bytes_0) / STEADY_SECONDS / count,
+    )
+
+
+def _peak_kib(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "ranks", nargs="*", type=int, default=[128, 2_048, 16_384], help="powers of two from 32"
+    )
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    print(
+        "| Ranks | Verdict after the threshold | Lead, steady | Lead, in the stall | Peak memory | From each host |"
+    )
+    print("|---|---|---|---|---|---|")
+    for ranks in parser.parse_args().ranks:
+        with running_lead() as (lead, client):
+            each = asyncio.run(measure(ranks, lead, client))
+        print(
+            f"| {ranks:,} | {each.late_by:.1f} s | {each.steady_cores:.2f} cores | {each.fault_cores:.2f} cores"
+            f" | {each.peak_mib:.0f} MiB | {each.bytes_per_host_second / 1000:.1f} kB/s |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

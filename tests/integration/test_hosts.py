@@ -1,0 +1,145 @@
+"""One job on several hosts, each with a sidecar of its own."""
+
+import signal
+import time
+
+import pytest
+
+from support.sidecar import verdict
+from support.waiting import until
+
+
+@pytest.mark.parametrize(
+    ("program", "host_of", "expected"),
+    [
+        ("faults.spreads", [0, 1, 2, 2], ("absent", [1], [])),
+        ("faults.silent_mismatch_in_a_long_run", [0, 1, 2], ("mismatch", [1], [])),
+        ("faults.wrong_reduction", [0, 1, 1], ("mismatch", [1], [])),
+        ("faults.sends_too_much", [0, 1, 2], ("mismatch", [1], [])),
+        ("faults.wrong_splits", [0, 0, 1], ("mismatch", [], [1, 2])),
+        ("faults.raises", [0, 1, 1], ("exited", [1], [])),
+        ("faults.reorders_groups", [0, 1, 2], ("deadlock", [1], [])),
+        ("checkpoints.writer_raises", [0, 1, 1], ("failed", [1], [])),
+        ("timing.spreads", [0, 1, 1, 2], ("straggler", [1], [])),
+    ],
+)
+def test_every_sidecar_shows_the_verdict_and_only_the_lead_exports_it(cluster, program, host_of, expected):
+    ranks = cluster.start(program, host_of)
+    seen = [sidecar.incident(lambda found: verdict(found) == expected) for sidecar in cluster.sidecars]
+    assert len({incident["id"] for incident in seen}) == 1
+    named = seen[-1]["evidence"]["ranks"][0]["placement"]
+    assert (named["host"], named["pid"], named["device"]) == (f"host{host_of[1]}", ranks.pids[1], "cpu")
+    exported = [
+        sum(sample.value for sample in sidecar.samples("incidents_total")) for sidecar in cluster.sidecars
+    ]
+    assert exported == [1] + [0] * max(host_of) and cluster[1].samples("open_incidents") == []
+    if "long_run" in program:
+        assert (seen[0]["evidence"]["sequence"], ranks.statuses()) == (704, [None] * 3)
+    if program == "faults.spreads":
+        assert seen[-1]["evidence"]["ranks"][0]["inspection"]["threads"][0]["frames"][0]["function"] == "hang"
+    if program == "timing.spreads":
+        caused = cluster[1].by_rank("caused_wait_seconds_total")
+        assert caused[1] > 4 * caused[2]
+
+
+def test_a_stuck_device_on_another_host(cluster, standin):
+    cluster.start("nccl.loses_a_device", [0, 1, 2], STANDIN=standin)
+    assert verdict(cluster[2].incident()) == ("stuck", [1], [])
+
+
+@pytest.mark.parametrize("program", ["ddp", "waits_late"])
+def test_a_healthy_job_ends_on_every_host_with_no_incident(cluster, program):
+    cluster.start(f"healthy.{program}", [0, 1, 1]).succeed()
+    for sidecar in cluster.sidecars:
+        (job,) = sidecar.ended_jobs()
+        assert (job["lead"], sidecar.incidents()) == ("host0", [])
+
+
+def test_traffic_does_not_grow_with_the_rate_of_collectives(cluster):
+    def rates():
+        """Bytes and collectives in each second, once the sample has adapted to the rate."""
+
+        def counters():
+            started = cluster[0].by_rank("last_started_sequence")[0]
+            return time.monotonic(), cluster[0].samples("sidecar_peer_bytes_total")[0].value, started
+
+        readings = []
+        for _ in range(2):
+            since = time.monotonic()
+            readings.append(until(lambda: (now := counters())[0] > since + 3 and now, "a reading"))  # noqa: B023
+        seconds, sent, collectives = (after - before for before, after in zip(*readings, strict=True))
+        return sent / seconds, collectives / seconds
+
+    ranks = cluster.start("healthy.slow_then_fast", [0, 1])
+    cluster.hears(0, 2)
+    slow = rates()
+    ranks.allow("fast")
+    fast = rates()
+    assert fast[1] > 3 * slow[1] and fast[0] < 1.5 * slow[0]
+
+
+def test_a_sidecar_that_dies_while_its_ranks_train_accuses_no_rank(cluster):
+    cluster.start("healthy.trains", [0, 1, 1])
+    cluster.hears(0, 3)
+    cluster[1].stop(signal.SIGKILL)
+    incident = cluster[0].incident()
+    assert (verdict(incident), incident["severity"]) == (("unreachable", [], []), "warning")
+    assert incident["summary"] == "Nothing is heard from ranks 1-2 on host1, while the job runs on."
+    cluster.restart(1)
+    assert cluster[0].incident(lambda found: not found["open"])["closed_because"] == "the silence ended"
+
+
+def test_a_frozen_host_is_unreachable_and_its_ranks_are_not_absent(cluster):
+    ranks = cluster.start("healthy.trains", [0, 0, 1])
+    cluster.hears(0, 3)
+    cluster[1].process.send_signal(signal.SIGSTOP)
+    ranks.signal(signal.SIGSTOP, [2])
+    incident = cluster[0].incident(lambda found: found["severity"] == "critical")
+    assert (verdict(incident), incident["waiting"]) == (("unreachable", [], []), [0, 1])
+    assert "absent" not in cluster[0].log
+
+
+def test_a_restarted_lead_has_the_whole_picture_within_five_seconds(cluster):
+    ranks = cluster.start("faults.stalls_when_told", [0, 1, 2])
+    cluster.hears(0, 3)
+    cluster[0].stop(signal.SIGKILL)
+    assert "lead sidecar" in cluster[2].incident()["summary"]
+    ranks.allow("stall")
+    cluster.restart(0)
+    restarted_at = time.monotonic()
+    assert verdict(cluster[0].incident()) == ("absent", [1], [])
+    assert time.monotonic() - restarted_at < 5
+    until(
+        lambda: (
+            [(i["kind"], i["open"]) for i in cluster[2].incidents()]
+            == [("absent", True), ("unreachable", False)]
+        ),
+        "news",
+    )
+
+
+def test_with_a_dedicated_lead_the_verdict_survives_the_loss_of_rank_0s_host(cluster):
+    lead = cluster.add()
+    for _ in range(2):
+        cluster.add(f"--lead={lead.peer_address}")
+    ranks = cluster.start("faults.absent", [1, 2, 2])
+    before = lead.incident()
+    assert (verdict(before), lead.by_rank("open_incident_culprit", host="host2")) == (
+        ("absent", [1], []),
+        {1: 1},
+    )
+    cluster[1].stop(signal.SIGKILL)
+    ranks.signal(signal.SIGKILL, [0])
+    until(lambda: lead.samples("lead_watched_ranks")[0].value == 2, "the loss to be noticed")
+    assert (lead.incident()["id"], lead.incident()["culprits"], cluster[2].incident()["culprits"]) == (
+        before["id"],
+        [1],
+        [1],
+    )
+
+
+def test_a_cancelled_job_blames_nobody_on_any_host(cluster):
+    ranks = cluster.start("healthy.trains", [0, 0, 1, 1])
+    cluster.hears(0, 4)
+    ranks.signal(signal.SIGTERM)
+    assert [sidecar.ended_jobs() and sidecar.incidents() for sidecar in cluster.sidecars] == [[], []]

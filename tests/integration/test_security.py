@@ -1,0 +1,168 @@
+"""The job's secret, TLS, and the HTTP token."""
+
+import base64
+import json
+import shutil
+import ssl
+import subprocess
+import urllib.error
+import urllib.request
+
+import grpc
+import pytest
+
+from rankwatch.proto.membership import lead_file, run_of
+from rankwatch.proto.v1 import peer_pb2 as peer
+from rankwatch.proto.v1.peer_pb2_grpc import PeerServiceStub
+from support.sidecar import rankwatch, verdict
+from support.waiting import until
+from support.wiretap import Wiretap
+
+
+def refusal(address, *requests):
+    with (
+        grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+        pytest.raises(grpc.RpcError) as error,
+    ):
+        list(PeerServiceStub(channel).Summarize(peer.SummarizeRequest(**each) for each in requests))
+    return error.value.code(), error.value.details()
+
+
+def introduction(secret="mine", **fields):
+    usual = {"run": run_of(secret), "member": "m", "job": "other", "world_size": 3, "stall_after_seconds": 2}
+    return {"introduction": {"secret": secret, **usual, **fields}}
+
+
+def test_a_peer_without_the_secret_cannot_touch_a_job(cluster):
+    cluster.start("healthy.trains", [0, 1, 1])
+    cluster.hears(0, 3)
+    address, run = cluster[0].peer_address, cluster[0].jobs()[0]["run"]
+    claim = {"summary": {"placements": [{"rank": 1, "host": "intruder"}], "done": True}}
+    for opening in ([introduction(run=run)], [introduction(run, run=run)], []):
+        assert refusal(address, *opening, claim)[0] == grpc.StatusCode.PERMISSION_DENIED
+    for summary, cause in [
+        ({"placements": [{"rank": 9}]}, "names rank 9"),
+        ({"details": [{"rank": 2}]}, "not on its host"),
+        ({"sent_at": float("nan")}, "time at which it was sent"),
+        ({"channels": [{"kind": "collective", "member_runs": [0, 0, 2]}]}, "not distinct"),
+        ({"moved_channels": [5], "moved_members": [1], "moved_sequences": [1]}, "undefined channel"),
+    ]:
+        code, details = refusal(address, introduction(), {"summary": summary})
+        assert code == grpc.StatusCode.INVALID_ARGUMENT and cause in details
+    assert (cluster[0].jobs()[0]["watched_ranks"], cluster[0].incidents()) == (3, [])
+
+
+def test_the_secret_shows_nowhere(cluster, folder):
+    """Rank 2 reports to a stand-in for a sidecar, from which the test learns the secret."""
+    for _ in range(3):
+        cluster.add()
+    cluster[2].stop()
+    assert lead_file(cluster[2].socket).exists()
+    tap = Wiretap(cluster[2].socket)
+    try:
+        ranks = cluster.start("faults.absent", [0, 1, 2])
+        secret = until(
+            lambda: [b.membership.secret for b in tap.batches[2] if b.membership.secret], "the secret"
+        )[0]
+        cluster[1].incident()
+    finally:
+        tap.server.stop(None).wait()
+    assert cluster[0].jobs()[0]["run"] == run_of(secret)
+    for sidecar in cluster.sidecars[:2]:
+        pages = map(sidecar.get, ("/", "/metrics", "/api/v1/jobs", "/api/v1/incidents"))
+        stored = (sidecar.state_dir / "incidents.sqlite").read_text("latin-1")
+        status = rankwatch("status", "--json", "--socket", sidecar.socket).stdout
+        assert secret not in "".join([*pages, sidecar.log, stored, status, ranks.logs()])
+
+
+@pytest.fixture
+def certificate(folder):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+
+    def make(name):
+        cert, key = folder / f"{name}.crt", folder / f"{name}.key"
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1".split()  # noqa: SIM905
+        command += [
+            "-subj",
+            f"/CN={name}",
+            "-addext",
+            "subjectAltName=IP:127.0.0.1",
+            "-out",
+            cert,
+            "-keyout",
+            key,
+        ]
+        subprocess.run(command, check=True, capture_output=True)
+        return cert, key
+
+    return make
+
+
+def tls_flags(cert, key, authority):
+    return f"--tls-cert={cert}", f"--tls-key={key}", f"--tls-ca={authority}"
+
+
+@pytest.mark.parametrize(("mode", "heard"), [("on", 3), ("mutual", 2)])
+def test_peers_use_tls_and_with_mutual_tls_a_strange_certificate_is_refused(
+    cluster, certificate, mode, heard
+):
+    ours, strange = certificate("ours"), certificate("strange")
+    for pair in (ours, ours, strange):
+        cluster.add(f"--peer-tls={mode}", *tls_flags(*pair, ours[0]))
+    cluster.start("faults.absent", [0, 1, 2])
+    assert verdict(cluster[1].incident()) == ("absent", [1], [])
+    assert cluster[2].incident()["kind"] == ("absent" if heard == 3 else "unreachable")
+    assert cluster[0].samples("lead_watched_ranks")[0].value == heard
+    assert refusal(cluster[0].peer_address, introduction())[0] == grpc.StatusCode.UNAVAILABLE
+
+
+def fetch(url, context=None, **headers):
+    opener = urllib.request.build_opener(
+        urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=context)
+    )
+    try:
+        with opener.open(urllib.request.Request(url, headers=headers), timeout=30) as reply:
+            return reply.status, reply.read()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read()
+
+
+def test_http_with_mutual_tls(unstarted_sidecar, certificate):
+    cert, key = certificate("ours")
+    url = (
+        f"https://{unstarted_sidecar.start('--http-tls=mutual', *tls_flags(cert, key, cert)).http}/-/healthy"
+    )
+    context = ssl.create_default_context(cafile=cert)
+    with pytest.raises(OSError):
+        fetch(url, context)
+    context.load_cert_chain(cert, key)
+    assert fetch(url, context) == (200, b"ok\n")
+
+
+def test_beyond_loopback_all_but_metrics_and_health_need_the_token(unstarted_sidecar):
+    sidecar = unstarted_sidecar.start("--http=0.0.0.0:0")
+    base = f"http://127.0.0.1:{sidecar.http.rpartition(':')[2]}"
+    token = (sidecar.state_dir / "http-token").read_text().strip()
+    assert [fetch(base + path)[0] for path in ("/metrics", "/-/healthy")] == [200, 200]
+    for path in ("/", "/api/v1/incidents", "/api/v1/incidents/x", "/api/v1/jobs"):
+        assert fetch(base + path)[0] == fetch(base + path, Authorization="Bearer wrong")[0] == 401
+    assert json.loads(fetch(f"{base}/api/v1/incidents", Authorization=f"Bearer {token}")[1]) == {
+        "incidents": []
+    }
+    assert fetch(base, Authorization=f"Basic {base64.b64encode(f'me:{token}'.encode()).decode()}")[0] == 200
+    assert token not in sidecar.log
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--peer-tls=on"], "needs --tls-cert and --tls-key"),
+        (["--http-tls=on", "--tls-cert=/dev/null", "--tls-key=/dev/null"], "cannot use the certificate"),
+        (["--http-token-file=/dev/null"], "shorter than 16"),
+        (["--lead=unix:/x"], "is not HOST:PORT"),
+    ],
+)
+def test_a_bad_setting_gets_one_line(folder, flags, said):
+    done = rankwatch("daemon", *flags, timeout=60)
+    assert done.returncode and done.stderr.splitlines()[-1].startswith("rankwatch: ") and said in done.stderr

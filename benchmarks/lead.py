@@ -118,16 +118,14 @@ def main() -> None:
     )
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    print(
-        "| Ranks | Verdict after the threshold | Lead, steady | Lead, in the stall | Peak memory | From each host |"
-    )
+    print("| Ranks | Verdict after the threshold | CPU, steady | CPU, in the stall | Memory | From a host |")
     print("|---|---|---|---|---|---|")
     for ranks in parser.parse_args().ranks:
         with running_lead() as (lead, client):
             each = asyncio.run(measure(ranks, lead, client))
         print(
-            f"| {ranks:,} | {each.late_by:.1f} s | {each.steady_cores:.2f} cores | {each.fault_cores:.2f} cores"
-            f" | {each.peak_mib:.0f} MiB | {each.bytes_per_host_second / 1000:.1f} kB/s |",
+            f"| {ranks:,} | {each.late_by:.1f} s | {each.steady_cores:.2f} cores"
+            f" | {each.fault_cores:.2f} cores | {each.peak_mib:.0f} MiB | {each.bytes_per_host_second / 1000:.1f} kB/s |",
             flush=True,
         )
 

@@ -1,11 +1,14 @@
 """Correct jobs are watched, unchanged, and accused of nothing."""
 
 import pytest
+import torch
 
 from support.waiting import until
 
+needs_fsdp2_on_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU on torch 2.6")
 
-@pytest.mark.parametrize("program", ["ddp", "fsdp2"])
+
+@pytest.mark.parametrize("program", ["ddp", pytest.param("fsdp2", marks=needs_fsdp2_on_cpu)])
 def test_losses_are_bit_identical_with_and_without_the_hooks(sidecar, start, program):
     bare = start(f"healthy.{program}", size=2, RANKWATCH="0").succeed()
     assert sidecar.jobs() == []

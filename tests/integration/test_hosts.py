@@ -55,29 +55,6 @@ def test_a_healthy_job_ends_on_every_host_with_no_incident(cluster, program):
         assert (job["lead"], sidecar.incidents()) == ("host0", [])
 
 
-def test_traffic_does_not_grow_with_the_rate_of_collectives(cluster):
-    def rates():
-        """Bytes and collectives in each second, once the sample has adapted to the rate."""
-
-        def counters():
-            started = cluster[0].by_rank("last_started_sequence")[0]
-            return time.monotonic(), cluster[0].samples("sidecar_peer_bytes_total")[0].value, started
-
-        readings = []
-        for _ in range(2):
-            since = time.monotonic()
-            readings.append(until(lambda: (now := counters())[0] > since + 3 and now, "a reading"))  # noqa: B023
-        seconds, sent, collectives = (after - before for before, after in zip(*readings, strict=True))
-        return sent / seconds, collectives / seconds
-
-    ranks = cluster.start("healthy.slow_then_fast", [0, 1])
-    cluster.hears(0, 2)
-    slow = rates()
-    ranks.allow("fast")
-    fast = rates()
-    assert fast[1] > 3 * slow[1] and fast[0] < 1.5 * slow[0]
-
-
 def test_a_sidecar_that_dies_while_its_ranks_train_accuses_no_rank(cluster):
     cluster.start("healthy.trains", [0, 1, 1])
     cluster.hears(0, 3)

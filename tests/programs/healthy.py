@@ -137,13 +137,3 @@ def _spawned(index):
 @kit.initialises_itself
 def spawns(rank):
     torch.multiprocessing.start_processes(_spawned, nprocs=2, start_method="fork")
-
-
-def slow_then_fast(rank):
-    for point, calls in (("fast", 1), ("end", 100)):
-        stop = torch.zeros(1)
-        while not stop:
-            all_reduce(calls)
-            time.sleep(0.005)
-            stop = torch.tensor([float(kit.allowed(point))])
-            dist.all_reduce(stop)

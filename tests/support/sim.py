@@ -34,11 +34,13 @@ class MemorySink:
 class Host:
     """The sidecar and its clock."""
 
-    def __init__(self, stall_after=2.0, stored=(), now=1000.0):
+    def __init__(self, stall_after=2.0, stored=(), now=1000.0, **settings):
         self.now = now
         self.jobs = []
         self.ever_blamed = set()
-        settings = Settings(socket=Path("unused"), state_dir=Path("unused"), stall_after=stall_after)
+        settings = Settings(
+            socket=Path("unused"), state_dir=Path("unused"), stall_after=stall_after, **settings
+        )
         self.sidecar = Sidecar(settings, Book(stored, MemorySink()), self.clock)
 
     @property
@@ -52,7 +54,8 @@ class Host:
     def tick(self):
         self.now += TICK
         for relay in (relay for job in self.jobs for relay in job.relays.values()):
-            relay.flush()
+            if relay.host is self:
+                relay.flush()
         self.sidecar.check(self.clock)
         assert self.sidecar.health.check_errors == 0
         self.ever_blamed.update(rank for incident in self.incidents for rank in incident.culprits)
@@ -98,7 +101,7 @@ class Op:
 
 class Relay:
     def __init__(self, job, rank, **hello):
-        self.job, self.host, self.rank = job, job.host, rank
+        self.job, self.host, self.rank = job, job.host_of(rank), rank
         self.silent = self.losing = self.starved = False
         self.steps = 0
         self.ids = itertools.count(1)
@@ -119,7 +122,7 @@ class Relay:
 
     def connect(self):
         """A new stream, which begins with all that was sent before."""
-        self.host = self.job.host
+        self.host = self.job.host_of(self.rank)
         self.hello.sent_ns = self.host.stamp()
         self.run, self.feed = self.host.sidecar.join(self.hello, self.host.now)
         self.hello.run = self.run.id
@@ -238,6 +241,9 @@ class Sim:
         self.groups = {"0": list(range(size)), **options.pop("groups", {})}
         self.relays = {rank: Relay(self, rank, **options) for rank in watched or range(size)}
         self.host.jobs.append(self)
+
+    def host_of(self, rank):
+        return self.host
 
     def __getitem__(self, rank):
         return self.relays[rank]

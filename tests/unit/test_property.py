@@ -1,4 +1,4 @@
-"""Random jobs: groups, schedules, run-ahead, late deliveries and lost events, with or without one fault."""
+"""Random jobs: hosts, groups, schedules, run-ahead, late deliveries and lost events."""
 
 import random
 from collections import deque
@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwatch.proto import ring
+from support.fleet import Fleet
 from support.sim import TICK, Sim
 
 STALL_AFTER = 2.0
@@ -35,6 +36,7 @@ class Plan:
     run_ahead: int
     loss: float
     seed: int
+    hosts: int
 
 
 @st.composite
@@ -53,7 +55,9 @@ def plans(draw):
         steps.append(Step(name, tuple(members), op, draw(st.integers(1, 3))))
     steps.append(Step("0", tuple(range(size)), "all_reduce", 1))
     run_ahead, loss = draw(st.sampled_from([1, 3, 100])), draw(st.sampled_from([0, 0, 0.05, 0.3]))
-    return Plan(size, groups, steps, run_ahead, loss, draw(st.integers(0, 2**16)))
+    return Plan(
+        size, groups, steps, run_ahead, loss, draw(st.integers(0, 2**16)), draw(st.integers(1, min(size, 3)))
+    )
 
 
 class Cluster:
@@ -61,7 +65,8 @@ class Cluster:
 
     def __init__(self, plan, fault=None, culprit=None, at=None):
         self.plan, self.fault, self.culprit, self.at = plan, fault, culprit, at
-        self.sim = Sim(plan.size, groups=plan.groups, backend="gloo" if plan.run_ahead == 1 else "nccl")
+        options = {"groups": plan.groups, "backend": "gloo" if plan.run_ahead == 1 else "nccl"}
+        self.sim = Fleet(plan.size, plan.hosts, **options) if plan.hosts > 1 else Sim(plan.size, **options)
         self.random = random.Random(plan.seed)
         self.todo = [
             deque(i for i, s in enumerate(plan.steps) if rank in s.members) for rank in range(plan.size)
@@ -72,7 +77,7 @@ class Cluster:
 
     def run(self):
         quiet = 0
-        while quiet < (STALL_AFTER + 2) / TICK:
+        while quiet < (STALL_AFTER + 4) / TICK:
             order = self.random.sample(range(self.plan.size), self.plan.size)
             for rank in order:
                 self._disturb_relay(rank)

@@ -87,12 +87,12 @@ def _side_row(incident: Incident, side: Side) -> list[str | Text]:
         _one_or_count(side.hosts, "host"),
         side.devices[0] if len(side.devices) == 1 else "",
     ]
+    if incident.kind == "stuck" and not named and side.call.state in ("", "finished"):
+        return [*where, "(finished)", "", ""]
     if not side.HasField("call"):
         return [*where, "(no call)", "", ""]
     call = side.call
     elsewhere = f" (group {call.group[:12]})" if call.group != incident.evidence.group else ""
-    if incident.kind == "stuck" and call.state == "finished":
-        return [*where, "(finished)", "", ""]
     return [*where, call.op + elsewhere, call.arguments, _origin(call)]
 
 

@@ -29,7 +29,8 @@ def make_ring() -> tuple[Ring, int]:
         fd = os.memfd_create("rankwatch-ring")
         os.ftruncate(fd, layout.RING_BYTES)
     else:  # a Python built against an old C library
-        with tempfile.TemporaryFile(dir="/dev/shm" if os.path.isdir("/dev/shm") else None) as file:
+        folder = "/dev/shm" if os.path.isdir("/dev/shm") else None
+        with tempfile.NamedTemporaryFile(prefix="rankwatch-ring", dir=folder) as file:
             # Reserved now, because writing to a mapping that has no room left raises SIGBUS.
             os.posix_fallocate(file.fileno(), 0, layout.RING_BYTES)
             fd = os.dup(file.fileno())

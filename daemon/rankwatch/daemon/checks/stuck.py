@@ -69,6 +69,13 @@ def _finishers(meeting: Meeting) -> tuple[int, ...]:
         return ()
     if not signature.needs_everyone:
         return ()
+    # Where the operation itself is not known, the member's counter shows it.
     return tuple(
-        n for n, op in sorted(meeting.attendance.present.items()) if op and op.state is State.FINISHED
+        number
+        for number, theirs in sorted(meeting.attendance.present.items())
+        if (
+            theirs.state is State.FINISHED
+            if theirs
+            else channel.tracks[number].finished >= operation.sequence
+        )
     )

@@ -154,23 +154,12 @@ class _Builder:
             )
             channel.finished = max(track.finished for track in tracks)
             channel.agreed = max(min(min(track.recent) for track in tracks if track.recent) - 1, 0)
-            if channel.kind is ChannelKind.COLLECTIVE:
-                _show_what_peers_finished(channel)
 
 
 def _add_track(rank: Rank, channel: Channel) -> Track:
     track = channel.tracks[rank.number] = Track(rank, channel)
     rank.tracks.append(track)
     return track
-
-
-def _show_what_peers_finished(channel: Channel) -> None:
-    """Stand-ins for the entries that a dump leaves out, where another member still has them pending."""
-    awaited = {s for track in channel.tracks.values() for s in track.pending if s <= channel.finished}
-    for track in channel.tracks.values():
-        for sequence in awaited:
-            if sequence <= track.finished and sequence not in track.recent:
-                track.recent[sequence] = Operation(track, sequence, None, -NOW, state=State.FINISHED)
 
 
 def _reopen_if_failed(last: Operation) -> None:

@@ -148,6 +148,21 @@ def status(socket: Path, as_json: bool) -> None:
 
 @rankwatch.command()
 @options.socket
+@click.option("--job", default="", help="Only this job.")
+@click.option("--interval", type=Duration(), default="1s", show_default=True, help="Time between updates.")
+@click.option("--once", is_flag=True, help="Print every row once and exit, as it does outside a terminal.")
+def top(socket: Path, job: str, interval: float, once: bool) -> None:
+    """Show jobs, groups and ranks live, worst first."""
+    from rankwatch.cli.top import MAX_INTERVAL_SECONDS, show_top
+
+    if interval > MAX_INTERVAL_SECONDS:
+        raise click.UsageError(f"--interval must be at most {MAX_INTERVAL_SECONDS}s")
+    with _explained():
+        show_top(socket, printable(job, MAX_TEXT_CHARS), interval, once)
+
+
+@rankwatch.command()
+@options.socket
 @options.state_dir
 @click.option("--job", default="", help="Only this job's.")
 @click.option("--open", "open_only", is_flag=True, help="Only open ones.")
@@ -174,14 +189,33 @@ def incidents(socket: Path, state_dir: Path, job: str, open_only: bool, limit: i
     "--all", "everything", is_flag=True, help="Show every thread, frame and rank that was gathered."
 )
 @options.as_json
-def explain(incident: str, socket: Path, state_dir: Path, everything: bool, as_json: bool) -> None:
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, readable=False, allow_dash=True),
+    is_flag=False,
+    flag_value="-",
+    metavar="[FILE]",
+    help="Write it as one web page that needs nothing else, to FILE or else to standard output.",
+)
+def explain(
+    incident: str, socket: Path, state_dir: Path, everything: bool, as_json: bool, html: str | None
+) -> None:
     """Explain an incident, given its id or a report file. By default the newest."""
     from rankwatch.cli import explanation, sources, terminal
     from rankwatch.proto.documents import to_document
 
+    if html is not None and as_json:
+        raise click.UsageError("--html and --json cannot be used together")
+    # `explain --html ID` would otherwise write the newest incident to a file called ID, or over a report.
+    if html not in (None, "-") and not str(html).endswith((".html", ".htm")):
+        raise click.UsageError("the file after --html must end in .html; put the incident before --html")
     with _explained():
         found = sources.find_incident(incident, socket, state_dir)
-    if as_json:
+    if html is not None:
+        from rankwatch.daemon.page import incident_page
+
+        _write(html, incident_page(found, served=False))
+    elif as_json:
         _print_json(to_document(found))
     else:
         terminal.show(explanation.explain(found, explanation.EVERYTHING if everything else explanation.USUAL))
@@ -228,6 +262,14 @@ def _explained() -> Iterator[None]:
         yield
     except (NoSuchIncident, SidecarUnavailable, StoreError, ReportError) as error:
         raise Problem(error) from None
+
+
+def _write(path: str, content: str) -> None:
+    try:
+        with click.open_file(path, "wb") as file:
+            file.write(content.encode())
+    except OSError as error:
+        raise Problem(f"cannot write {path}: {error.strerror}") from None
 
 
 def _print_json(document: object) -> None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
+from urllib.parse import quote
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry
@@ -54,14 +56,36 @@ def make_app(sidecar: Sidecar) -> web.Application:
 
     @routes.get("/")
     async def overview(request: web.Request) -> web.Response:
-        entries = sidecar.book.select(ListIncidentsRequest(limit=page.MAX_INCIDENTS))
-        running = status.describe_jobs(sidecar, "", read_clock())
-        text = page.overview(sidecar.settings.host, running, [entry.incident for entry in entries])
-        return web.Response(text=text, content_type="text/html", headers=page.HEADERS)
+        job = request.query.get("job", "")
+        found = [entry.incident for entry in sidecar.book.select(ListIncidentsRequest(job=job))]
+        shown = [each for each in status.describe_jobs(sidecar, "", read_clock()) if job in ("", each.name)]
+        return _html(page.overview(sidecar.settings.host, shown, found, job))
+
+    @routes.get("/incidents/latest")
+    async def latest(request: web.Request) -> web.Response:
+        """For alerts and dashboards, which know the job and not the incident."""
+        entries = sidecar.book.select(ListIncidentsRequest(job=request.query.get("job", "")))
+        if not entries:
+            return _html(page.not_found("This sidecar has no incident of that job."), 404)
+        # A straggler that is open on some other job is not what a link without a job means.
+        open_ones = [entry.incident for entry in entries if entry.incident.open and "job" in request.query]
+        worst = min(open_ones, key=lambda each: each.severity != "critical", default=entries[0].incident)
+        raise web.HTTPFound(quote(worst.id, safe=""))
+
+    @routes.get("/incidents/{id}")
+    async def incident_page(request: web.Request) -> web.Response:
+        if entry := sidecar.book.get(request.match_info["id"]):
+            # A page with many stacks takes a while, and the checks share this thread.
+            return _html(await asyncio.to_thread(page.incident_page, entry.incident, served=True))
+        return _html(page.not_found("This sidecar has no such incident."), 404)
 
     app = web.Application()
     app.add_routes(routes)
     return app
+
+
+def _html(text: str, status_code: int = 200) -> web.Response:
+    return web.Response(text=text, status=status_code, content_type="text/html", headers=page.HEADERS)
 
 
 def _selection(request: web.Request) -> ListIncidentsRequest:

@@ -1,0 +1,88 @@
+"""Lays an incident's sides out as ranks by sequence numbers, and marks the odd ones out."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rankwatch.proto.v1.query_pb2 import Call, Incident, Side
+
+MAX_ROWS = 16
+MAX_COLUMNS = 6
+
+
+class Column(NamedTuple):
+    group: str
+    sequence: int
+    message: str = ""  # sends and receives are counted for each pair, apart from the group's collectives
+
+
+@dataclass(frozen=True)
+class Cell:
+    call: Call | None
+    awaited: bool  # there is no call, and others wait for one
+    odd: bool
+
+
+@dataclass(frozen=True)
+class Row:
+    side: Side
+    named: bool
+    cells: list[Cell]
+
+
+@dataclass(frozen=True)
+class Grid:
+    columns: list[Column]
+    rows: list[Row]
+
+
+def sequence_grid(incident: Incident) -> Grid | None:
+    sides = sorted(
+        (side for side in incident.evidence.sides[:MAX_ROWS] if side.ranks), key=lambda s: min(s.ranks)
+    )
+    calls = [_calls(side) for side in sides]
+    at_fault = {_column(side.call) for side in sides if side.HasField("call")}
+    earlier = sorted(set().union(*calls) - at_fault, key=lambda c: (c.group == incident.evidence.group, c))
+    columns = sorted([*earlier, *sorted(at_fault)][-MAX_COLUMNS:], key=lambda c: (c in at_fault, c))
+    if not columns:
+        return None
+    blamed = {*incident.culprits, *incident.suspects}
+    named = [blamed.issuperset(side.ranks) for side in sides]
+    rows = []
+    for side, own, is_named in zip(sides, calls, named, strict=True):
+        # Where every side is named, as in a tie, each is compared with all the others.
+        others = [c for c, n in zip(calls, named, strict=True) if c is not own and (not n or all(named))]
+        cells = []
+        for column in columns:
+            call = own.get(column)
+            awaited = call is None and column in at_fault and _is_awaited(incident, side, column)
+            differs = call is not None and _differs(call, [c[column] for c in others if column in c])
+            cells.append(Cell(call, awaited, odd=is_named and (awaited or differs)))
+        rows.append(Row(side, is_named, cells))
+    return Grid(columns, rows)
+
+
+def _column(call: Call) -> Column:
+    message = f"{call.op} {call.arguments.rpartition(' ')[2]}" if call.op in ("send", "recv") else ""
+    return Column(call.group, call.sequence, message)
+
+
+def _calls(side: Side) -> dict[Column, Call]:
+    made = [*side.recent, side.call] if side.HasField("call") else side.recent
+    return {_column(call): call for call in made}
+
+
+def _is_awaited(incident: Incident, side: Side, column: Column) -> bool:
+    links = [link for link in incident.evidence.chain if _column(link.call) == column]
+    if links:
+        return set(side.ranks) <= {rank for link in links for rank in link.awaited}
+    return not side.HasField("call")
+
+
+def _differs(call: Call, others: list[Call]) -> bool:
+    return bool(others) and all(_likeness(call) != _likeness(other) for other in others)
+
+
+def _likeness(call: Call) -> tuple[str, ...]:
+    return call.op, call.arguments, call.call_site

@@ -1,0 +1,1 @@
+"""Writes the Grafana dashboards and the Prometheus rules. Run it with `scripts/dashboards`."""

@@ -1,0 +1,153 @@
+"""The dashboards' queries and the rules, on a real Prometheus that scrapes real faulty jobs."""
+
+import contextlib
+import json
+import re
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from generator import promql, rules
+from operators.monitoring import Monitoring, fetch
+from operators.tools import BOARDS, program
+from support.ranks import Ranks
+from support.sidecar import SidecarProcess
+from support.waiting import until
+
+# The job that the job dashboard shows for a panel, where it is not the slow one.
+SHOWN_FOR = {
+    "Since the last save": "saves",
+    "Time by phase": "saves",
+    "Bytes": "saves",
+    "Failed checkpoints": "cannot-save",
+    "Failures": "times-out",
+}
+MISMATCHED = 'llama "ft" & <b>'
+
+
+class Spread:
+    """Stands in for the nursery, and gives each rank the sidecar of its own host."""
+
+    def __init__(self, nursery, sidecars):
+        self._nursery, self._sidecars = nursery, sidecars
+
+    def ask(self, **request):
+        if env := request.get("env"):
+            socket = self._sidecars[int(env["RANK"])].socket
+            env |= {"RANKWATCH_SOCKET": str(socket), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+        return self._nursery.ask(**request)
+
+
+@pytest.fixture(scope="module")
+def fleet(nursery):
+    program("prometheus"), program("prometheus-alertmanager")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rw-")))
+        hosts = []
+        for name in ("node-a", "node-b", "node-c"):
+            (folder / name).mkdir()
+            hosts.append(SidecarProcess(folder / name))
+            stack.callback(hosts[-1].stop)
+            hosts[-1].start(f"--host-name={name}")
+        monitoring = Monitoring(stack, folder, [host.http for host in hosts])
+        until(lambda: len(monitoring.now("rankwatch_sidecar_info")) == 3, "the sidecars to be scraped")
+        hosts.pop().stop()
+
+        def start(job, source, parent=nursery, size=3):
+            own = Path(tempfile.mkdtemp(dir=folder)) / "job"
+            ranks = Ranks(parent, own, hosts[0].socket, source, size, {"RANKWATCH_JOB": job})
+            stack.callback(ranks.close)
+            return ranks
+
+        start("saves", "checkpoints.saves_and_loads").wait()
+        start("cannot-save", "checkpoints.planner_raises").wait()
+        start("times-out", "faults.times_out")
+        start(MISMATCHED, "faults.broadcasts")
+        start("spread", "faults.absent", Spread(nursery, hosts), size=2)
+        start("slow", "timing.one_slow_rank")
+        until(lambda: monitoring.now('rankwatch_open_incidents{kind="straggler"}'), "a straggler", 90)
+        yield monitoring
+
+
+def filled_in(query, job):
+    values = {"training_job": job, "group": ".*", "host": ".*", "__range": "10m", "__rate_interval": "10s"}
+    values |= {"__interval": "1s", "__interval_ms": "1000"}
+    return re.sub(r"\$(\w+)", lambda match: values[match[1]], query)
+
+
+def series_of(fleet, board, title):
+    panels = json.loads(next(path for path in BOARDS if path.stem == board).read_text())["panels"]
+    return [
+        _answer(fleet, target, SHOWN_FOR.get(title, "slow") if board == "job" else ".*")
+        for panel in panels
+        if panel["title"] == title
+        for target in panel.get("targets", [])
+    ]
+
+
+def _answer(fleet, target, job):
+    # Without the fallback, which would answer for a misspelt metric too.
+    query = filled_in(target["expr"], job).removesuffix(" or vector(0)")
+    return (fleet.now if target.get("instant") else fleet.since_start)(query)
+
+
+PANELS = {
+    (path.stem, panel["title"])
+    for path in BOARDS
+    for panel in json.loads(path.read_text())["panels"]
+    if panel["type"] != "row"
+}
+
+
+@pytest.mark.parametrize(("board", "title"), sorted(PANELS))
+def test_a_panel_answer(fleet, board, title):
+    until(lambda: all(series_of(fleet, board, title)), f"data in {title}", 15)
+
+
+@pytest.mark.parametrize("path", BOARDS, ids=lambda path: path.stem)
+def test_variables_and_annotations_have_data(fleet, path):
+    board = json.loads(path.read_text())
+    for variable in board["templating"]["list"][1:]:
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
+        assert {each["metric"][label] for each in fleet.now(filled_in(series, "slow"))}
+    for annotation in board["annotations"].get("list", []):
+        assert {
+            each["metric"]["kind"] for each in fleet.since_start(filled_in(annotation["expr"], "slow"))
+        } == {"straggler"}
+
+
+def test_the_job_dashboard_puts_the_straggler_first(fleet):
+    (rows,) = series_of(fleet, "job", "Where they run")
+    (blamed,) = fleet.now('rankwatch_open_incident_culprit{kind="straggler"}')
+    worst = max(rows, key=lambda row: float(row["value"][1]))["metric"]
+    assert (worst["rank"], worst["host"]) == (blamed["metric"]["rank"], "node-a")
+
+
+def test_metrics_alone_find_the_rank_that_neither_sidecar_can(fleet):
+    query = rules.lagging_rank(promql.lag_across_hosts('{training_job=~"spread|slow"}', window="5s"))
+    (lagging,) = until(lambda: fleet.now(query), "a lagging rank")
+    assert [lagging["metric"][label] for label in ("training_job", "rank", "host")] == [
+        "spread",
+        "1",
+        "node-b",
+    ]
+
+
+def test_an_alert_reaches_the_webhook_and_its_link_shows_the_line(fleet):
+    def paged():
+        wanted = {"alertname": "RankwatchCulprit", "training_job": MISMATCHED}.items()
+        return next((alert for alert in fleet.notified if wanted <= alert["labels"].items()), None)
+
+    told = until(paged, lambda: f"the alert among {fleet.notified}")["annotations"]
+    assert (
+        told["summary"] == f"{MISMATCHED}: rank 1 on node-a is the culprit of a critical incident (mismatch)."
+    )
+    page = fetch(told["page_url"])
+    assert "Rank 1 called broadcast" in page and re.search(r"faults\.py:\d+ in ", page)
+
+
+def test_every_rule_evaluates(fleet):
+    (group,) = json.loads(fetch(f"{fleet.url}/api/v1/rules"))["data"]["groups"]
+    assert {rule["health"] for rule in group["rules"]} == {"ok"}
+    assert re.search(r"^prometheus_rule_evaluation_failures_total\S* 0$", fetch(f"{fleet.url}/metrics"), re.M)

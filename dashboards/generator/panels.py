@@ -10,6 +10,7 @@ from grafana_foundation_sdk.builders import common, dashboard, prometheus, stat,
 from grafana_foundation_sdk.models import common as styles
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+from grafana_foundation_sdk.models.table import Options as TableOptions
 
 # What keeps a panel readable at any size of job or fleet.
 MAX_LINES = 10
@@ -69,7 +70,13 @@ def board(
         built.with_row(dashboard.Row(title).id(100 * row_number))
         for number, panel in enumerate(panels, 100 * row_number + 1):
             built.with_panel(panel.id(number))
-    return built.build()
+    whole = built.build()
+    for link in whole.links or []:
+        link.placement = None  # the SDK's default hides it in a menu
+    for each_variable in whole.templating.list_val or []:
+        # The SDK writes the fields of an interval variable on every kind, which the schema refuses.
+        each_variable.auto = each_variable.auto_min = each_variable.auto_count = None
+    return whole
 
 
 def variable(label: str, title: str, series: str, many: bool = True) -> dashboard.QueryVariable:
@@ -150,6 +157,8 @@ def ranking(
         .sort_by([common.TableSortByFieldState().display_name(value).desc(True)])
         .override_by_name(value, [model.DynamicConfigValue("unit", unit)])
     )
+    if isinstance(options := panel.build().options, TableOptions):
+        options.footer = None  # the SDK still writes it, and Grafana's schema no longer has it
     for link in links:
         target = [{"title": link.title, "url": link.url}]
         panel.override_by_name(link.column, [model.DynamicConfigValue("links", target)])

@@ -1,0 +1,16 @@
+#!/bin/bash
+# sbatch --job-name=llama --nodes=4 --gpus-per-node=8 deploy/slurm/train.sbatch train.py [ARGUMENTS]
+#SBATCH --ntasks-per-node=1
+set -euo pipefail
+: "${1:?give the training script, and then its arguments}"
+
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+# Jobs that share a node must not share a port.
+port=$((20000 + SLURM_JOB_ID % 10000))
+
+# rankwatch uses the node's sidecar if there is one, and calls the job NAME-ID. Verdicts go to the job's
+# output, and to the report folder, where `rankwatch explain FILE` reads them after the job is gone.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
+  rankwatch run --report-dir "rankwatch-$SLURM_JOB_ID" -- \
+  torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
+  --rdzv-backend c10d --rdzv-endpoint "$first_node:$port" --rdzv-id "$SLURM_JOB_ID" "$@"

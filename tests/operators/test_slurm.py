@@ -1,0 +1,86 @@
+"""The sbatch example, on a Slurm of one node that listens only on loopback."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+
+import pytest
+
+from operators.tools import ROOT, output_of, run, serving
+from rankwatch.cli import demo_job
+from support.ranks import QUIET_TORCH
+from support.waiting import free_port, until
+
+pytestmark = pytest.mark.slow
+
+CONFIG = """
+ClusterName=test
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
+SlurmUser=root
+AuthInfo=socket={folder}/munge.sock
+StateSaveLocation={folder}/controller
+SlurmdSpoolDir={folder}/spool
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd.pid
+ProctrackType=proctrack/linuxproc
+MpiDefault=none
+SlurmdParameters=config_overrides
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
+PartitionName=test Nodes=localhost Default=YES State=UP
+"""
+
+
+@pytest.fixture
+def sbatch(folder):
+    folder.chmod(0o755)
+    host, log = socket.gethostname().partition(".")[0], folder / "slurm.log"
+    (folder / "slurm.conf").write_text(
+        CONFIG.format(host=host, folder=folder, ports=(free_port(), free_port()))
+    )
+    (folder / "munge.key").touch(0o600)
+    (folder / "munge.key").write_bytes(os.urandom(128))
+    env = os.environ | QUIET_TORCH | {"SLURM_CONF": str(folder / "slurm.conf")}
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+    files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
+
+    def submit(ranks, *script):
+        flags = (
+            "--wait",
+            "--parsable",
+            "--job-name=llama",
+            "--time=3",
+            "--cpus-per-task=2",
+            "--output=job.log",
+        )
+        example = ROOT / "deploy" / "slurm" / "train.sbatch"
+        done = run("sbatch", *flags, example, *script, env=env | {"RANKS_PER_NODE": str(ranks)}, cwd=folder)
+        assert done.stdout, done.stderr
+        return done.stdout.strip(), done.returncode, (folder / "job.log").read_text()
+
+    with contextlib.ExitStack() as stack:
+        flags = (f"--{flag}={folder}/munge.{suffix}" for flag, suffix in files.items())
+        stack.enter_context(serving("munged", "--foreground", *flags, log=log))
+        until((folder / "munge.sock").exists, log.read_text)
+        stack.enter_context(serving("slurmctld", "-D", log=log, env=env))
+        stack.enter_context(serving("slurmd", "-D", "-N", "localhost", log=log, env=env))
+        until(lambda: "idle\n" in run("sinfo", "--format=%T", env=env).stdout, log.read_text)
+        yield submit
+        output_of("scancel", "--partition=test", env=env)
+
+
+def test_jobs_are_named_by_slurm_and_a_fault_leaves_a_report(sidecar, sbatch, folder):
+    healthy, code, log = sbatch(2, ROOT / "examples" / "ddp.py")
+    assert code == 0, log
+    assert [job["name"] for job in sidecar.ended_jobs()] == [f"llama-{healthy}"] and sidecar.incidents() == []
+
+    faulty, code, log = sbatch(3, demo_job.__file__, "exited", folder)
+    assert code != 0 and "Rank 2 raised FloatingPointError" in log, log
+    (report,) = (json.loads(path.read_text()) for path in folder.glob(f"rankwatch-{faulty}/*.json"))
+    assert (report["job"], report["culprits"]) == (f"llama-{faulty}", [2])
+    assert report["evidence"]["ranks"][0]["placement"]["slurm_job"] == faulty

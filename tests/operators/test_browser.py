@@ -28,7 +28,7 @@ def browser():
     for flag in [
         *FLAGS.split(),
         "disable-sync",
-        "window-size=1180,900",
+        "window-size=1280,1080",
         *["no-sandbox"] * (os.geteuid() == 0),
     ]:
         options.add_argument(f"--{flag}")
@@ -43,7 +43,10 @@ def texts(browser, selector):
 
 def look(browser, name):
     """It fits the window, loaded nothing and broke no rule of its own policy."""
-    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")
+    overflows = "e => e.scrollWidth > e.clientWidth"
+    assert not browser.execute_script(
+        f"return [...document.querySelectorAll('html, .scroll')].some({overflows})"
+    )
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
     assert browser.get_log("browser") == []
     if folder := os.environ.get("SCREENSHOTS"):

@@ -81,6 +81,8 @@ def test_jobs_are_named_by_slurm_and_a_fault_leaves_a_report(sidecar, sbatch, fo
 
     faulty, code, log = sbatch(3, demo_job.__file__, "exited", folder)
     assert code != 0 and "Rank 2 raised FloatingPointError" in log, log
-    (report,) = (json.loads(path.read_text()) for path in folder.glob(f"rankwatch-{faulty}/*.json"))
+    (report,) = (
+        json.loads(path.read_text())["incident"] for path in folder.glob(f"rankwatch-{faulty}/*.json")
+    )
     assert (report["job"], report["culprits"]) == (f"llama-{faulty}", [2])
     assert report["evidence"]["ranks"][0]["placement"]["slurm_job"] == faulty

@@ -97,7 +97,7 @@ def _columns(waits: networkx.DiGraph[Ranks], named: set[int]) -> list[list[Ranks
     for waiter, awaited in sorted(waits.edges, key=lambda edge: edge[0][0] in named):
         if not networkx.has_path(forward, awaited, waiter):
             forward.add_edge(waiter, awaited)
-    return list(networkx.topological_generations(forward))
+    return list(networkx.topological_generations(forward.reverse()))[::-1]
 
 
 def _doing(rank: int, links: Sequence[Link], incident: Incident) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from rankwatch.proto.v1.query_pb2 import Call, Incident, Side
 
 MAX_ROWS = 16
-MAX_COLUMNS = 6
+MAX_EARLIER_COLUMNS = 4
 
 
 class Column(NamedTuple):
@@ -43,8 +43,10 @@ def sequence_grid(incident: Incident) -> Grid | None:
     )
     calls = [_calls(side) for side in sides]
     at_fault = {_column(side.call) for side in sides if side.HasField("call")}
-    earlier = sorted(set().union(*calls) - at_fault, key=lambda c: (c.group == incident.evidence.group, c))
-    columns = sorted([*earlier, *sorted(at_fault)][-MAX_COLUMNS:], key=lambda c: (c in at_fault, c))
+    # How many calls ago each was made: sequence numbers give no order between groups.
+    age = {column: len(own) - index for own in calls for index, column in enumerate(own)}
+    earlier = sorted(age.keys() - at_fault, key=lambda column: (-age[column], column))
+    columns = [*earlier[-MAX_EARLIER_COLUMNS:], *sorted(at_fault)]
     if not columns:
         return None
     blamed = {*incident.culprits, *incident.suspects}

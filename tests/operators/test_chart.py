@@ -8,7 +8,8 @@ import secrets
 import pytest
 import yaml
 
-from operators.tools import BOARDS, ROOT, RULES, output_of, run, serving
+from operators.boards import BOARDS, load
+from operators.tools import ROOT, RULES, output_of, run, serving
 from support.waiting import free_port, until
 
 CHART, EXAMPLES = ROOT / "deploy" / "helm" / "rankwatch", ROOT / "deploy" / "kubernetes"
@@ -39,7 +40,7 @@ def test_the_chart_carries_the_rules_and_dashboards_unchanged():
         yaml.safe_load(RULES.read_text())
     ]
     carried = {name: json.loads(text) for each in objects for name, text in each.get("data", {}).items()}
-    assert carried == {f"rankwatch-{path.name}": json.loads(path.read_text()) for path in BOARDS}
+    assert carried == {f"rankwatch-{name}.json": load(name) for name in BOARDS}
 
 
 def test_the_example_job_mounts_the_daemon_sets_socket():

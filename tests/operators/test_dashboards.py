@@ -7,9 +7,10 @@ import re
 import jsonschema
 import pytest
 
-from operators.tools import BOARDS, ROOT, missing
+from operators.boards import BOARDS, load, panels_of
+from operators.tools import ROOT, missing
 
-each_board = pytest.mark.parametrize("path", BOARDS, ids=lambda path: path.stem)
+each_board = pytest.mark.parametrize("name", BOARDS)
 
 
 @pytest.fixture(scope="module")
@@ -20,18 +21,14 @@ def schema():
     return jsonschema.Draft7Validator(json.loads(path.read_text()))
 
 
-def panels_of(board):
-    return [panel for panel in board["panels"] if panel["type"] != "row"]
-
-
 def reasons(errors):
     for error in errors:
         yield from reasons(error.context) if error.context else [f"{error.json_path}: {error.message[:200]}"]
 
 
 @each_board
-def test_a_dashboard_fits_grafanas_schema(schema, path):
-    assert list(reasons(schema.iter_errors(json.loads(path.read_text())))) == []
+def test_a_dashboard_fits_grafanas_schema(schema, name):
+    assert list(reasons(schema.iter_errors(load(name)))) == []
 
 
 @pytest.mark.parametrize(
@@ -39,13 +36,13 @@ def test_a_dashboard_fits_grafanas_schema(schema, path):
     [('"gridPos"', '"gridPosition"'), ('"right"', '"middle"'), ('"fillOpacity": 8', '"fillOpacity": "8"')],
 )
 def test_the_schema_refuses_a_damaged_dashboard(schema, right, wrong):
-    assert not schema.is_valid(json.loads(BOARDS[0].read_text().replace(right, wrong)))
+    assert not schema.is_valid(json.loads(BOARDS["fleet"].read_text().replace(right, wrong)))
 
 
 @each_board
-def test_panels_are_described_bounded_and_do_not_overlap(path):
-    board = json.loads(path.read_text())
-    for panel in panels_of(board):
+def test_panels_are_described_bounded_and_do_not_overlap(name):
+    board = load(name)
+    for panel in panels_of(name):
         assert panel["description"] and panel["fieldConfig"]["defaults"]["unit"]
         assert panel["datasource"]["uid"] == "${datasource}"
         assert panel["type"] == "stat" or all("topk(" in target["expr"] for target in panel["targets"])
@@ -60,9 +57,9 @@ def test_panels_are_described_bounded_and_do_not_overlap(path):
 
 
 @each_board
-def test_links_and_variables_lead_somewhere(path):
-    text = path.read_text()
-    uids = {json.loads(other.read_text())["uid"] for other in BOARDS}
+def test_links_and_variables_lead_somewhere(name):
+    text = BOARDS[name].read_text()
+    uids = {load(other)["uid"] for other in BOARDS}
     assert len(uids) == 3 and set(re.findall(r'"/d/([\w-]+)', text)) <= uids
     board = json.loads(text)
     assert set(re.findall(r"\$\{?([a-z]\w+)", text)) == {each["name"] for each in board["templating"]["list"]}

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 from generator import promql, rules
+from operators.boards import BOARDS, filled_in, load, panels_of
 from operators.monitoring import Monitoring, fetch
-from operators.tools import BOARDS, program
+from operators.tools import program
 from support.ranks import Ranks
 from support.sidecar import SidecarProcess
 from support.waiting import until
@@ -61,7 +62,7 @@ def fleet(nursery):
             return ranks
 
         start("saves", "checkpoints.saves_and_loads").wait()
-        start("cannot-save", "checkpoints.planner_raises").wait()
+        start("cannot-save", "checkpoints.planner_raises").allow("end")
         start("times-out", "faults.times_out")
         start(MISMATCHED, "faults.broadcasts")
         start("spread", "faults.absent", Spread(nursery, hosts), size=2)
@@ -70,44 +71,24 @@ def fleet(nursery):
         yield monitoring
 
 
-def filled_in(query, job):
-    values = {"training_job": job, "group": ".*", "host": ".*", "__range": "10m", "__rate_interval": "10s"}
-    values |= {"__interval": "1s", "__interval_ms": "1000"}
-    return re.sub(r"\$(\w+)", lambda match: values[match[1]], query)
-
-
 def series_of(fleet, board, title):
-    panels = json.loads(next(path for path in BOARDS if path.stem == board).read_text())["panels"]
-    return [
-        _answer(fleet, target, SHOWN_FOR.get(title, "slow") if board == "job" else ".*")
-        for panel in panels
-        if panel["title"] == title
-        for target in panel.get("targets", [])
-    ]
-
-
-def _answer(fleet, target, job):
+    ((target,),) = (panel["targets"] for panel in panels_of(board) if panel["title"] == title)
+    job = SHOWN_FOR.get(title, "slow") if board == "job" else ".*"
     # Without the fallback, which would answer for a misspelt metric too.
     query = filled_in(target["expr"], job).removesuffix(" or vector(0)")
-    return (fleet.now if target.get("instant") else fleet.since_start)(query)
+    return (fleet.now if target["instant"] else fleet.since_start)(query)
 
 
-PANELS = {
-    (path.stem, panel["title"])
-    for path in BOARDS
-    for panel in json.loads(path.read_text())["panels"]
-    if panel["type"] != "row"
-}
-
-
-@pytest.mark.parametrize(("board", "title"), sorted(PANELS))
+@pytest.mark.parametrize(
+    ("board", "title"), [(name, panel["title"]) for name in BOARDS for panel in panels_of(name)]
+)
 def test_a_panel_answer(fleet, board, title):
-    until(lambda: all(series_of(fleet, board, title)), f"data in {title}", 15)
+    until(lambda: series_of(fleet, board, title), f"data in {title}", 15)
 
 
-@pytest.mark.parametrize("path", BOARDS, ids=lambda path: path.stem)
-def test_variables_and_annotations_have_data(fleet, path):
-    board = json.loads(path.read_text())
+@pytest.mark.parametrize("name", BOARDS)
+def test_variables_and_annotations_have_data(fleet, name):
+    board = load(name)
     for variable in board["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         assert {each["metric"][label] for each in fleet.now(filled_in(series, "slow"))}
@@ -118,7 +99,7 @@ def test_variables_and_annotations_have_data(fleet, path):
 
 
 def test_the_job_dashboard_puts_the_straggler_first(fleet):
-    (rows,) = series_of(fleet, "job", "Where they run")
+    rows = series_of(fleet, "job", "Where they run")
     (blamed,) = fleet.now('rankwatch_open_incident_culprit{kind="straggler"}')
     worst = max(rows, key=lambda row: float(row["value"][1]))["metric"]
     assert (worst["rank"], worst["host"]) == (blamed["metric"]["rank"], "node-a")

@@ -10,7 +10,6 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "dashboards" / "prometheus" / "rules.yaml"
-BOARDS = sorted((ROOT / "dashboards" / "grafana").glob("*.json"))
 
 
 def missing(what):

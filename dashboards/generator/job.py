@@ -130,8 +130,8 @@ def _waiting() -> list[Panel]:
         ),
         lines(
             "Lag across hosts",
-            "Collectives short of where the furthest member was two minutes ago. 0 in a healthy job.",
-            _by_rank(lag_across_hosts(f"{{{GROUP}}}")),
+            "Collectives short of where the furthest member was a few scrapes ago. 0 in a healthy job.",
+            _by_rank(lag_across_hosts("$__rate_interval", f"{{{GROUP}}}")),
             RANK_LEGEND,
             "short",
         ),

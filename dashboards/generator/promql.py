@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 SIDECAR_HOSTS = "max by (instance, host) (rankwatch_sidecar_info)"
-# Longer than any usual scrape interval, so that every host has been read at least once within it.
-LAG_WINDOW = "2m"
 
 
 def with_rank_host(expression: str, selector: str = "") -> str:
@@ -17,14 +15,16 @@ def with_sidecar_host(expression: str, hosts: str = SIDECAR_HOSTS) -> str:
     return f"({expression}) * on (instance) group_left (host) {hosts}"
 
 
-def lag_across_hosts(selector: str = "", window: str = LAG_WINDOW) -> str:
+def lag_across_hosts(window: str, selector: str = "") -> str:
     """By how many collectives a rank is short of where the furthest member already was a window ago.
 
     Comparing present values would blame whichever host was scraped first. The window's minimum, unlike an
     offset, also forgets the run before a restart. `sequence_lag` exists only where numbers are comparable.
     """
     started = f"rankwatch_last_started_sequence{selector}"
-    furthest = f"max by (training_job, group, backend) (min_over_time({started}[{window}]))"
+    # A series younger than the window has only present values.
+    reached = f"min_over_time({started}[{window}]) and {started} offset {window}"
+    furthest = f"max by (training_job, group, backend) ({reached})"
     return (
         f"clamp_min({furthest} - on (training_job, group, backend) group_right () {started}, 0)"
         f" and rankwatch_sequence_lag{selector}"

@@ -9,6 +9,8 @@ from generator.promql import blamed_jobs_by_host, lag_across_hosts, with_rank_ho
 WAIT_FOR = "2m"
 STRAGGLER_FOR = "10m"
 NO_CULPRIT_FOR = "1m"
+# Longer than any usual scrape interval, so that every host has been read at least once within it.
+LAG_WINDOW = "2m"
 LAG_FOR = "1m"
 SILENT_FOR = "10m"
 SIDECAR_DOWN_FOR = "3m"
@@ -61,7 +63,7 @@ def _of_first_rank(template: str) -> str:
 
 
 def _recordings() -> Iterator[Rule]:
-    yield {"record": LAG, "expr": lag_across_hosts()}
+    yield {"record": LAG, "expr": lag_across_hosts(LAG_WINDOW)}
     yield {
         "record": OPERATIONS,
         "expr": f"sum by (training_job) (rate(rankwatch_collectives_total[{RATE_WINDOW}]))",

@@ -3,9 +3,9 @@ groups:
 - name: rankwatch
   rules:
   - record: rank:rankwatch_lag_across_hosts:collectives
-    expr: clamp_min(max by (training_job, group, backend) (min_over_time(rankwatch_last_started_sequence[2m])) -
-      on (training_job, group, backend) group_right () rankwatch_last_started_sequence, 0) and rankwatch_sequence_lag
-      and on (instance, training_job) rankwatch_job_running == 1
+    expr: clamp_min(max by (training_job, group, backend) (min_over_time(rankwatch_last_started_sequence[2m]) and
+      rankwatch_last_started_sequence offset 2m) - on (training_job, group, backend) group_right () rankwatch_last_started_sequence,
+      0) and rankwatch_sequence_lag and on (instance, training_job) rankwatch_job_running == 1
   - record: training_job:rankwatch_collectives:rate3m
     expr: sum by (training_job) (rate(rankwatch_collectives_total[3m]))
   - record: host:rankwatch_blamed_jobs:count24h

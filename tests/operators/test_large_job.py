@@ -29,7 +29,8 @@ def samples(end):
             own = {"job_running": "", "rank_info": f',rank="{rank}",host="{host}"'}
             labels = f'training_job="large",instance="{host}:1"' + own.get(name, f',rank="{rank}"')
             for scrape in range(SCRAPES):
-                yield f"rankwatch_{name}{{{labels}}} {value(rank, scrape)} {end - (SCRAPES - scrape) * INTERVAL}\n"
+                at = end - (SCRAPES - scrape) * INTERVAL
+                yield f"rankwatch_{name}{{{labels}}} {value(rank, scrape)} {at}\n"
     yield "# EOF\n"
 
 

@@ -106,7 +106,7 @@ def test_the_job_dashboard_puts_the_straggler_first(fleet):
 
 
 def test_metrics_alone_find_the_rank_that_neither_sidecar_can(fleet):
-    query = rules.lagging_rank(promql.lag_across_hosts('{training_job=~"spread|slow"}', window="5s"))
+    query = rules.lagging_rank(promql.lag_across_hosts("5s", '{training_job=~"spread|slow"}'))
     (lagging,) = until(lambda: fleet.now(query), "a lagging rank")
     assert [lagging["metric"][label] for label in ("training_job", "rank", "host")] == [
         "spread",

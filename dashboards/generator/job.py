@@ -60,8 +60,8 @@ def _now() -> list[Panel]:
             "Watched", "Ranks that report to a sidecar.", f"sum(rankwatch_job_watched_ranks{{{JOB}}})", "none"
         ),
         number(
-            "Open incidents",
-            "Summed over the job's sidecars.",
+            "Incidents",
+            "Open ones, summed over the job's sidecars.",
             f"sum(rankwatch_open_incidents{{{JOB}}}) or vector(0)",
             alarm=True,
         ),

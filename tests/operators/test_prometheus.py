@@ -82,7 +82,7 @@ def series_of(fleet, board, title):
 @pytest.mark.parametrize(
     ("board", "title"), [(name, panel["title"]) for name in BOARDS for panel in panels_of(name)]
 )
-def test_a_panel_answer(fleet, board, title):
+def test_a_panel_has_data(fleet, board, title):
     until(lambda: series_of(fleet, board, title), f"data in {title}", 15)
 
 

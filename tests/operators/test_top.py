@@ -63,7 +63,7 @@ def terminal(sidecar):
 def test_it_follows_a_hang_and_a_restart_of_the_sidecar(sidecar, start, terminal):
     terminal.shows("No job is being watched")
     ranks = start("faults.late", RANKWATCH_JOB="[red]x")
-    terminal.shows(r"pending\s+\[red\]x +1 +culprit")
+    terminal.shows(r"caused\s+\[red\]x +1 +culprit")
     printed = rankwatch("top", "--interval=100ms").stdout
     assert re.findall(r"x +\d +(\w+)  ", printed)[-3:] == ["culprit", "waiting", "waiting"]
     assert sidecar.incident()["id"] in printed and "\x1b" not in printed
@@ -95,6 +95,7 @@ def test_what_is_wrong_is_said_in_one_line(folder, flags, said):
 def test_a_thousand_ranks_fit_a_small_screen_with_the_worst_on_top():
     def job(name, size):
         ranks = [{"placement": {"rank": n, "host": f"n{n // 8}"}, "state": "running"} for n in range(size)]
+        ranks[5]["caused_wait_seconds"] = 3
         groups = [
             {
                 "name": f"g{n}",
@@ -121,4 +122,5 @@ def test_a_thousand_ranks_fit_a_small_screen_with_the_worst_on_top():
         ["bad", "g40"],
         ["bad", "777"],
     ]
-    assert firsts[-1][2:] == ["culprit", "n97", "0", "2.5"]
+    assert firsts[-1][2:] == ["culprit", "n97", "2.5"]
+    assert lines[lines.index(next(line for line in lines if " 777 " in line)) + 1].split()[:2] == ["bad", "5"]

@@ -52,7 +52,7 @@ def screen(sample: Sample, width: int, height: int | None) -> Iterator[Renderabl
     incidents = sorted(sample.incidents, key=lambda incident: incident.severity != "critical")
     worst = {incident.run: index for index, incident in reversed(list(enumerate(incidents)))}
     jobs = sorted(
-        sample.jobs, key=lambda j: (worst.get(j.run, len(incidents)), j.state != "running", -_oldest(j))
+        sample.jobs, key=lambda j: (worst.get(j.run, len(incidents)), j.state != "running", -int(_oldest(j)))
     )
     running = [job for job in jobs if job.state == "running"]
     totals = f"{count(len(running), 'running job')}, {count(len(incidents), 'open incident')}"
@@ -144,12 +144,17 @@ def _ranks(jobs: Sequence[Job], incidents: Sequence[Incident], rates: Mapping[Ra
     roles |= {(each.run, rank): "culprit" for each in incidents for rank in each.culprits}
     rows: list[tuple[tuple[int, int], Row]] = []
     for place, job in enumerate(jobs):
-        for rank in sorted(job.ranks, key=lambda rank: -rank.oldest_pending_seconds):
+        for rank in sorted(job.ranks, key=_urgency):
             key = job.run, rank.placement.rank
             state = roles.get(key, rank.state)
             rows.append(((_ORDER.get(state, 0), place), _rank_row(job, rank, state, rates.get(key))))
-    headings = "job", "rank", "state", "host", "device", "operations", "ops/s", "pending"
+    headings = "job", "rank", "state", "host", "device", "ops/s", "pending", "waited", "caused"
     return _Section("rank", headings, _in_order(rows))
+
+
+def _urgency(rank: RankStatus) -> tuple[int, float]:
+    """In whole seconds, so that the operations of a healthy job do not shuffle the rows."""
+    return -int(rank.oldest_pending_seconds), -rank.caused_wait_seconds
 
 
 def _rank_row(job: Job, rank: RankStatus, state: str, rate: float | None) -> Row:
@@ -160,9 +165,8 @@ def _rank_row(job: Job, rank: RankStatus, state: str, rate: float | None) -> Row
         text(state, style),
         _short(where.host),
         where.device,
-        f"{rank.operations:,}",
         _rate(rate),
-        _age(rank.oldest_pending_seconds),
+        *map(_age, (rank.oldest_pending_seconds, rank.waited_seconds, rank.caused_wait_seconds)),
     )
 
 

@@ -72,7 +72,8 @@ def board(
             built.with_panel(panel.id(number))
     whole = built.build()
     for link in whole.links or []:
-        link.placement = None  # the SDK's default hides it in a menu
+        # The SDK's default hides it in a menu.
+        link.placement = None  # type: ignore[assignment]
     for each_variable in whole.templating.list_val or []:
         # The SDK writes the fields of an interval variable on every kind, which the schema refuses.
         each_variable.auto = each_variable.auto_min = each_variable.auto_count = None

@@ -87,15 +87,16 @@ def test_a_panel_has_data(fleet, board, title):
 
 
 @pytest.mark.parametrize("name", BOARDS)
-def test_variables_and_annotations_have_data(fleet, name):
-    board = load(name)
-    for variable in board["templating"]["list"][1:]:
+def test_variables_have_values(fleet, name):
+    for variable in load(name)["templating"]["list"][1:]:
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", variable["query"]).groups()
         assert {each["metric"][label] for each in fleet.now(filled_in(series, "slow"))}
-    for annotation in board["annotations"].get("list", []):
-        assert {
-            each["metric"]["kind"] for each in fleet.since_start(filled_in(annotation["expr"], "slow"))
-        } == {"straggler"}
+
+
+def test_a_jobs_incidents_become_its_annotations(fleet):
+    (annotation,) = load("job")["annotations"]["list"]
+    marks = until(lambda: fleet.since_start(filled_in(annotation["expr"], "slow")), "an annotation", 15)
+    assert {(mark["metric"]["kind"], mark["metric"]["rank"]) for mark in marks} == {("straggler", "1")}
 
 
 def test_the_job_dashboard_puts_the_straggler_first(fleet):

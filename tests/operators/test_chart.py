@@ -44,7 +44,7 @@ def test_the_chart_carries_the_rules_and_dashboards_unchanged():
 
 
 def test_the_example_job_mounts_the_daemon_sets_socket():
-    (daemon_set,) = rendered()
+    (daemon_set,) = rendered("--set=tokenSecret=own")
     _, job = yaml.safe_load_all((EXAMPLES / "job.yaml").read_text())
 
     def socket_folder(owner):
@@ -59,7 +59,7 @@ def test_the_example_job_mounts_the_daemon_sets_socket():
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as other users")
 def test_the_init_container_opens_the_folders_without_any_capability(folder):
-    (daemon_set,) = rendered()
+    (daemon_set,) = rendered("--set=tokenSecret=own")
     *shell, script = daemon_set["spec"]["template"]["spec"]["initContainers"][0]["command"]
     folder.chmod(0o755)
     for name in ("run", "var/lib"):
@@ -149,10 +149,15 @@ def test_a_real_api_server_accepts_the_chart(cluster):
     declare(cluster, "PrometheusRule")
     manifest = yaml.dump_all(rendered(EVERYTHING))
     done = dry_run(cluster, manifest)
-    assert (done.returncode, done.stdout.count("created (server dry run)")) == (0, 6), done.stderr
+    assert (done.returncode, done.stdout.count("created (server dry run)")) == (0, 7), done.stderr
     assert "unknown field" in dry_run(cluster, manifest.replace("readinessProbe", "readyProbe")).stderr
     install = "upgrade", "--install", "rankwatch", CHART, "--namespace=rankwatch", "--create-namespace"
-    assert "rankwatch top" in output_of("helm", *install, EVERYTHING, env=cluster)
+    read_token = "get", "secret/rankwatch", "--namespace=rankwatch", "--output=jsonpath={.data.token}"
+    tokens = []
+    for _ in ("install", "upgrade"):
+        assert "rankwatch top" in output_of("helm", *install, EVERYTHING, env=cluster)
+        tokens.append(output_of("kubectl", *read_token, env=cluster))
+    assert tokens[0] and tokens[0] == tokens[1]
 
 
 @pytest.mark.slow

@@ -108,12 +108,11 @@ def _jobs(jobs: Sequence[Job], rates: Mapping[RankKey, float]) -> _Section:
     rows: list[Row] = []
     for job in jobs:
         known = [rates[key] for rank in job.ranks if (key := (job.run, rank.placement.rank)) in rates]
-        watched = sum(rank.state != "unwatched" for rank in job.ranks)
         rows.append(
             (
                 text(_short(job.name), "bold" if job.open_incidents else ""),
                 text(job.state, "" if job.state == "running" else "dim"),
-                f"{watched:,} of {job.world_size:,}",
+                f"{job.watched_ranks:,} of {job.world_size:,}",
                 _rate(sum(known) / len(known) if known else None),
                 _age(_oldest(job)),
             )

@@ -20,6 +20,8 @@ prepareFolders: true
 stallAfter: 10s
 # Also serves the page on this port of each node, and points the links in alerts there. 0 is off.
 hostPort: 0
+# A Secret of yours whose key `token` is the password of the page and the API. By default the chart makes one.
+tokenSecret: ""
 
 resources:
   requests: {cpu: 100m, memory: 128Mi}

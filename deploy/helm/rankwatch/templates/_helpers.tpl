@@ -29,6 +29,7 @@ resources: {{- toYaml .Values.resources | nindent 2 }}
 volumeMounts:
   - {name: socket, mountPath: /run/rankwatch}
   - {name: state, mountPath: /var/lib/rankwatch}
+  - {name: token, mountPath: /etc/rankwatch, readOnly: true}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

@@ -43,7 +43,7 @@ spec:
       {{- end }}
       containers:
         - name: sidecar
-          args: [daemon, "--stall-after={{ .Values.stallAfter }}"]
+          args: [daemon, "--stall-after={{ .Values.stallAfter }}", --http-token-file=/etc/rankwatch/token]
           env:
             - name: RANKWATCH_HOST_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
@@ -66,4 +66,6 @@ spec:
           hostPath: {path: {{ quote .Values.socketFolder }}, type: DirectoryOrCreate}
         - name: state
           hostPath: {path: {{ quote .Values.stateFolder }}, type: DirectoryOrCreate}
+        - name: token
+          secret: {secretName: {{ .Values.tokenSecret | default (include "rankwatch.name" .) | quote }}}
 {{- end }}

@@ -125,7 +125,8 @@ def main() -> None:
             each = asyncio.run(measure(ranks, lead, client))
         print(
             f"| {ranks:,} | {each.late_by:.1f} s | {each.steady_cores:.2f} cores"
-            f" | {each.fault_cores:.2f} cores | {each.peak_mib:.0f} MiB | {each.bytes_per_host_second / 1000:.1f} kB/s |",
+            f" | {each.fault_cores:.2f} cores | {each.peak_mib:.0f} MiB"
+            f" | {each.bytes_per_host_second / 1000:.1f} kB/s |",
             flush=True,
         )
 

@@ -7,12 +7,13 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from support.ranks import PROGRAMS
-from support.sidecar import RANKWATCH, describe, rankwatch
+from support.sidecar import RANKWATCH, describe, rankwatch, verdict
 from support.waiting import until
 
 ADDRESSES = ["10.231.0.1", "10.231.0.2"]
@@ -109,5 +110,19 @@ def test_two_nodes_through_a_cut_link_and_a_killed_lead(nodes, folder):
     first.do("nft", "-f", "-", input=CUT)
     for node in nodes:
         (incident,) = until(node.critical_incidents, "the cut")
+        assert verdict(incident) == ("unreachable", [], [])
+    first.do("nft", "delete", "table", "inet", "cut")
+    until(lambda: not first.open_incidents() and not second.open_incidents(), "the link to heal", 90)
+
+    lead = describe(first.socket).pid
+    os.kill(lead, signal.SIGKILL)
+    until(lambda: (sidecar := describe(first.socket)) and sidecar.pid != lead, "run to restart the lead")
+    restarted_at = time.monotonic()
+    until(first.hears_all, "the whole picture")
+    assert time.monotonic() - restarted_at < 5
+
+    (folder / "allow-stall").touch()
+    for node in nodes:
+        until(lambda: list(map(verdict, node.open_incidents())) == [("absent", [1], [])], "the verdict")  # noqa: B023
         assert all(each["culprits"] in ([], [1]) for each in node.ask("incidents", "incidents"))
     until(lambda: "Rank 1 has not come" in (folder / "node1.log").read_text(), "the other node's log")

@@ -20,7 +20,13 @@ def build():
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "lock").unlink(missing_ok=True)
         os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # for ninja
-        cpp_extension.load("standin", [str(SOURCE)], extra_cflags=["-O0"], build_directory=str(folder))
+        # conda keeps pybind11's headers outside torch.
+        cpp_extension.load(
+            "standin",
+            [str(SOURCE)],
+            extra_cflags=["-O0", f"-idirafter{sys.prefix}/include"],
+            build_directory=str(folder),
+        )
         (folder / "done").touch()
     return folder
 

@@ -26,10 +26,10 @@ def test_traffic_does_not_grow_with_the_rate_of_collectives():
 
 @pytest.mark.parametrize("place", [1, 777, 3000])
 def test_a_silent_mismatch_between_hosts_is_narrowed_down_to_its_operation(place):
-    fleet = Fleet(3, 3).together(times=place - 1)
+    fleet = Fleet(3, 3).together(times=place - 1, flags=None)
     for rank in range(3):
         fleet[rank].start(reduce_op="max" if rank == 2 else "sum").end()
-    fleet.together(times=3000 - place)
+    fleet.together(times=3000 - place, flags=None)
     run(fleet, 2, 20)
     assert (fleet.verdict, fleet.incident.evidence.sequence) == (("mismatch", [2], []), place)
     assert (fleet.incident.mirrored, fleet.hosts[0].incidents[0].mirrored) == (True, False)

@@ -4,7 +4,7 @@ import random
 from collections import deque
 from dataclasses import dataclass
 
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from rankwatch.proto import ring
@@ -15,7 +15,8 @@ STALL_AFTER = 2.0
 # No healthy rank computes, or relay lags, for longer than this many ticks.
 LONGEST_PAUSE = 4
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+# Shrinking a failure would take many minutes.
+seeded = settings(derandomize=True, deadline=None, database=None, phases=[Phase.generate], max_examples=150)
 
 
 @dataclass(frozen=True)

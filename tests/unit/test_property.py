@@ -113,7 +113,7 @@ class Cluster:
         return moved
 
     def _start(self, rank, step, odd):
-        fields = {"elements": step.elements + 100 * odd}
+        fields = {"elements": step.elements, "dtype": "int32" if odd else "float32"}
         synchronous = self.plan.run_ahead == 1
         fields["flags"] = ring.WAITED | ring.BLOCKING if synchronous else ring.WAITED
         if step.op == "message":

@@ -187,3 +187,13 @@ def test_a_rank_that_never_joins_is_a_culprit_only_if_it_must_have_the_hooks():
         sim = Sim(3, watched=[0, 1], local_ranks=[0, 1, 2], switched_on_by_environment=by_environment)
         sim.start(op="init_process_group")
         assert sim.advance(2.5).verdict == verdict
+
+
+def test_ranks_whose_oldest_operation_was_dropped_make_no_deadlock():
+    sim = Sim(5, backend="nccl")
+    for rank in range(5):
+        sim[rank].losing = rank in (0, 3)
+        sim[rank].start(flags=0)
+        sim[rank].losing = False
+        sim[rank].start(flags=0)
+    assert sim.advance(3).incident.culprits == []

@@ -19,11 +19,13 @@ from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.ingest.feed import Feed
 from rankwatch.daemon.ingest.tally import DURATION_BUCKETS, Durations
 from rankwatch.daemon.peers.led_job import LedJob
-from rankwatch.daemon.runs import Run
+from rankwatch.daemon.runs import KEEP_ENDED_SECONDS, Run
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.snapshot import ChannelKind, Track
+from rankwatch.proto.v1.query_pb2 import ListIncidentsRequest
 
 MAX_GROUPS_PER_RANK = 64
+MAX_CLOSED_INCIDENTS = 64
 MAX_BANDWIDTHS_PER_LED_JOB = 1_024
 MAX_CULPRITS_PER_INCIDENT = 64
 
@@ -67,6 +69,10 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "open_incident_culprit": (
         (*_JOB, "kind", "severity", "rank", "host"),
         "Open incidents that blame the rank.",
+    ),
+    "closed_incident_culprit": (
+        (*_JOB, "kind", "rank", "host"),
+        "1 for five minutes after a critical incident that blamed the rank has closed.",
     ),
     "incidents_total": (("kind",), "Incidents that opened as this kind, or became it."),
     "sidecar_info": (("version", "host"), "The sidecar's release and host. Always 1."),
@@ -231,6 +237,15 @@ def _sample_incidents(samples: _Samples, sidecar: Sidecar) -> None:
             samples.add("open_incidents", 1, *labels)
             for number in incident.culprits[:MAX_CULPRITS_PER_INCIDENT]:
                 samples.add("open_incident_culprit", 1, *labels, str(number), placement_of(job, number).host)
+    # A crash ends its job, and so closes its incident, sooner than the next scrape.
+    for entry in sidecar.book.select(ListIncidentsRequest(limit=MAX_CLOSED_INCIDENTS)):
+        incident = entry.incident
+        recent = not incident.open and sidecar.checked.wall - incident.closed_at < KEEP_ENDED_SECONDS
+        if recent and incident.severity == "critical" and not incident.mirrored:
+            for where in (each.placement for each in incident.evidence.ranks if each.role == "culprit"):
+                samples.put(
+                    "closed_incident_culprit", 1, incident.job, incident.kind, str(where.rank), where.host
+                )
     for kind in KINDS:
         samples.put("incidents_total", sidecar.book.opened[kind], kind)
 

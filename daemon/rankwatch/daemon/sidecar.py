@@ -54,7 +54,8 @@ class Sidecar:
         self.health = Health()
         self.http_address = self.peer_address = ""
         self.used_at = now.monotonic
-        self._started_at = self._tidied_at = self._checked_at = now.monotonic
+        self._started_at = self._tidied_at = now.monotonic
+        self.checked = now
         self._watches: dict[Run, Watch] = {}
         self._with_errors: weakref.WeakSet[Run | LedJob] = weakref.WeakSet()
 
@@ -66,7 +67,7 @@ class Sidecar:
         return self._watches[run].reporter
 
     def reporters(self) -> list[Reporter]:
-        return [each for watch in self._watches.values() if (each := watch.reporting(self._checked_at))]
+        return [each for watch in self._watches.values() if (each := watch.reporting(self.checked.monotonic))]
 
     def join(self, hello: Hello, now: float) -> tuple[Run, Feed]:
         run, feed = self.runs.join(hello, now)
@@ -110,7 +111,7 @@ class Sidecar:
             job.listening_since = now
 
     def check(self, now: Now) -> None:
-        self._checked_at = now.monotonic
+        self.checked = now
         for run in self.runs:
             if run.ended_at is None:
                 with self._contained(run):
@@ -132,8 +133,8 @@ class Sidecar:
             if job not in self._with_errors:
                 self._with_errors.add(job)
                 log.exception("the checks failed on %s; please report this", job.name)
-            if isinstance(job, Run) and job.is_over(self._checked_at):
-                job.ended_at = self._checked_at
+            if isinstance(job, Run) and job.is_over(self.checked.monotonic):
+                job.ended_at = self.checked.monotonic
 
     def _tidy(self, now: Now) -> None:
         for run in self.runs.forget_ended(now.monotonic):

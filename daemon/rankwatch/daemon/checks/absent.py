@@ -121,7 +121,7 @@ def loose_ranks(stall: Stall, knot: set[Node]) -> Iterator[tuple[int, _Doubt]]:
             posted = all(wait.operation.posted for wait in waits)
             yield number, "" if posted or alone else "it may be waiting for an earlier operation"
         elif firmest is Firmness.POSTED:
-            yield number, "it may be waiting for an operation that it began asynchronously"
+            yield number, "it may be waiting for an operation that it began earlier"
         elif not awaited_flows & {wait.operation.flow for wait in waits}:
             yield number, "another of its threads waits for other ranks"
 

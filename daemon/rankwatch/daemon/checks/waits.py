@@ -21,7 +21,7 @@ class Firmness(enum.IntEnum):
     """How sure it is that the rank is held by the operation."""
 
     OVERTAKEN = 0  # the rank has finished later operations, though it may have come back to this one
-    POSTED = 1  # its handle has not been waited on, though its future may have
+    POSTED = 1  # its handle has not been waited on, though its future may have; or events were lost
     FIRM = 2
 
 
@@ -166,7 +166,9 @@ def _wait_in(job: Job, rank: Rank, operation: Operation, until: float | None) ->
         return None
     if may_be_over(operation) and not attendance(job, operation).missing:
         return None
-    firmness = Firmness.POSTED if operation.posted else Firmness.FIRM
+    # What really holds the rank may be among its dropped events.
+    maybe_earlier = not operation.blocking and any(track.has_unknown_pending for track in rank.tracks)
+    firmness = Firmness.POSTED if operation.posted or maybe_earlier else Firmness.FIRM
     # A root can finish its part, and a send can be buffered, without the others.
     one_sided = is_message or kind is ChannelKind.CREATION or (signature and signature.is_rooted)
     # Nobody holds the handle of such a message, so only C++ could be waiting on it.

@@ -33,5 +33,6 @@ def lag_across_hosts(window: str, selector: str = "") -> str:
 
 
 def blamed_jobs_by_host(window: str, selector: str = "") -> str:
-    blamed = f"max_over_time(rankwatch_open_incident_culprit{selector}[{window}])"
+    metrics = "rankwatch_open_incident_culprit", "rankwatch_closed_incident_culprit"
+    blamed = " or ".join(f"max_over_time({metric}{selector}[{window}])" for metric in metrics)
     return f"count by (host) (count by (host, training_job) ({blamed}))"

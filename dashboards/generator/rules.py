@@ -108,12 +108,10 @@ def _verdicts() -> Iterator[Rule]:
     yield _alert(
         "BriefIncident",
         "warning",
-        with_sidecar_host(
-            f'increase(rankwatch_incidents_total{{kind=~"mismatch|exited|failed"}}[{RATE_WINDOW}]) > 0'
-            f" unless on (instance, kind) max_over_time(rankwatch_open_incidents[{RECENT}])"
-        ),
-        f"A job on {_HOST} had an incident ({_KIND}) that closed between scrapes. Its page names the rank.",
-        _PAGE + "incidents/latest",
+        "rankwatch_closed_incident_culprit > 0 unless on (training_job, kind, rank)"
+        f' max_over_time({_CULPRIT}{{severity="critical"}}[{RECENT}])',
+        f"{_RANK} was the culprit of an incident ({_KIND}) that ended its job between scrapes.",
+        _INCIDENT_PAGE,
     )
     yield _alert(
         "RepeatCulprit",

@@ -9,7 +9,8 @@ groups:
   - record: training_job:rankwatch_collectives:rate3m
     expr: sum by (training_job) (rate(rankwatch_collectives_total[3m]))
   - record: host:rankwatch_blamed_jobs:count24h
-    expr: count by (host) (count by (host, training_job) (max_over_time(rankwatch_open_incident_culprit[24h])))
+    expr: count by (host) (count by (host, training_job) (max_over_time(rankwatch_open_incident_culprit[24h]) or
+      max_over_time(rankwatch_closed_incident_culprit[24h])))
   - alert: RankwatchCulprit
     expr: rankwatch_open_incident_culprit{severity="critical"} > 0
     labels:
@@ -51,14 +52,13 @@ groups:
       page_url: http://{{ $labels.instance }}/incidents/latest?job={{ $labels.training_job | urlquery }}
       runbook: docs/alerts.md#rankwatchnoculprit
   - alert: RankwatchBriefIncident
-    expr: (increase(rankwatch_incidents_total{kind=~"mismatch|exited|failed"}[3m]) > 0 unless on (instance, kind)
-      max_over_time(rankwatch_open_incidents[10m])) * on (instance) group_left (host) max by (instance, host) (rankwatch_sidecar_info)
+    expr: rankwatch_closed_incident_culprit > 0 unless on (training_job, kind, rank) max_over_time(rankwatch_open_incident_culprit{severity="critical"}[10m])
     labels:
       severity: warning
     annotations:
-      summary: A job on {{ $labels.host }} had an incident ({{ $labels.kind }}) that closed between scrapes. Its
-        page names the rank.
-      page_url: http://{{ $labels.instance }}/incidents/latest
+      summary: '{{ $labels.training_job }}: rank {{ $labels.rank }} on {{ $labels.host }} was the culprit of an
+        incident ({{ $labels.kind }}) that ended its job between scrapes.'
+      page_url: http://{{ $labels.instance }}/incidents/latest?job={{ $labels.training_job | urlquery }}
       runbook: docs/alerts.md#rankwatchbriefincident
   - alert: RankwatchRepeatCulprit
     expr: max without (severity, kind) (rankwatch_open_incident_culprit) * on (host) group_left () (host:rankwatch_blamed_jobs:count24h

@@ -11,6 +11,6 @@ port=$((20000 + SLURM_JOB_ID % 10000))
 # rankwatch uses the node's sidecar if there is one, and calls the job NAME-ID. Verdicts go to the job's
 # output, and to the report folder, where `rankwatch explain FILE` reads them after the job is gone.
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-$SLURM_CPUS_ON_NODE}" \
-  rankwatch run --report-dir "rankwatch-$SLURM_JOB_ID" -- \
+  rankwatch run --peer-listen auto --report-dir "rankwatch-$SLURM_JOB_ID" -- \
   torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node "${RANKS_PER_NODE:-gpu}" \
   --rdzv-backend c10d --rdzv-endpoint "$first_node:$port" --rdzv-id "$SLURM_JOB_ID" "$@"

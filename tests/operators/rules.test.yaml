@@ -73,24 +73,22 @@ tests:
   - name: a crash between two scrapes is told, and one that a scrape saw is not told twice
     interval: 15s
     input_series:
-      - series: rankwatch_sidecar_info{instance="b:1", host="b"}
-        values: 1x80
-      - series: rankwatch_incidents_total{instance="b:1", kind="exited"}
-        values: 0 0 1x40
-      - series: rankwatch_incidents_total{instance="b:1", kind="mismatch"}
-        values: 0 0 1x40
-      - series: rankwatch_open_incidents{instance="b:1", training_job="t", kind="mismatch"}
+      - series: rankwatch_closed_incident_culprit{instance="b:1", training_job="t", kind="exited", rank="1", host="b"}
+        values: _ _ 1x20 stale
+      - series: rankwatch_closed_incident_culprit{instance="b:1", training_job="u", kind="mismatch", rank="1", host="b"}
+        values: _ _ _ 1x20 stale
+      - series: rankwatch_open_incident_culprit{instance="b:1", training_job="u", kind="mismatch", rank="1", host="b", severity="critical"}
         values: _ _ 1 stale
     alert_rule_test:
       - alertname: RankwatchBriefIncident
         eval_time: 1m
         exp_alerts:
-          - exp_labels: {instance: "b:1", host: b, kind: exited, severity: warning}
+          - exp_labels: {instance: "b:1", training_job: t, rank: "1", host: b, kind: exited, severity: warning}
             exp_annotations:
-              summary: "A job on b had an incident (exited) that closed between scrapes. Its page names the rank."
-              page_url: http://b:1/incidents/latest
+              summary: "t: rank 1 on b was the culprit of an incident (exited) that ended its job between scrapes."
+              page_url: http://b:1/incidents/latest?job=t
               runbook: docs/alerts.md#rankwatchbriefincident
-      - {alertname: RankwatchBriefIncident, eval_time: 5m}
+      - {alertname: RankwatchBriefIncident, eval_time: 7m}
 
   - name: a host is blamed in a third job
     interval: 15s

@@ -20,6 +20,10 @@ prepareFolders: true
 stallAfter: 10s
 # Also serves the page on this port of each node, and points the links in alerts there. 0 is off.
 hostPort: 0
+# The port of each node on which sidecars report to the lead of a job that spans nodes. 0 is off.
+peerPort: 19401
+# HOST:PORT of a dedicated lead, in place of the sidecar on rank 0's node.
+lead: ""
 # A Secret of yours whose key `token` is the password of the page and the API. By default the chart makes one.
 tokenSecret: ""
 

@@ -47,12 +47,25 @@ spec:
           env:
             - name: RANKWATCH_HOST_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- with .Values.peerPort }}
+            # The node's address, which a restarted pod still has.
+            - name: NODE_IP
+              valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            - {name: RANKWATCH_PEER_LISTEN, value: "0.0.0.0:19401"}
+            - {name: RANKWATCH_PEER_ADVERTISE, value: "$(NODE_IP):{{ . }}"}
+            {{- end }}
+            {{- with .Values.lead }}
+            - {name: RANKWATCH_LEAD, value: {{ quote . }}}
+            {{- end }}
           ports:
             - name: rankwatch
               containerPort: 19400
               {{- with .Values.hostPort }}
               hostPort: {{ . }}
               {{- end }}
+            {{- with .Values.peerPort }}
+            - {name: peers, containerPort: 19401, hostPort: {{ . }}}
+            {{- end }}
           readinessProbe:
             httpGet: {path: /-/healthy, port: rankwatch}
             timeoutSeconds: 5

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import logging
 import resource
 import subprocess
 import sys
@@ -89,6 +90,7 @@ async def measure(ranks: int, lead: psutil.Process, client: Client) -> Result:
         ("absent", [plan.culprit], ranks - 1)
     ]:
         raise SystemExit(f"a wrong verdict at {ranks} ranks: {incidents[0].kind}: {incidents[0].summary}")
+    print(f"named {named_at - fault_at - STALL_AFTER:.1f} s after the threshold", file=sys.stderr)
     cpu_2, _ = await sample_at(named_at + 10)
     if not all(host.has_verdict for host in hosts) or len(await asyncio.to_thread(client.incidents)) != 1:
         raise SystemExit(
@@ -112,6 +114,7 @@ def _peak_kib(pid: int) -> int:
 
 
 def main() -> None:
+    logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # a failure would be told once for each host
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "ranks", nargs="*", type=int, default=[128, 2_048, 16_384], help="powers of two from 32"

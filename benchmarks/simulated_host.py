@@ -15,6 +15,7 @@ from typing import Any
 
 import grpc
 
+from rankwatch.daemon.peers.led_job import MAX_RANKS_WITH_FULL_DETAILS
 from rankwatch.proto import ring
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1 import ingest_pb2 as ingest
@@ -56,10 +57,13 @@ class SimulatedHost:
         self._skew = random.uniform(-3_600, 3_600)
         self._first = self._definitions()
         self._spanning = [each.id for each in self._first.channels if each.id != _TENSOR]
-        self._details = peer.SummarizeRequest(summary=self._stalled_details()).SerializeToString()
-        self._orders = peer.SummarizeResponse(interval_seconds=plan.hosts / 1_000)
+        self._details = peer.SummarizeRequest(
+            summary=self._stalled_details(terse=plan.hosts * RANKS_PER_HOST > MAX_RANKS_WITH_FULL_DETAILS)
+        ).SerializeToString()
+        self._orders = peer.SummarizeResponse(interval_seconds=2)
         self._stretches = peer.Stretches()
         self._inspect: list[int] = []
+        self._positions_at = 0.0
         self._detailed_epoch = self._reported_sequence = 0
 
     async def report(self, address: str) -> None:
@@ -93,23 +97,33 @@ class SimulatedHost:
             data = self._summary(time.monotonic())
             self.bytes_sent += len(data)
             await call.write(data)
+            # A sidecar also reports at once when a wait reaches half the threshold, and the threshold.
+            now, plan = time.monotonic(), self._plan
+            turns = (plan.fault_at + plan.stall_after * share + 0.15 - now for share in (0.5, 1))
+            pause = min(
+                [self._orders.interval_seconds * random.uniform(0.8, 1), *(t for t in turns if t > 0)]
+            )
             with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(
-                    due.wait(), max(self._orders.interval_seconds, 0.1) * random.uniform(0.8, 1)
-                )
+                await asyncio.wait_for(due.wait(), pause)
 
     def _summary(self, now: float) -> bytes:
         plan, own_time, summary = self._plan, now + self._skew, self._first
         self._first = peer.Summary()
         summary.sent_at, summary.troubled = own_time, now >= plan.fault_at + plan.stall_after / 2
+        summary.ripe = now >= plan.fault_at + plan.stall_after + 0.1
         summary.ranks.extend(self._ranks)
         summary.heard_until.extend([own_time - 0.05] * RANKS_PER_HOST)
         summary.polled_at.extend([own_time - 0.08] * RANKS_PER_HOST)
-        if (sequence := plan.sequence(now)) != self._reported_sequence:
-            self._reported_sequence = sequence
+        sequence = plan.sequence(now)
+        due = (
+            summary.troubled and not self._orders.terse
+        ) or now >= self._positions_at + self._orders.positions_seconds
+        if due and sequence != self._reported_sequence:
+            self._reported_sequence, self._positions_at = sequence, now
             summary.moved_channels.extend(self._spanning)
             summary.moved_members.extend([RANKS_PER_HOST] + [1] * (len(self._spanning) - 1))
             summary.moved_sequences.extend([sequence] * len(self._spanning))
+        if now < plan.fault_at:
             self._add_timings(summary.timings, sequence)
         summary.digests.stretches.CopyFrom(self._stretches)
         summary.digests.values.extend([7] * sum(self._stretches.parts))
@@ -166,7 +180,7 @@ class SimulatedHost:
                     )
         return summary
 
-    def _stalled_details(self) -> peer.Summary:
+    def _stalled_details(self, terse: bool) -> peer.Summary:
         plan, summary = self._plan, peer.Summary()
         at, last = plan.fault_at + self._skew, plan.sequence(plan.fault_at)
         for number, op in enumerate((ingest.OP_ALL_REDUCE, ingest.OP_SEND, ingest.OP_RECV), start=1):
@@ -181,8 +195,12 @@ class SimulatedHost:
             signatures |= {c: 2 if pair[0] == rank else 3 for pair, c in self._pairs.items() if rank in pair}
             for channel, signature in signatures.items():
                 waits = channel == self._waited_in(rank, place)
+                if terse and not waits:
+                    detail.idle_channels.append(channel)
+                    detail.idle_sequences.append(last)
+                    continue
                 track = detail.tracks.add(channel=channel, started=last + waits, finished=last)
-                for sequence in (last - 1, last):
+                for sequence in () if terse else (last - 1, last):
                     fields: Any = {"started_at": at - 1, "ended_at": at - 0.9, "state": ingest.EVENT_KIND_END}
                     track.operations.add(sequence=sequence, signature=signature, taken=True, **fields)
                 if waits:

@@ -20,11 +20,15 @@ def build():
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "lock").unlink(missing_ok=True)
         os.environ["PATH"] += os.pathsep + os.path.dirname(sys.executable)  # for ninja
-        # conda keeps pybind11's headers outside torch.
+        headers = []
+        if not Path(torch.__file__).with_name("include").joinpath("pybind11").exists():  # as in conda's build
+            import pybind11
+
+            headers = [f"-I{pybind11.get_include()}"]
         cpp_extension.load(
             "standin",
             [str(SOURCE)],
-            extra_cflags=["-O0", f"-idirafter{sys.prefix}/include"],
+            extra_cflags=["-O0", *headers],
             build_directory=str(folder),
         )
         (folder / "done").touch()

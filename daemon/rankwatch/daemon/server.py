@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -41,6 +42,9 @@ def serve(settings: Settings) -> None:
     # A lead has a connection from every host, and 1,024 is a usual soft limit.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # A large job's snapshot is a million objects, which the default thresholds would scan again and again.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
     asyncio.run(_serve(settings))
 
 

@@ -12,7 +12,6 @@ from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.tracker import Tracker
 from rankwatch.daemon.peers.reporter import Reporter
 from rankwatch.daemon.runs import LOST_AFTER_SECONDS, Run
-from rankwatch.daemon.snapshot import Job
 from rankwatch.daemon.upkeep import keep_up
 from rankwatch.proto.v1.process_pb2 import Inspection
 
@@ -69,9 +68,13 @@ class Watch:
 
     def _under_a_lead(self, reporter: Reporter, own: Verdict, now: Now) -> Verdict:
         job, at = self.run.job, now.monotonic
-        state = isinstance(own, Finding) or _is_troubled(job, at), self._over_at is not None
-        if state != (reporter.troubled, reporter.done):
-            reporter.troubled, reporter.done = state
+        moment = Moment(job, at)
+        waited = _longest_wait(moment) / job.stall_after
+        ripe = isinstance(own, Finding) or waited >= 1 or _has_lost_someone(moment)
+        # Early, so that a large job's details are in by the time that a wait is an incident.
+        state = ripe or waited >= 0.5, ripe, self._over_at is not None
+        if state != (reporter.troubled, reporter.ripe, reporter.done):
+            reporter.troubled, reporter.ripe, reporter.done = state
             reporter.on_news()
         silence = at - max(reporter.lead_heard_at, job.listening_since)
         if silence < max(job.stall_after, 3 * reporter.interval) or reporter.finished:
@@ -87,18 +90,14 @@ class Watch:
         return lead_unreachable(reporter.membership.addresses[0], reporter.problem, isinstance(own, Finding))
 
 
-def _is_troubled(job: Job, now: float) -> bool:
-    """Early, so that a large job's details are in by the time that a wait is an incident."""
-    moment = Moment(job, now)
-    for rank in job.ranks.values():
-        if rank.departure or rank.failed or rank.stopped or not rank.watched:
-            return True
-        if rank.stop_signal_at is not None and moment.is_cancelled(now):
-            return True
-        for wait in waits_of(moment, rank):
-            if (
-                wait.firmness is not Firmness.OVERTAKEN
-                and wait.seconds(moment.horizon) >= job.stall_after / 2
-            ):
-                return True
-    return False
+def _has_lost_someone(moment: Moment) -> bool:
+    ranks = moment.job.ranks.values()
+    gone = any(rank.departure or rank.failed or rank.stopped or not rank.watched for rank in ranks)
+    return gone or moment.is_cancelled(moment.now)
+
+
+def _longest_wait(moment: Moment) -> float:
+    waits = (wait for rank in moment.ranks for wait in waits_of(moment, rank))
+    return max(
+        (w.seconds(moment.horizon) for w in waits if w.firmness is not Firmness.OVERTAKEN), default=0.0
+    )

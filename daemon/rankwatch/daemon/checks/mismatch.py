@@ -36,7 +36,7 @@ def check_mismatch(moment: Moment) -> Verdict:
 
 
 def _first_disagreement(moment: Moment, channel: Channel) -> list[Operation]:
-    if not channel.aligned or len(channel.tracks) < 2:
+    if not channel.aligned or len([t for t in channel.tracks.values() if t.started > channel.agreed]) < 2:
         return []
     settled = {track: agreement.settled(track) for track in agreement.watched_tracks(channel)}
     ahead = {track: last for track, last in settled.items() if last > channel.agreed}

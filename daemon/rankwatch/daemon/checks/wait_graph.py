@@ -44,6 +44,8 @@ class Meeting:
 
 Node = int | Meeting
 
+MAX_LINKS = 64
+
 _GIVING_UP = (FailureCode.TIMEOUT, FailureCode.ABORTED, FailureCode.REMOTE)
 
 
@@ -100,11 +102,21 @@ class WaitGraph:
 
     def ends(self, sources: Iterable[Node]) -> list[set[Node]]:
         """Where the waits from these nodes lead: each a single node, or a knot with no way out."""
-        return list(networkx.attracting_components(self.graph.subgraph(self.downstream(sources))))
+        reached = self.downstream(sources)
+        sinks: list[set[Node]] = [{node} for node in reached if not self.graph.succ[node]]
+        # Whatever leads to a sink is in no knot, which leaves little to search in a large job.
+        rest = set(reached) - self.upstream(node for sink in sinks for node in sink)
+        return sinks + list(
+            networkx.attracting_components(self.graph.subgraph(n for n in reached if n in rest))
+        )
 
     def chain(self, targets: Iterable[Node]) -> tuple[Link, ...]:
-        """The waits that lead to the targets, farthest first."""
-        layers = list(networkx.bfs_layers(self.graph.reverse(copy=False), list(targets)))
+        """The waits nearest to the targets, farthest first."""
+        layers, links = [], 0
+        for layer in networkx.bfs_layers(self.graph.reverse(copy=False), list(targets)):
+            layers.append(layer)
+            if (links := links + len(meetings_among(layer))) >= MAX_LINKS:
+                break
         return tuple(
             Link(
                 meeting.waiters, self.awaited(meeting) or tuple(meeting.attendance.unheard), meeting.operation

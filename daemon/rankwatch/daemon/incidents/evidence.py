@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from rankwatch.daemon.checks import Finding, phrases
 from rankwatch.daemon.checks.finding import Link, Side
 from rankwatch.daemon.checks.moment import trouble_of
+from rankwatch.daemon.checks.wait_graph import MAX_LINKS
 from rankwatch.daemon.incidents.activity import Activity, activity_of
 from rankwatch.daemon.incidents.checkpoints import add_checkpoints
 from rankwatch.daemon.snapshot import BACKGROUND, Channel, ChannelKind, Job, Operation, Parting, Rank
@@ -19,7 +20,6 @@ from rankwatch.proto.v1 import process_pb2 as process
 from rankwatch.proto.v1 import query_pb2 as query
 
 MAX_SIDES = 16
-MAX_LINKS = 64
 MAX_RANKS_DESCRIBED = 64
 MAX_HOSTS_PER_SIDE = 256
 MAX_CONSEQUENCES = 16

@@ -23,6 +23,7 @@ MAX_RECURRENCES_NOTED = 8
 _RELIEF = {"unreachable": "the silence ended"}
 _INSPECTION_SECONDS = 5.0
 _REFRESH_SECONDS = 1.0
+_RANKS_DESCRIBED_PER_SECOND = 2_000
 # While only the length of a wait changes, the disk is spared.
 _SAVE_SECONDS = 30.0
 
@@ -91,7 +92,8 @@ class Tracker:
             self._no_fault(now)
         elif verdict is not UNDECIDED:
             self._fault(verdict, now)
-        if (case := self._case) and now.monotonic - case.described_at >= _REFRESH_SECONDS:
+        refresh = max(_REFRESH_SECONDS, len(self._run.job.ranks) / _RANKS_DESCRIBED_PER_SECOND)
+        if (case := self._case) and now.monotonic - case.described_at >= refresh:
             self._describe(case, now)
 
     def inspected(self, inspection: Inspection) -> None:

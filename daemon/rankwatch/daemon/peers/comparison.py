@@ -30,6 +30,16 @@ class Comparison:
         self._answers: list[list[tuple[int, int]]] = []
         self._members_asked = self._in_step = self._false_alarms = 0
 
+    @property
+    def is_settled(self) -> bool:
+        """Nothing will happen to it before a host moves on."""
+        behind = len(self._positions) > 1 and min(at for _, at in self._positions.values()) > self.confirmed
+        return (
+            self.differs_at is None
+            and not self._stretch
+            and (not behind or self._false_alarms >= _MAX_FALSE_ALARMS)
+        )
+
     def moved(self, host: Host, members: int, sequence: int) -> None:
         self._positions[host] = members, sequence
 

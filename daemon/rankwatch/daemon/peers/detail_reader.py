@@ -16,7 +16,7 @@ from rankwatch.daemon.ingest.definitions import (
 )
 from rankwatch.daemon.ingest.departures import raised_exception
 from rankwatch.daemon.ingest.feed import MAX_BLIND_SPOTS
-from rankwatch.daemon.ingest.validation import require, require_ranks, within
+from rankwatch.daemon.ingest.validation import Malformed, require, require_ranks, within
 from rankwatch.daemon.peers.detail_writer import STATES
 from rankwatch.daemon.snapshot import (
     Channel,
@@ -109,7 +109,7 @@ class DetailReader:
         require(
             len(detail.active_at) == len(detail.overtaken_before) == 2, "a rank needs times for two flows"
         )
-        within(len(detail.tracks), MAX_LANES_PER_RANK, "tracks of one rank")
+        within(len(detail.tracks) + len(detail.idle_channels), MAX_LANES_PER_RANK, "tracks of one rank")
         forget_tracks(rank)
         rank.watched, rank.stopped, rank.recovered = detail.watched, detail.stopped, detail.recovered
         rank.active_at = list(map(self._at, detail.active_at))
@@ -122,6 +122,19 @@ class DetailReader:
         batches: dict[float, Operation] = {}
         for track in detail.tracks:
             self._track(rank, track, batches)
+        for number, sequence in zip(detail.idle_channels, detail.idle_sequences, strict=False):
+            channel = self._channel(rank, number)
+            idle = channel.tracks[rank.number] = Track(rank, channel)
+            idle.started = idle.finished = sequence
+            channel.finished = max(channel.finished, sequence)
+            rank.tracks.append(idle)
+
+    def _channel(self, rank: Rank, number: int) -> Channel:
+        if number < len(self._ids):
+            channel = self._ids[number]
+            if rank.number not in channel.tracks and self._known.is_member(channel, rank.number):
+                return channel
+        raise Malformed("a track names a channel that is undefined, not its rank's, or named twice")
 
     def _at(self, time: float) -> float:
         require(time == time, "a time is not a number")
@@ -159,12 +172,7 @@ class DetailReader:
             )
 
     def _track(self, rank: Rank, told: peer.TrackDetail, batches: dict[float, Operation]) -> None:
-        require(told.channel < len(self._ids), "a track names an undefined channel")
-        channel = self._ids[told.channel]
-        require(
-            self._known.is_member(channel, rank.number), "a rank reports a channel that it is no member of"
-        )
-        require(rank.number not in channel.tracks, "a rank has two tracks on one channel")
+        channel = self._channel(rank, told.channel)
         within(len(told.operations), MAX_OPERATIONS_PER_TRACK, "operations in a track")
         track = channel.tracks[rank.number] = Track(
             rank,

@@ -55,11 +55,12 @@ def define_channel(number: int, channel: Channel) -> peer.ChannelDefinition:
 
 class DetailWriter:
     def __init__(
-        self, summary: peer.Summary, ids: Mapping[Channel, int], focuses: Mapping[Channel, int]
+        self, summary: peer.Summary, ids: Mapping[Channel, int], focuses: Mapping[Channel, int], terse: bool
     ) -> None:
         self._summary = summary
         self._ids = ids
         self._focuses = focuses
+        self._recent = 0 if terse else RECENT_SENT
         self._signatures: dict[Signature, int] = {}
 
     def add(self, rank: Rank) -> None:
@@ -83,7 +84,11 @@ class DetailWriter:
             told = {"failed_in": failure.phase, "exception": dataclasses.asdict(failure.exception)}
             detail.checkpoint_failure.CopyFrom(ingest.CheckpointStep(operation=failure.operation, **told))  # type: ignore[arg-type]
         for track in rank.tracks:
-            self._add_track(detail, track)
+            if not self._recent and _is_idle(track) and track.channel not in self._focuses:
+                detail.idle_channels.append(self._ids[track.channel])
+                detail.idle_sequences.append(track.finished)
+            else:
+                self._add_track(detail, track)
 
     def _add_track(self, detail: peer.RankDetail, track: Track) -> None:
         message = detail.tracks.add(
@@ -118,7 +123,7 @@ class DetailWriter:
         if failed and failed.track is track:
             chosen.append(failed)
         before = first.sequence if first else track.started + 1
-        wanted = list(range(before - RECENT_SENT, before))
+        wanted = list(range(before - self._recent, before))
         if (focus := self._focuses.get(track.channel)) is not None:
             wanted += range(focus - FOCUS_CONTEXT, focus + 1)
         if track.last_end_unobserved and track.channel.confirmed is not None:  # the first that a peer lacks
@@ -159,6 +164,12 @@ class DetailWriter:
 _COPIED = [
     field.name for field in dataclasses.fields(Signature) if field.name not in ("op", "flow", "agreement")
 ]
+
+
+def _is_idle(track: Track) -> bool:
+    unusual = track.pending or track.has_unknown_pending or track.last_end_unobserved or track.rank.failed
+    plain = track.counted and track.base_is_exact and track.closed_at is None
+    return plain and not unusual and track.finished == track.reached
 
 
 def _departure(departure: Departure | None) -> peer.DepartureDetail | None:

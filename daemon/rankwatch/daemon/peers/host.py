@@ -17,6 +17,7 @@ class Host:
     wake: Callable[[], None] = lambda: None
     connected: bool = True
     troubled: bool = False
+    ripe: bool = False
     done: bool = False
     offset: float = math.inf  # from its clock to the lead's
     ranks: set[int] = field(default_factory=set)

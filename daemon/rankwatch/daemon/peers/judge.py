@@ -20,6 +20,7 @@ from rankwatch.daemon.upkeep import align
 from rankwatch.proto.v1.query_pb2 import Incident
 
 MAX_FOCUSES = 16
+MAX_HURRIED = 64  # hosts that have a wait of their own speak unasked
 MAX_PUBLISHED = 16
 # With more hosts than this, their copies of an incident have its long lists of ranks cut.
 MAX_HOSTS_WITH_WHOLE_COPIES = 64
@@ -28,9 +29,14 @@ RANKS_IN_A_CUT_COPY = 64
 # How long hosts get to find a lead that has just started.
 _ASSEMBLY_SECONDS = 4.0
 _CALM_SECONDS = 2.0
+_REPORTING_SECONDS = 0.5
+_RANKS_SUMMED_PER_SECOND = 1_500
 _FOCUS_SECONDS = 2.0
-# The checks of a huge job take at most this share of the lead's time.
-_CHECKING_SHARE = 0.35
+# The checks of a huge job take at most this share of the lead's time while something is wrong.
+_CHECKING_SHARE = 0.5
+# And this share while nothing is wrong, or nothing has changed since a verdict.
+_RECHECKING_SHARE = 0.1
+_LONGEST_REST_SECONDS = 5.0
 
 
 class Judge:
@@ -40,8 +46,10 @@ class Judge:
         self._book = book
         self._faults = Tracker(led, book, on_saved=self._publish)
         self._stragglers = Tracker(led, book, stragglers=True, on_saved=self._publish)
-        self._check_at = self._compare_at = self._troubled_at = NEVER
+        self._check_at = self._recheck_at = self._compare_at = self._troubled_at = NEVER
         self._comparing = False
+        self._alert_since: float | None = None
+        self._ripe_at: float | None = None
         self._found_at: float | None = None
 
     @property
@@ -50,34 +58,49 @@ class Judge:
 
     def check(self, now: Now) -> None:
         led, at = self.led, now.monotonic
-        if at >= self._compare_at:
-            self._compare_at = at + led.interval / 2
+        self._alert_since = (self._alert_since or at) if led.alert else None
+        # A huge job's details and its verdict come first.
+        busy = led.is_huge and at - (self._alert_since or NEVER) < led.job.stall_after
+        if busy:
+            self._comparing = False
+        elif at >= self._compare_at:
+            self._compare_at = at + min(led.interval / 2, 0.5)
             self._compare(at)
         self._follow_trouble(at)
-        if at < self._check_at:
+        if at < self._check_at or (at < self._recheck_at and not led.has_new_details):
+            if led.alert:
+                self._faults.update(UNDECIDED, now)  # stacks may have come
             return
         began = time.process_time()
         verdict = self._verdict(at)
         self._faults.update(verdict, now)
-        if led.ledger.settle(at, slice_seconds=max(1.0, led.interval)):
+        if not busy and led.ledger.settle(
+            at, slice_seconds=max(1.0, led.job.world_size / _RANKS_SUMMED_PER_SECOND)
+        ):
             led.job.lateness = led.ledger.lateness(at)
         ending = any(host.done for host in led.hosts.values()) or verdict is not None
         self._stragglers.update(
             UNDECIDED if ending else check_straggler(led.job, self._stragglers.culprits), now
         )
-        self._check_at = at + (time.process_time() - began) / _CHECKING_SHARE
+        cost = time.process_time() - began
+        self._check_at = at + min(cost / _CHECKING_SHARE, _LONGEST_REST_SECONDS) if not busy else NEVER
+        self._recheck_at = (
+            at + cost / _RECHECKING_SHARE if isinstance(verdict, Finding) or not led.alert else NEVER
+        )
         self._end_if_over(now)
 
     def _compare(self, now: float) -> None:
         led = self.led
         live = {host for host in led.hosts.values() if led.is_live(host, now)}
-        self._comparing = any([each.advance(live.__contains__, now) for each in led.comparisons.values()])  # noqa: C419
+        busy = {each for each in led.unsettled if each.advance(live.__contains__, now)}
+        self._comparing = bool(busy)
+        led.unsettled = {each for each in led.unsettled if each in busy or not each.is_settled}
         led.watched_ranks = sum(len(host.ranks) for host in led.hosts.values() if host in live or host.done)
 
     def _follow_trouble(self, now: float) -> None:
         led = self.led
         focuses: dict[Channel, int] = {}
-        found = [(c, each.differs_at) for c, each in led.comparisons.items() if each.differs_at is not None]
+        found = [(each.channel, each.differs_at) for each in led.unsettled if each.differs_at is not None]
         for channel, sequence in [
             *found,
             *(item for host in led.hosts.values() for item in host.disagreements.items()),
@@ -90,6 +113,7 @@ class Judge:
         if (alert, focuses) != (led.alert, led.focuses):
             led.focuses = focuses
             led.want_details(alert)
+            self._check_at = self._recheck_at = NEVER
 
     def _verdict(self, now: float) -> Verdict:
         led, job = self.led, self.led.job
@@ -99,12 +123,24 @@ class Judge:
             return check_unreachable(Moment(job, now), None)
         if not self._has_details(now):
             return UNDECIDED
-        self._prepare(now)
+        if led.has_new_details:
+            led.has_new_details = False
+            self._prepare(now)
+        if not led.focuses and not any(host.ripe for host in led.hosts.values()):
+            self._ripe_at = None
+            return check_unreachable(Moment(job, now), None)
+        # Ranks are judged as of the oldest report, so all hosts must have spoken since.
+        self._ripe_at = self._ripe_at or now - _REPORTING_SECONDS
+        if quiet := [h for h in led.hosts.values() if led.is_live(h, now) and h.heard_at < self._ripe_at]:
+            for host in quiet if len(quiet) <= MAX_HURRIED or now - self._ripe_at > 2 else ():
+                if host.ordered_at < self._ripe_at:
+                    host.hurry()
+            return UNDECIDED
         verdict = diagnose(job, now)
         if isinstance(verdict, Finding) and verdict.kind == "mismatch":
             return verdict
         if verdict is not UNDECIDED:
-            for comparison in led.comparisons.values():
+            for comparison in led.unsettled:
                 if (
                     comparison.differs_at is not None
                     and now - comparison.differed_since > _FOCUS_SECONDS + 2 * led.interval

@@ -22,8 +22,10 @@ MAX_CHANNELS_PER_HOST = 65_536
 COMPARED_IN_DETAILS = 4
 
 # What the lead takes in each second, shared among the hosts.
-_SUMMARIES_PER_SECOND = 1_000
-_TIMINGS_PER_SECOND = 8_000
+_SUMMARIES_PER_SECOND = 600
+_POSITIONS_PER_SECOND = 5_000
+MAX_RANKS_WITH_FULL_DETAILS = 2_048
+_TIMINGS_PER_SECOND = 4_000
 _MAX_TIMINGS_PER_HOST = 500
 _SHORTEST_INTERVAL = 0.1
 # A first message that was held up makes its clock look this much later than it is, or more.
@@ -36,9 +38,13 @@ class LedJob:
         self.name, self.launch, self.lead = short(told.job), "", lead
         self.job = Job(told.world_size, told.stall_after_seconds, now, compare_limit=COMPARED_IN_DETAILS)
         self.job.is_helper = told.helper
+        self.is_huge = told.world_size > MAX_RANKS_WITH_FULL_DETAILS
         self.ledger = Ledger()
         self.hosts: dict[str, Host] = {}
         self.comparisons: dict[Channel, Comparison] = {}
+        self.unsettled: set[Comparison] = set()  # those that have moved, or that differ
+        self.has_new_details = False
+        self._host_channels = 0
         self.focuses: dict[Channel, int] = {}
         self.alert = self.finished = False
         self.watched_ranks = 0
@@ -46,10 +52,16 @@ class LedJob:
         self._channels = Channels(self.job)
         self._owners: dict[int, Host] = {}
         self._epochs = itertools.count(1)
+        self._most_ranks_on_a_host = 1
+
+    @property
+    def expected_hosts(self) -> int:
+        """From the first host on, so that those that come early leave the lead time to admit the rest."""
+        return max(len(self.hosts), self.job.world_size // self._most_ranks_on_a_host if self._owners else 1)
 
     @property
     def interval(self) -> float:
-        return max(len(self.hosts) / _SUMMARIES_PER_SECOND / (2 if self.alert else 1), _SHORTEST_INTERVAL)
+        return max(self.expected_hosts / _SUMMARIES_PER_SECOND, _SHORTEST_INTERVAL)
 
     def is_live(self, host: Host, now: float) -> bool:
         return host.connected and now - host.heard_at <= self.job.silent_after
@@ -60,6 +72,7 @@ class LedJob:
         if earlier := self.hosts.pop(member, None):
             earlier.connected = False
             earlier.wake()
+            self._host_channels -= len(earlier.channels)
             for channel in earlier.channels:
                 if channel in self.comparisons:
                     self.comparisons[channel].forget(earlier)
@@ -68,7 +81,6 @@ class LedJob:
             member, is_own, now, incidents={} if is_own else dict(self.published)
         )
         host.epoch = next(self._epochs) if self.alert else 0
-        self.job.silent_after = SILENT_AFTER + 2 * len(self.hosts) / _SUMMARIES_PER_SECOND
         self.finished = False
         if is_own:
             self.launch = short(told.launch)
@@ -93,6 +105,7 @@ class LedJob:
             host.epoch = next(self._epochs)
         host.offset = min(host.offset, now - summary.sent_at)
         host.heard_at, host.troubled, host.done = now, summary.troubled, summary.done
+        host.ripe = summary.ripe
         if summary.placements or summary.channels:
             self._take_definitions(host, summary, now)
         self._take_positions(host, summary, now)
@@ -100,6 +113,7 @@ class LedJob:
             self._channel(host, each.channel): each.sequence for each in summary.disagreements
         }
         if summary.details:
+            self.has_new_details = True
             reader = DetailReader(self.job, self._channels, host.channels, summary, host.offset)
             for detail in summary.details:
                 reader.read(self._rank(host, detail.rank), detail)
@@ -115,17 +129,25 @@ class LedJob:
 
     def orders(self, host: Host, now: float) -> peer.SummarizeResponse | None:
         """None while there is nothing to say. The host must still hear that its lead is alive."""
-        news = host.urgent or host.stretches or host.inspect or host.incidents or self.finished
-        if not news and now - host.ordered_at < max(self.job.stall_after / 4, self.interval):
+        news = (
+            host.urgent
+            or host.inspect
+            or host.incidents
+            or self.finished
+            or (host.stretches and not self.is_huge)
+        )
+        if not news and now - host.ordered_at < self.job.stall_after / 4:
             return None
         orders = peer.SummarizeResponse(
             interval_seconds=self.interval,
             urgent=host.urgent,
             epoch=host.epoch,
             inspect=host.inspect,
-            timings_per_second=min(_TIMINGS_PER_SECOND // len(self.hosts) + 1, _MAX_TIMINGS_PER_HOST),
+            timings_per_second=min(_TIMINGS_PER_SECOND // self.expected_hosts + 1, _MAX_TIMINGS_PER_HOST),
             watched_ranks=self.watched_ranks,
             lead=self.lead,
+            positions_seconds=self._host_channels / _POSITIONS_PER_SECOND,
+            terse=self.is_huge,
         )
         if host.stretches:
             orders.stretches.channels.extend(host.stretches)
@@ -166,12 +188,15 @@ class LedJob:
             host.ranks.add(told.rank)
             rank = self.job.ranks.setdefault(told.rank, Rank(told.rank, joined_at=now))
             rank.placement = placement_from(told)
+        self._most_ranks_on_a_host = max(self._most_ranks_on_a_host, len(host.ranks))
+        self.job.silent_after = SILENT_AFTER + 2 * self.expected_hosts / _SUMMARIES_PER_SECOND
         within(len(host.channels) + len(summary.channels), MAX_CHANNELS_PER_HOST, "channels on one host")
         for definition in summary.channels:
             require(definition.id == len(host.channels), "channels must be defined in order")
             channel = self._channels.define(definition)
             host.ids[channel] = definition.id
             host.channels.append(channel)
+        self._host_channels += len(summary.channels)
 
     def _take_positions(self, host: Host, summary: peer.Summary, now: float) -> None:
         moved = zip(summary.moved_channels, summary.moved_members, summary.moved_sequences, strict=False)
@@ -179,7 +204,9 @@ class LedJob:
             channel = self._channel(host, number)
             if channel not in self.comparisons:
                 self.comparisons[channel] = Comparison(channel, now)
-            self.comparisons[channel].moved(host, members, sequence)
+            comparison = self.comparisons[channel]
+            comparison.moved(host, members, sequence)
+            self.unsettled.add(comparison)
         asked = summary.digests.stretches
         answers = zip(summary.digests.values, summary.digests.balances, strict=False)
         for number, after, until, parts in zip(
@@ -187,8 +214,8 @@ class LedJob:
         ):
             own = list(itertools.islice(answers, min(parts, MAX_PARTS)))
             require(len(own) == parts, "a digest lacks some of its parts")
-            if comparison := self.comparisons.get(self._channel(host, number)):
-                comparison.answered(host, (after, until, parts), own, now)
+            if asker := self.comparisons.get(self._channel(host, number)):
+                asker.answered(host, (after, until, parts), own, now)
 
     def _channel(self, host: Host, number: int) -> Channel:
         require(number < len(host.channels), "a summary names an undefined channel")

@@ -34,6 +34,7 @@ class Reporter:
         self.run = run
         self.membership = membership
         self.troubled = False
+        self.ripe = False
         self.done = False
         self.finished = False  # the lead has said that the whole job is over
         self.lead_heard_at = now
@@ -59,6 +60,8 @@ class Reporter:
         self._stretches: dict[int, tuple[int, int, int]] = {}
         self._focuses: dict[Channel, int] = {}
         self._epoch = self._timings_per_second = 0
+        self._terse = False
+        self._positions_seconds = self._positions_at = 0.0
         self._sampler, self._summarised_at = TimingSampler(), now
         run = self.run
         return peer.Introduction(
@@ -81,6 +84,7 @@ class Reporter:
 
     def summary(self, now: float) -> peer.Summary:
         job, summary = self.run.job, peer.Summary(sent_at=now, troubled=self.troubled, done=self.done)
+        summary.ripe = self.ripe
         for number, rank in job.ranks.items():
             summary.ranks.append(number)
             summary.heard_until.append(rank.heard_until if rank.watched else float("inf"))
@@ -88,8 +92,14 @@ class Reporter:
             if self._placements.get(number) != rank.placement:
                 self._placements[number] = dataclasses.replace(rank.placement)
                 summary.placements.add(rank=number, **dataclasses.asdict(rank.placement))
+        with_positions = (
+            self.done
+            or (self.troubled and not self._terse)
+            or now >= self._positions_at + self._positions_seconds
+        )
+        self._positions_at = now if with_positions else self._positions_at
         for channel in job.channels.values():
-            self._add_channel(summary, channel)
+            self._add_channel(summary, channel, with_positions)
         self._add_digests(summary.digests)
         if self._epoch:
             self._add_details(summary)
@@ -105,7 +115,8 @@ class Reporter:
         self.lead_heard_at, self.lead, self.problem = now, short(orders.lead), ""
         self.interval = min(orders.interval_seconds, 10.0) if orders.interval_seconds > 0.05 else 0.05
         self.watched_ranks, self._timings_per_second = orders.watched_ranks, orders.timings_per_second
-        self.finished = orders.finished
+        self.finished, self._terse = orders.finished, orders.terse
+        self._positions_seconds = min(orders.positions_seconds, 60.0) if orders.positions_seconds > 0 else 0.0
         if orders.epoch != self._epoch:
             self._epoch, self._versions = orders.epoch, {}
         self._focuses = {self._channel(focus.channel): focus.sequence for focus in orders.focuses}
@@ -142,14 +153,14 @@ class Reporter:
             len(members) > len(here) or not all(member in here for member in members)
         )
 
-    def _add_channel(self, summary: peer.Summary, channel: Channel) -> None:
+    def _add_channel(self, summary: peer.Summary, channel: Channel, with_position: bool) -> None:
         if channel not in self._ids:
             self._ids[channel] = len(self._channels)
             self._channels.append(channel)
             summary.channels.append(define_channel(self._ids[channel], channel))
         if channel.disagreed_since is not None and channel.aligned:
             summary.disagreements.add(channel=self._ids[channel], sequence=channel.disagreed_at)
-        tracks = agreement.watched_tracks(channel)
+        tracks = agreement.watched_tracks(channel) if with_position else []
         if tracks and self._spans_hosts(channel) and all(t.counted and t.base_is_exact for t in tracks):
             position = len(tracks), min(map(agreement.settled, tracks))
             if self._positions.get(channel) != position:
@@ -170,7 +181,7 @@ class Reporter:
                 digests.balances.append(balance)
 
     def _add_details(self, summary: peer.Summary) -> None:
-        summary.epoch, writer = self._epoch, DetailWriter(summary, self._ids, self._focuses)
+        summary.epoch, writer = self._epoch, DetailWriter(summary, self._ids, self._focuses, self._terse)
         for number, feed in self.run.feeds.items():
             rank = feed.rank
             version = feed, feed.changes, rank.watched, rank.stopped, rank.failed, rank.stop_signal_at

@@ -32,6 +32,8 @@ def make_peer_server(sidecar: Sidecar) -> grpc.aio.Server:
             ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
             ("grpc.server.max_pending_requests", MAX_STREAMS),
             ("grpc.server.max_pending_requests_hard_limit", MAX_STREAMS),
+            # Admitting all hosts at once, as after a restart, can take longer than the default 30 s.
+            ("grpc.server_max_unrequested_time_in_server", 300),
             # Two sidecars on one port would each get some of a job's hosts.
             ("grpc.so_reuseport", 0),
         ],

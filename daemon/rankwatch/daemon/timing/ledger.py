@@ -18,6 +18,7 @@ WINDOW_SECONDS = 15.0
 # Slow steps stretch the window, up to this.
 MAX_WINDOW_SECONDS = 600.0
 MIN_STEPS = 8
+MAX_TOTALS = 80_000  # slices times ranks
 MAX_SITES = 4_096  # in each slice
 
 _SLICE_SECONDS = 1.0
@@ -71,6 +72,8 @@ class Ledger:
 
     def lateness(self, now: float) -> Lateness | None:
         while self._slices and now - self._slices[0].began_at > MAX_WINDOW_SECONDS:
+            self._slices.popleft()
+        while len(self._slices) > max(MAX_TOTALS // max(len(self.waited), 1), 4):
             self._slices.popleft()
         total = _Slice(now)
         for each in reversed(self._slices):

@@ -111,6 +111,7 @@ class Summary(google.protobuf.message.Message):
     INSPECTIONS_FIELD_NUMBER: builtins.int
     TIMINGS_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
+    RIPE_FIELD_NUMBER: builtins.int
     sent_at: builtins.float
     troubled: builtins.bool
     """Something here waits long, has failed or has left, so the lead should ask all hosts for details."""
@@ -118,6 +119,8 @@ class Summary(google.protobuf.message.Message):
     """The Orders.epoch that the details answer. With the earlier ones of that epoch, they are now current."""
     done: builtins.bool
     """All ranks here have ended."""
+    ripe: builtins.bool
+    """The trouble has gone far enough to be an incident."""
     @property
     def placements(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.process_pb2.Placement]:
         """Ranks that have joined, or whose placement has changed."""
@@ -179,9 +182,10 @@ class Summary(google.protobuf.message.Message):
         inspections: collections.abc.Iterable[rankwatch.proto.v1.process_pb2.Inspection] | None = ...,
         timings: global___Timings | None = ...,
         done: builtins.bool = ...,
+        ripe: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["digests", b"digests", "timings", b"timings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["channels", b"channels", "details", b"details", "digests", b"digests", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "heard_until", b"heard_until", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "placements", b"placements", "polled_at", b"polled_at", "ranks", b"ranks", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "troubled", b"troubled"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["channels", b"channels", "details", b"details", "digests", b"digests", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "heard_until", b"heard_until", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "placements", b"placements", "polled_at", b"polled_at", "ranks", b"ranks", "ripe", b"ripe", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "troubled", b"troubled"]) -> None: ...
 
 global___Summary = Summary
 
@@ -415,6 +419,8 @@ class RankDetail(google.protobuf.message.Message):
     CHECKPOINT_FAILURE_FIELD_NUMBER: builtins.int
     CHECKPOINT_FAILED_AT_FIELD_NUMBER: builtins.int
     GPUS_FIELD_NUMBER: builtins.int
+    IDLE_CHANNELS_FIELD_NUMBER: builtins.int
+    IDLE_SEQUENCES_FIELD_NUMBER: builtins.int
     rank: builtins.int
     watched: builtins.bool
     stopped: builtins.bool
@@ -441,6 +447,12 @@ class RankDetail(google.protobuf.message.Message):
     def checkpoint_failure(self) -> rankwatch.proto.v1.ingest_pb2.CheckpointStep: ...
     @property
     def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.ingest_pb2.Device]: ...
+    @property
+    def idle_channels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """In terse details, the tracks of which there is only this to say: all up to this number has finished."""
+
+    @property
+    def idle_sequences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -458,9 +470,11 @@ class RankDetail(google.protobuf.message.Message):
         checkpoint_failure: rankwatch.proto.v1.ingest_pb2.CheckpointStep | None = ...,
         checkpoint_failed_at: builtins.float = ...,
         gpus: collections.abc.Iterable[rankwatch.proto.v1.ingest_pb2.Device] | None = ...,
+        idle_channels: collections.abc.Iterable[builtins.int] | None = ...,
+        idle_sequences: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stop_signal_at", b"_stop_signal_at", "checkpoint_failure", b"checkpoint_failure", "departure", b"departure", "stop_signal_at", b"stop_signal_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stop_signal_at", b"_stop_signal_at", "active_at", b"active_at", "blind_spots", b"blind_spots", "checkpoint_failed_at", b"checkpoint_failed_at", "checkpoint_failure", b"checkpoint_failure", "checkpoints", b"checkpoints", "departure", b"departure", "gpus", b"gpus", "overtaken_before", b"overtaken_before", "rank", b"rank", "recovered", b"recovered", "stop_signal_at", b"stop_signal_at", "stopped", b"stopped", "tracks", b"tracks", "watched", b"watched"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stop_signal_at", b"_stop_signal_at", "active_at", b"active_at", "blind_spots", b"blind_spots", "checkpoint_failed_at", b"checkpoint_failed_at", "checkpoint_failure", b"checkpoint_failure", "checkpoints", b"checkpoints", "departure", b"departure", "gpus", b"gpus", "idle_channels", b"idle_channels", "idle_sequences", b"idle_sequences", "overtaken_before", b"overtaken_before", "rank", b"rank", "recovered", b"recovered", "stop_signal_at", b"stop_signal_at", "stopped", b"stopped", "tracks", b"tracks", "watched", b"watched"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stop_signal_at", b"_stop_signal_at"]) -> typing.Literal["stop_signal_at"] | None: ...
 
 global___RankDetail = RankDetail
@@ -686,6 +700,8 @@ class SummarizeResponse(google.protobuf.message.Message):
     WATCHED_RANKS_FIELD_NUMBER: builtins.int
     LEAD_FIELD_NUMBER: builtins.int
     FINISHED_FIELD_NUMBER: builtins.int
+    POSITIONS_SECONDS_FIELD_NUMBER: builtins.int
+    TERSE_FIELD_NUMBER: builtins.int
     interval_seconds: builtins.float
     """How often to send a summary."""
     urgent: builtins.bool
@@ -700,6 +716,10 @@ class SummarizeResponse(google.protobuf.message.Message):
     """The lead's host."""
     finished: builtins.bool
     """The job is over, and the stream may end."""
+    positions_seconds: builtins.float
+    """How often to say how far channels have moved. Unless terse, trouble is a reason to say so at once."""
+    terse: builtins.bool
+    """Details are to leave out finished operations, except around a focus."""
     @property
     def stretches(self) -> global___Stretches: ...
     @property
@@ -739,8 +759,10 @@ class SummarizeResponse(google.protobuf.message.Message):
         watched_ranks: builtins.int = ...,
         lead: builtins.str = ...,
         finished: builtins.bool = ...,
+        positions_seconds: builtins.float = ...,
+        terse: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["stretches", b"stretches"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caused_wait_seconds", b"caused_wait_seconds", "epoch", b"epoch", "finished", b"finished", "focuses", b"focuses", "incidents", b"incidents", "inspect", b"inspect", "interval_seconds", b"interval_seconds", "lead", b"lead", "ranks", b"ranks", "stretches", b"stretches", "timings_per_second", b"timings_per_second", "urgent", b"urgent", "waited_seconds", b"waited_seconds", "watched_ranks", b"watched_ranks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caused_wait_seconds", b"caused_wait_seconds", "epoch", b"epoch", "finished", b"finished", "focuses", b"focuses", "incidents", b"incidents", "inspect", b"inspect", "interval_seconds", b"interval_seconds", "lead", b"lead", "positions_seconds", b"positions_seconds", "ranks", b"ranks", "stretches", b"stretches", "terse", b"terse", "timings_per_second", b"timings_per_second", "urgent", b"urgent", "waited_seconds", b"waited_seconds", "watched_ranks", b"watched_ranks"]) -> None: ...
 
 global___SummarizeResponse = SummarizeResponse

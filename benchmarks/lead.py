@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import subprocess
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument(
         "ranks", nargs="*", type=int, default=[128, 2_048, 16_384], help="powers of two from 32"
     )
+    gc.disable()  # a collection among 2,048 simulated hosts would silence them all for seconds
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     print("| Ranks | Verdict after the threshold | CPU, steady | CPU, in the stall | Memory | From a host |")

@@ -23,6 +23,7 @@ MAX_STREAMS = 20_000
 
 SERVICE = peer.DESCRIPTOR.services_by_name["PeerService"].full_name
 _INTRODUCTION_SECONDS = 30.0
+_LAST_WRITE_SECONDS = 5.0
 
 
 def make_peer_server(sidecar: Sidecar) -> grpc.aio.Server:
@@ -50,37 +51,41 @@ class _Service:
         self._sidecar = sidecar
 
     async def summarize(self, requests: AsyncIterator[bytes], context: Context) -> None:
-        host = speaking = None
         try:
             led, host = self._sidecar.leadership.admit(await _introduction(requests), time.monotonic())
-            news = asyncio.Event()
-            host.wake = news.set
-            news.set()
-            speaking = asyncio.create_task(_speak(led, host, news, context))
-            async for data in requests:
-                request = _parse(data)
-                require(request.HasField("summary"), "only summaries may follow the Introduction")
-                if not host.connected:  # it has come back on another stream
-                    return
-                self._sidecar.take_summary(led, host, request.summary, time.monotonic())
-                news.set()
+            async with _speaking(led, host, context):
+                async for data in requests:
+                    request = _parse(data)
+                    require(request.HasField("summary"), "only summaries may follow the Introduction")
+                    if not host.connected:  # it has come back on another stream
+                        return
+                    self._sidecar.take_summary(led, host, request.summary, time.monotonic())
+                    host.wake()
         except Refusal as refusal:
             self._sidecar.refused(None, refusal)
-            if speaking:
-                speaking.cancel()
             await context.abort(status_of(refusal), str(refusal))
-        finally:
-            if host:
-                host.connected = False
-            if speaking:
-                speaking.cancel()
+
+
+@contextlib.asynccontextmanager
+async def _speaking(led: LedJob, host: Host, context: Context) -> AsyncIterator[None]:
+    news = asyncio.Event()
+    host.wake = news.set
+    news.set()
+    speaker = asyncio.create_task(_speak(led, host, news, context))
+    try:
+        yield
+    finally:
+        host.connected = False
+        news.set()
+        # gRPC loses the status of a call that ends in the middle of a write, and leaves its client waiting.
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(speaker, _LAST_WRITE_SECONDS)
 
 
 async def _speak(led: LedJob, host: Host, news: asyncio.Event, context: Context) -> None:
     # A write fails when the host has gone, which the reading side sees too.
     with contextlib.suppress(Exception):
-        while host.connected:
-            await news.wait()
+        while await news.wait() and host.connected:
             news.clear()
             if orders := led.orders(host, time.monotonic()):
                 await context.write(orders)

@@ -10,19 +10,54 @@ import pytest
 from support.cluster import Cluster
 from support.ranks import Nursery, Ranks
 from support.sidecar import SidecarProcess
+from support.wiretap import Wiretap
 
 for name in [name for name in os.environ if name.startswith("RANKWATCH")]:
     del os.environ[name]
+os.environ["RANKWATCH_CACHE_DIR"] = str(Path(__file__).parents[1] / ".tools" / "cache")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tap", choices=["python", "native"], default="python", help="of tests that run on one")
+
+
+def _needs_a_compiler(what):
+    if not shutil.which("c++") and not os.environ.get("CI"):
+        pytest.skip(f"{what} needs a C++ compiler")
+
+
+@pytest.fixture(scope="session")
+def native_tap():
+    _needs_a_compiler("the native tap")
+    command = [sys.executable, "-m", "rankwatch.cli", "build-tap"]
+    return Path(
+        subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split(": ")[-1].strip()
+    )
 
 
 @pytest.fixture
-def folder(monkeypatch):
+def tap(request):
+    """Tests that are marked `both_taps` run once on each."""
+    name = getattr(request, "param", request.config.getoption("tap"))
+    if name == "native":
+        request.getfixturevalue("native_tap")
+    return name
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("both_taps") and "tap" in metafunc.fixturenames:
+        metafunc.parametrize("tap", ["python", "native"], indirect=True)
+
+
+@pytest.fixture
+def folder(monkeypatch, tap):
     """Short enough for a socket's path. No test reaches a default socket or port."""
     path = Path(tempfile.mkdtemp(prefix="rw-"))
     monkeypatch.setenv("RANKWATCH_SOCKET", str(path / "sidecar.sock"))
     monkeypatch.setenv("RANKWATCH_STATE_DIR", str(path / "state"))
     monkeypatch.setenv("RANKWATCH_HTTP", "127.0.0.1:0")
     monkeypatch.setenv("RANKWATCH_PEER_LISTEN", "127.0.0.1:0")
+    monkeypatch.setenv("RANKWATCH_TAP", tap)
     yield path
     shutil.rmtree(path, ignore_errors=True)
 
@@ -48,12 +83,13 @@ def nursery():
 
 
 @pytest.fixture
-def start(nursery, folder):
+def start(nursery, folder, tap):
     """Starts real ranks: `start("faults.absent", size=4)`."""
     started = []
 
     def start_ranks(program, size=3, socket=None, own=None, **env):
         home = folder / f"job{len(started)}"
+        env = {"RANKWATCH_TAP": tap, **env}
         started.append(Ranks(nursery, home, socket or folder / "sidecar.sock", program, size, env, own))
         return started[-1]
 
@@ -64,8 +100,7 @@ def start(nursery, folder):
 
 @pytest.fixture(scope="session")
 def standin():
-    if not shutil.which("c++") and not os.environ.get("CI"):
-        pytest.skip("the stand-in for NCCL needs a C++ compiler")
+    _needs_a_compiler("the stand-in for NCCL")
     script = Path(__file__).parent / "support" / "standin.py"
     return subprocess.run(
         [sys.executable, script], stdout=subprocess.PIPE, text=True, check=True
@@ -76,6 +111,13 @@ def standin():
 def on_device(standin, start):
     """Starts ranks whose device and NCCL are the stand-in's."""
     return lambda program, **options: start(program, STANDIN=standin, **options)
+
+
+@pytest.fixture
+def wiretap(folder):
+    listener = Wiretap(folder / "sidecar.sock")
+    yield listener
+    listener.server.stop(None).wait()
 
 
 @pytest.fixture

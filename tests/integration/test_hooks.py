@@ -12,14 +12,8 @@ from google.protobuf.json_format import MessageToDict
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from support.sidecar import verdict
 from support.waiting import until
-from support.wiretap import Wiretap
 
-
-@pytest.fixture
-def wiretap(folder):
-    tap = Wiretap(folder / "sidecar.sock")
-    yield tap
-    tap.server.stop(None).wait()
+pytestmark = pytest.mark.both_taps
 
 
 def test_every_operation_gives_a_start_with_its_arguments_and_an_end(wiretap, start):

@@ -41,15 +41,30 @@ class Wiretap:
         """Each with its lane, sequence, signature, ending and failure, in the order of their starts."""
         whole = self.everything(rank)
         defined = {each.id: each for each in (*whole.signatures, *whole.failures)}
-        events, operations = whole.events, {}
-        for kind, lane, sequence, reference in zip(
-            events.kinds, events.lanes, events.sequences, events.references, strict=True
+        events, operations, latest = whole.events, [], {}
+        columns = (
+            events.lanes,
+            events.sequences,
+            events.references,
+            events.details,
+            events.flags,
+            events.times_ns,
+        )
+        for kind, lane, sequence, reference, detail, flags, time_ns in zip(
+            events.kinds, *columns, strict=True
         ):
             if kind == ingest.EVENT_KIND_START:
-                operations[lane, sequence] = SimpleNamespace(
-                    lane=whole.lanes[lane], sequence=sequence, signature=defined[reference], ending=None
+                latest[lane, sequence] = operation = SimpleNamespace(
+                    lane=whole.lanes[lane], sequence=sequence, signature=defined[reference], step=detail
                 )
-            elif kind != ingest.EVENT_KIND_PENDING:
-                operations[lane, sequence].ending = ingest.EventKind.Name(kind).removeprefix("EVENT_KIND_")
-                operations[lane, sequence].failure = defined.get(reference)
-        return [each for each in operations.values() if each.lane.kind != ingest.LANE_KIND_GROUP_CREATION]
+                vars(operation).update(start_flags=flags, started_ns=time_ns, pending=[], ending=None)
+                vars(operation).update(failure=None, backend_sequence=None)
+                operations.append(operation)
+            elif kind == ingest.EVENT_KIND_PENDING:
+                latest[lane, sequence].pending.append(flags)
+            elif kind != ingest.EVENT_KIND_TIMED:
+                operation = latest[lane, sequence]
+                operation.ending = ingest.EventKind.Name(kind).removeprefix("EVENT_KIND_")
+                operation.failure, operation.backend_sequence = defined.get(reference), detail
+                operation.end_flags, operation.seconds = flags, (time_ns - operation.started_ns) / 1e9
+        return [each for each in operations if each.lane.kind != ingest.LANE_KIND_GROUP_CREATION]

@@ -110,13 +110,26 @@ def run(command: tuple[str, ...], **settings: Any) -> None:
     Starts a sidecar if none is listening. Signals, output and the exit code pass through.
     """
     from rankwatch.cli.launch import CannotStart, Launch, launch
+    from rankwatch.cli.native_tap import build_on_first_use
 
     if settings["abort_after"] is not None and not settings["abort_on"]:
         raise click.UsageError("--abort-after needs --abort-on")
+    build_on_first_use()
     try:
         sys.exit(launch(Launch(command=command, **settings)).exit_code)
     except CannotStart as error:
         raise Problem(error, error.exit_code) from None
+
+
+@rankwatch.command("build-tap")
+def build_tap() -> None:
+    """Compile the native tap for this torch and Python, which makes watching far cheaper."""
+    from rankwatch.cli.native_tap import NotBuilt, build_now
+
+    try:
+        click.echo(f"The native tap is ready: {printable(str(build_now()), MAX_TEXT_CHARS)}")
+    except NotBuilt as error:
+        raise Problem(f"the Python tap serves, as the native one cannot be built: {error}") from None
 
 
 @rankwatch.command()

@@ -17,6 +17,7 @@ import psutil
 
 from rankwatch.client import Client, SidecarUnavailable
 from rankwatch.client.relay.inspection import NoStacks, py_spy_stacks
+from rankwatch.hooks.native import cache
 from rankwatch.proto.switch import is_switched_on
 from rankwatch.proto.text import count
 from rankwatch.proto.v1.query_pb2 import Job
@@ -43,7 +44,7 @@ class Result:
 
 
 def examine(socket: Path, pid: int | None) -> list[Result]:
-    results = [_torch(), _hooks(), _stacks()]
+    results = [_torch(), _hooks(), *_tap(), _stacks()]
     jobs: list[Job] = []
     try:
         with Client(socket) as client:
@@ -83,6 +84,19 @@ def _hooks() -> Result:
     if is_switched_on(os.environ):
         return Result("ok", "hooks", "RANKWATCH=1 switches them on")
     return Result("note", "hooks", "off in this shell: use `rankwatch run`, RANKWATCH=1 or install()")
+
+
+def _tap() -> Iterator[Result]:
+    if (build := cache.current_build()) is None:
+        return
+    if cache.wanted_tap() == "python":
+        yield Result("note", "tap", f"{cache.TAP_VARIABLE} asks for the slower Python tap")
+    elif problem := build.problem():
+        yield Result(
+            "note", "tap", f"the slower Python tap serves until `rankwatch build-tap` succeeds: {problem}"
+        )
+    else:
+        yield Result("ok", "tap", f"native, from {build.folder}")
 
 
 def _stacks() -> Result:
@@ -130,7 +144,7 @@ def _trainer(pid: int, socket: Path, jobs: list[Job]) -> Result:
                     return Result(
                         "problem", subject, f"{who} is {rank.state}; its log has a warning that says why"
                     )
-                return Result("ok", subject, f"watched as {who}")
+                return Result("ok", subject, f"watched as {who}{_tap_of(pid)}")
     try:
         process = psutil.Process(pid)
         return Result("problem", subject, next(_reasons(process, process.environ(), _maps(pid), socket)))
@@ -138,6 +152,13 @@ def _trainer(pid: int, socket: Path, jobs: list[Job]) -> Result:
         return Result("problem", subject, "there is no such process")
     except (psutil.Error, OSError):
         return Result("problem", subject, "not watched, and only its own user can see why")
+
+
+def _tap_of(pid: int) -> str:
+    try:
+        return f", with the {'native' if cache.MODULE in _maps(pid) else 'Python'} tap"
+    except OSError:
+        return ""
 
 
 def _reasons(

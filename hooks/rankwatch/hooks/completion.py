@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import sys
 import weakref
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from rankwatch.proto.failures import FailureCode
 # After this long, a call has surely handed its Work to its caller.
 _HANDOVER_SECONDS = 0.5
 # A wait this soon after the call makes the call a synchronous one. It allows for a switch of threads.
-_AT_ONCE_SECONDS = 0.01
+AT_ONCE_SECONDS = 0.01
 
 
 class Operation:
@@ -58,7 +59,7 @@ class Operation:
         self.reported_flags = -1
 
     def begin_wait(self) -> None:
-        self.waited_at_once = not self.waited and monotonic() - self.issued_at < _AT_ONCE_SECONDS
+        self.waited_at_once = not self.waited and monotonic() - self.issued_at < AT_ONCE_SECONDS
         self.waited = self.blocked = True
 
     def is_held_by_caller(self) -> bool:
@@ -85,6 +86,14 @@ SUCCEEDED = Ending(layout.END)
 UNOBSERVED = Ending(layout.UNOBSERVED)
 
 
+class Way(enum.IntEnum):
+    """How the native tap follows an operation while it goes well. As in session.h."""
+
+    UNOBSERVED = 0
+    ON_HOST = 1
+    ON_DEVICE = 2
+
+
 class Completion:
     """One backend's ways. No method may block, communicate or touch a device.
 
@@ -99,6 +108,10 @@ class Completion:
         """On the calling thread, with the backend's Work or None. Returns the ending if it is known."""
         return UNOBSERVED
 
+    def native_way(self, message: bool) -> Way | None:
+        """None leaves every such call to Python."""
+        return Way.UNOBSERVED
+
     def refresh(self) -> None:
         """On the polling thread, before `poll` is called for each operation, oldest first."""
 
@@ -106,7 +119,7 @@ class Completion:
         """Returns the ending, or the flags of a PENDING event."""
         return UNOBSERVED
 
-    def after_wait(self, operation: Operation, error: Exception | None) -> Ending | None:
+    def after_wait(self, operation: Operation, error: BaseException | None) -> Ending | None:
         """`Work.wait` has returned or raised."""
         return None
 

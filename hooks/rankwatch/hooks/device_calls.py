@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -36,16 +36,16 @@ class DeviceCalls:
             return True
         return False
 
-    def _tell(self, method: Callable[..., None], *args: Any) -> None:
+    def _tell(self, news: Callable[[Run], None]) -> None:
         if run := self._current_run():
-            self._contained(method, run, *args)
+            self._contained(news, run)
 
     def _start_coalescing(self, original: Function) -> Function:
         @torch_internals.never_inline
         @functools.wraps(original)
         def start_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(group, *args, **kwargs)
-            self._tell(Run.begin_batch, group, *args, *kwargs.values())
+            self._tell(lambda run: run.begin_batch(group, *args, *kwargs.values()))
             return result
 
         return start_coalescing
@@ -57,9 +57,9 @@ class DeviceCalls:
             try:
                 work = original(group, *args, **kwargs)
             except BaseException as error:
-                self._tell(Run.end_batch, group, None, error)
+                self._tell(operator.methodcaller("end_batch", group, None, error))
                 raise
-            self._tell(Run.end_batch, group, work, None)
+            self._tell(lambda run: run.end_batch(group, work, None))
             return work
 
         return end_coalescing
@@ -68,8 +68,7 @@ class DeviceCalls:
         @functools.wraps(original)
         def capture_begin(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
-            if run := self._current_run():
-                run.capturing_threads.add(threading.get_ident())
+            self._tell(lambda run: run.set_capturing(True))
             return result
 
         return capture_begin
@@ -77,8 +76,7 @@ class DeviceCalls:
     def _capture_end(self, original: Function) -> Function:
         @functools.wraps(original)
         def capture_end(*args: Any, **kwargs: Any) -> Any:
-            if run := self._current_run():
-                run.capturing_threads.discard(threading.get_ident())
+            self._tell(lambda run: run.set_capturing(False))
             return original(*args, **kwargs)
 
         return capture_end
@@ -87,7 +85,7 @@ class DeviceCalls:
         @functools.wraps(original)
         def abort(aborted: Any, *args: Any, **kwargs: Any) -> Any:
             # Before the call, after which the watchdog takes the cancelled kernels for finished ones.
-            self._tell(Run.abort, aborted)
+            self._tell(lambda run: run.abort(aborted))
             return original(aborted, *args, **kwargs)
 
         return abort

@@ -15,6 +15,7 @@ import torch
 
 from rankwatch.hooks.completion import Operation
 from rankwatch.hooks.recorder import Recorder
+from rankwatch.proto import ring as layout
 from rankwatch.proto.sampling import is_sampled
 
 MAX_UNREAD = 256
@@ -43,7 +44,8 @@ class DeviceTiming:
             operation = unread.popleft()
             watch = operation.stopwatch
             nanoseconds = max(int(watch.start.elapsed_time(watch.end) * 1e6), 0)
-            self._recorder.timed(operation.lane, operation.sequence, nanoseconds, watch.holds_up_the_stream)
+            flags = layout.WAITED if watch.holds_up_the_stream else 0
+            self._recorder.note(layout.TIMED, operation.lane, operation.sequence, nanoseconds, flags)
 
     def wants(self, sequence: int) -> bool:
         """By sequence number alone, so that all ranks time the same operations."""

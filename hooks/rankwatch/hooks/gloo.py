@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankwatch.hooks.completion import SUCCEEDED, UNOBSERVED, Completion, Ending, Operation
+from rankwatch.hooks.completion import SUCCEEDED, UNOBSERVED, Completion, Ending, Operation, Way
 from rankwatch.proto import ring as layout
 
 _SUCCEEDED_IN_WAIT = Ending(layout.END, flags=layout.WAITED)
@@ -23,6 +23,9 @@ class GlooCompletion(Completion):
         operation.work = work
         return UNOBSERVED if work is None else None
 
+    def native_way(self, message: bool) -> Way | None:
+        return Way.ON_HOST
+
     def poll(self, operation: Operation) -> Ending | int:
         future = _future(operation)
         if future and future.done():
@@ -39,7 +42,7 @@ class GlooCompletion(Completion):
         # Only C++ can wait on it now, unseen. Holding it longer would keep its tensors alive.
         return UNOBSERVED if hidden and operation.has_reached_caller() else hidden
 
-    def after_wait(self, operation: Operation, error: Exception | None) -> Ending | None:
+    def after_wait(self, operation: Operation, error: BaseException | None) -> Ending | None:
         if error is None:
             if operation.waited_at_once:
                 return _SUCCEEDED_IN_WAIT

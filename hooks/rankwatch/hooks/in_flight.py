@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 from rankwatch.hooks.completion import UNOBSERVED, Ending, Operation
+from rankwatch.hooks.exceptions import raised_by_signal_handler
 from rankwatch.hooks.recorder import Recorder
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import classify
 
 MAX_IN_FLIGHT = 16_384
 
+_ISSUED_AT = operator.attrgetter("issued_at")
+
 
 class InFlight:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._operations: dict[Operation, bool] = {}  # oldest first
-        self._by_work: dict[int, Sequence[Operation]] = {}
+        self._operations: dict[Operation, bool] = {}
+        self.by_work: dict[int, Sequence[Operation]] = {}
         self._this_thread = threading.local()
         self._polling = threading.RLock()
 
@@ -29,6 +33,9 @@ class InFlight:
             if previous.completion.runs_on_device:
                 previous.weaken()
         self._this_thread.last = operations
+        self._follow(operations, work)
+
+    def _follow(self, operations: Sequence[Operation], work: Any) -> None:
         for operation in operations:
             ending = operation.completion.follow(operation, work)
             if ending or len(self._operations) >= MAX_IN_FLIGHT:
@@ -36,24 +43,31 @@ class InFlight:
                 continue
             if operation.work is not None:
                 operation.work_id = id(work)
-                self._by_work[id(work)] = operations
+                self.by_work[id(work)] = operations
             self._operations[operation] = True
 
     def find(self, work: Any) -> Sequence[Operation]:
         # An id is used again once its object is freed.
-        found = self._by_work.get(id(work), ())
+        found = self.by_work.get(id(work), ())
         return [each for each in found if each.work is work or (each.handle and each.handle() is work)]
 
-    def waited(self, operations: Sequence[Operation], error: Exception | None) -> None:
-        for operation in operations:
-            if ending := operation.completion.after_wait(operation, error):
-                self._end(operation, ending)
+    def waited(self, operations: Sequence[Operation], error: BaseException | None) -> None:
+        """`Work.wait` has returned or raised."""
+        try:
+            # A TypeError is a bad argument to `wait`, and says nothing of the operation.
+            if error is None or not (isinstance(error, TypeError) or raised_by_signal_handler(error)):
+                for operation in operations:
+                    if ending := operation.completion.after_wait(operation, error):
+                        self._end(operation, ending)
+        finally:
+            for operation in operations:
+                operation.blocked = False
 
     def poll(self) -> bool:
         """Record what has changed. True if an end that could be timed well had nobody waiting on it."""
         found = False
         with self._polling:
-            operations = list(self._operations)
+            operations = sorted(self._operations, key=_ISSUED_AT)
             for completion in {operation.completion for operation in operations}:
                 completion.refresh()
             for operation in operations:
@@ -63,8 +77,8 @@ class InFlight:
                     self._end(operation, state)
                 elif state is not None and state != operation.reported_flags:
                     operation.reported_flags = state
-                    self._recorder.pending(
-                        operation.lane, operation.sequence, operation.backend_sequence, state
+                    self._recorder.note(
+                        layout.PENDING, operation.lane, operation.sequence, operation.backend_sequence, state
                     )
         return found
 
@@ -77,8 +91,8 @@ class InFlight:
 
     def _end(self, operation: Operation, ending: Ending) -> None:
         if self._operations.pop(operation, False):
-            if operation in self._by_work.get(operation.work_id, ()):
-                self._by_work.pop(operation.work_id, None)
+            if operation in self.by_work.get(operation.work_id, ()):
+                self.by_work.pop(operation.work_id, None)
             self._record(operation, ending)
 
     def _record(self, operation: Operation, ending: Ending) -> None:

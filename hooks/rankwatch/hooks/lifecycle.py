@@ -20,7 +20,9 @@ from torch.distributed import distributed_c10d
 
 from rankwatch.hooks import identity, nccl, torch_internals
 from rankwatch.hooks.exceptions import raised_by_signal_handler
+from rankwatch.hooks.native.tap import choose_tap
 from rankwatch.hooks.patches import Function, Patches
+from rankwatch.hooks.relay_process import make_ring, start_relay
 from rankwatch.hooks.run import Creation, Run
 from rankwatch.hooks.stop_signals import StopSignals
 from rankwatch.hooks.tap import Tap
@@ -153,12 +155,19 @@ class Hooks:
         self._retire()
         self._signals = self._signals or StopSignals()
         self._signals.listen()
-        self._tap.attach()
+        if not self._tap.attached:
+            self._tap = choose_tap(self._switch_off)
+            self._tap.attach()
         nccl.prepare_environment()
         hello = identity.hello(rendezvous, rank, world_size, self._switched_on_by_environment)
-        self._run = self._tap.run = Run(
-            hello, groups_made, self._signals.read_fd, self._tap.sees_device_calls, self._switch_off
-        )
+        ring, ring_fd = make_ring()
+        try:
+            self._run = self._tap.new_run(ring, hello["device_timing_period"])
+            self._run.announce(hello, groups_made)
+            start_relay(ring_fd, self._signals.read_fd)
+        finally:
+            os.close(ring_fd)
+        self._tap.run = self._run
         if multiprocessing.parent_process():  # its exceptions reach no excepthook, and a fork runs no atexit
             multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=100)
         return self._run

@@ -10,7 +10,7 @@ import os
 from typing import Any
 
 from rankwatch.hooks import torch_internals
-from rankwatch.hooks.completion import UNOBSERVED, Completion, Ending, Operation
+from rankwatch.hooks.completion import UNOBSERVED, Completion, Ending, Operation, Way
 from rankwatch.hooks.nccl_status import Status
 from rankwatch.hooks.warn import warn_of_loss
 from rankwatch.proto import ring as layout
@@ -22,6 +22,9 @@ _BLOCKING_WAIT_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _RECORDER_ENTRIES = "2000"  # torch's own default from 2.11 on
 _REMOTE = 3
+# A few of the watchdog's cycles, which are 100 ms on the first backend and a second on the others.
+_PATIENCE_SECONDS = {"nccl": 0.3}
+_LONG_PATIENCE_SECONDS = 1.5
 
 _FINISHED = Ending(layout.END, flags=layout.COARSE)
 # By the values of torch's WorkResult and ErrorType, which agree.
@@ -51,12 +54,14 @@ class NcclCompletion(Completion):
         self._observable = observable and has_watchdog()
         self._status = Status(str(native.uid), watched_from_start) if hasattr(native, "uid") else None
         self._get_error = getattr(native, "get_error", None)  # 2.7 on
+        self._patience = _PATIENCE_SECONDS.get(native.name(), _LONG_PATIENCE_SECONDS)
         self._error = 0
         self._error_reported = False
 
     def follow(self, operation: Operation, work: Any) -> Ending | None:
         status = self._status
-        if not self._observable or (work is None and (operation.message or not status)):
+        has_result = work is not None or operation.future is not None
+        if not self._observable or (not has_result and (operation.message or not status)):
             return UNOBSERVED
         if work is not None:
             try:
@@ -67,7 +72,7 @@ class NcclCompletion(Completion):
                 return UNOBSERVED
         if not operation.message:
             if status:
-                status.issued = operation.backend_sequence
+                status.issued = max(status.issued, operation.backend_sequence)
             return None
         # Whether the rank waits for a message shows only on this very object. It is let go in that wait, at
         # the thread's next call or at the next poll, since it keeps the tensor alive.
@@ -78,6 +83,26 @@ class NcclCompletion(Completion):
                 status.add_message(operation.future) if begins else status.last_message
             )
         return None
+
+    def native_way(self, message: bool) -> Way | None:
+        if not self._observable:
+            return Way.UNOBSERVED
+        # Only Python can tell whether the caller still holds a message's Work, without holding its tensor.
+        return None if message else Way.ON_DEVICE
+
+    @property
+    def patience(self) -> float:
+        """How long the native tap may see no collective end, before `poll` must look at each."""
+        return 0 if self._error else self._patience
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The collectives known to be over: all up to the first number, synchronous ones up to the second."""
+        return (self._status.finished, self._status.passed_by_a_message) if self._status else (0, 0)
+
+    def hear_of(self, issued: int, finished: int) -> None:
+        if status := self._status:
+            status.issued, status.finished = max(status.issued, issued), max(status.finished, finished)
 
     def refresh(self) -> None:
         if self._status:
@@ -111,7 +136,7 @@ class NcclCompletion(Completion):
             return batched | layout.WAITED
         return batched | (layout.POSTED if operation.handle and operation.handle() is not None else 0)
 
-    def after_wait(self, operation: Operation, error: Exception | None) -> Ending | None:
+    def after_wait(self, operation: Operation, error: BaseException | None) -> Ending | None:
         """A wait only orders streams, so returning from it is no end."""
         operation.weaken()
         return Ending(layout.FAILED, str(error)) if error else None

@@ -11,8 +11,9 @@ from rankwatch.proto import frames
 from rankwatch.proto.limits import MAX_NAME_CHARS
 from rankwatch.proto.text import printable
 
+MAX_DEPTH = 200
+
 _MAX_FILES = 4_096
-_MAX_DEPTH = 200
 
 Site = tuple[str, int, str]
 Origin = tuple[str, bool, tuple[Site, ...], str]
@@ -28,7 +29,7 @@ def current_origin() -> Origin:
     """The thread's name, whether it is in the background, the two innermost user frames, and its phase."""
     sites: list[Site] = []
     frame: FrameType | None = sys._getframe(1)
-    for _ in range(_MAX_DEPTH):
+    for _ in range(MAX_DEPTH):
         if frame is None:
             break
         code = frame.f_code

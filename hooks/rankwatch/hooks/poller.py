@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from typing import Protocol
 
 from rankwatch.hooks.exceptions import exception_fields, handled_by_main_thread
 from rankwatch.hooks.in_flight import InFlight
@@ -22,12 +23,20 @@ from rankwatch.proto.ring import Ring
 THREAD_NAME = "rankwatch-poll"
 
 # Fast only while operations end with nobody waiting on them, as DDP's do.
-_FAST_SECONDS = 0.005
+FAST_SECONDS = 0.005
 _SLOW_SECONDS = 0.05
-_STAY_FAST_SECONDS = 2.0
+STAY_FAST_SECONDS = 2.0
 _RELAY_START_SECONDS = 60.0
 _PR_SET_NAME = 15
 _PR_SET_PTRACER = 0x59616D61
+
+
+class Alarm(Protocol):
+    """As threading.Event. The native tap's finds ends while it waits."""
+
+    def wait(self, timeout: float, /) -> bool: ...
+
+    def set(self) -> None: ...
 
 
 class Poller:
@@ -37,6 +46,7 @@ class Poller:
         in_flight: InFlight,
         chores: Callable[[], None],
         on_error: Callable[[Exception], None],
+        stopping: Alarm,
     ) -> None:
         self._chores = chores
         self._ring = ring
@@ -44,7 +54,7 @@ class Poller:
         self._on_error = on_error
         self._relay_pid = 0
         self._started_at = time.monotonic()
-        self._stopping = threading.Event()
+        self._stopping = stopping
         self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
@@ -58,11 +68,11 @@ class Poller:
         try:
             name_this_thread(THREAD_NAME)
             fast_until = next_chores = 0.0
-            while not self._stopping.wait(_FAST_SECONDS if time.monotonic() < fast_until else _SLOW_SECONDS):
+            while not self._stopping.wait(FAST_SECONDS if time.monotonic() < fast_until else _SLOW_SECONDS):
                 now_ns = time.monotonic_ns()
                 now = now_ns / 1e9
                 if self._in_flight.poll():
-                    fast_until = now + _STAY_FAST_SECONDS
+                    fast_until = now + STAY_FAST_SECONDS
                 self._ring.words[layout.POLLED_NS] = now_ns
                 self._answer_relay()
                 if now >= next_chores:

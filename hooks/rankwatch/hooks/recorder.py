@@ -18,6 +18,9 @@ _ROUTINE_FACT_BYTES = layout.FACTS_BYTES // 2
 _ALL_FACT_BYTES = layout.FACTS_BYTES * 3 // 4
 
 
+COUNT_IS_OFF = "a call was refused while another thread used its group, so the count is off"
+
+
 class Lane:
     """A series of operations that share a sequence counter."""
 
@@ -33,7 +36,6 @@ class Recorder:
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
         self.signature_ids: dict[Hashable, int] = {}
-        self.optimizer_steps = 0
         self._words = ring.words
         # Reentrant, because a signal handler or a finaliser may communicate in the middle of a write.
         self._lock = threading.RLock()
@@ -82,10 +84,8 @@ class Recorder:
     def next_sequence(self, lane: Lane) -> int:
         return self._words[lane.word] + 1
 
-    def timed(self, lane: Lane, sequence: int, nanoseconds: int, blocking: bool) -> None:
-        with self._lock:
-            flags = layout.WAITED if blocking else 0
-            self.ring.write_event(layout.TIMED, lane.id, sequence, monotonic_ns(), 0, nanoseconds, flags)
+    def count_optimizer_step(self) -> None:
+        self._words[layout.OPTIMIZER_STEPS] += 1
 
     def start(self, lane: Lane, signature: int, flags: int = 0) -> int:
         """Take the lane's next sequence number. The caller owes one `issued` and one `end`."""
@@ -97,7 +97,13 @@ class Recorder:
                 flags |= layout.RACED
             lane.issuing += 1
             self.ring.write_event(
-                layout.START, lane.id, sequence, monotonic_ns(), signature, self.optimizer_steps, flags
+                layout.START,
+                lane.id,
+                sequence,
+                monotonic_ns(),
+                signature,
+                words[layout.OPTIMIZER_STEPS],
+                flags,
             )
         return sequence
 
@@ -105,11 +111,10 @@ class Recorder:
         with self._lock:
             lane.issuing -= 1
 
-    def pending(self, lane: Lane, sequence: int, backend_sequence: int, flags: int) -> None:
+    def note(self, kind: int, lane: Lane, sequence: int, detail: int, flags: int) -> None:
+        """An event that neither starts nor ends its operation."""
         with self._lock:
-            self.ring.write_event(
-                layout.PENDING, lane.id, sequence, monotonic_ns(), 0, backend_sequence, flags
-            )
+            self.ring.write_event(kind, lane.id, sequence, monotonic_ns(), 0, detail, flags)
 
     def end(
         self,
@@ -138,7 +143,10 @@ class Recorder:
         if self._words[lane.word] == sequence:
             self._words[lane.word] = sequence - 1
         else:
-            raise RuntimeError("a call was refused while another thread used its group, so the count is off")
+            raise RuntimeError(COUNT_IS_OFF)
+
+    def forget_signatures(self) -> None:
+        self.signature_ids.clear()
 
     def _define(self, kind: str, fields: dict[str, Any]) -> int:
         definitions = self.ring.definitions
@@ -155,5 +163,5 @@ class Recorder:
         """Forgetting early keeps every signature in use within what the log still holds."""
         definitions = self.ring.definitions
         if definitions.head - self._signatures_since > definitions.capacity // 2:
-            self.signature_ids.clear()
+            self.forget_signatures()
             self._signatures_since = definitions.head

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
@@ -19,51 +18,54 @@ from rankwatch.hooks.exceptions import leaving_fields, raised_by_signal_handler
 from rankwatch.hooks.groups import Backend, Groups
 from rankwatch.hooks.in_flight import MAX_IN_FLIGHT, InFlight
 from rankwatch.hooks.origins import current_origin, origin_fields
-from rankwatch.hooks.poller import Poller
+from rankwatch.hooks.poller import Alarm, Poller
 from rankwatch.hooks.recorder import Lane, Recorder
-from rankwatch.hooks.relay_process import make_ring, start_relay
 from rankwatch.hooks.warn import optional_feature
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode, classify
 from rankwatch.proto.ring import pack_ranks
 
-Started = tuple[Operation, Backend]
+OnError = Callable[[Exception], None]
+Started = tuple[Operation, Backend, int]  # the last is its signature
 Creation = tuple[Lane, int]
 
 
 class Run:
     def __init__(
         self,
-        hello: dict[str, Any],
-        groups_made: int,
-        signals_fd: int,
+        recorder: Recorder,
+        in_flight: InFlight,
         sees_device_calls: bool,
-        on_error: Callable[[Exception], None],
+        timing_period: int,
+        on_error: OnError,
+        alarm: Alarm,
     ) -> None:
-        self.rendezvous: str = hello["rendezvous"]
-        self.rank: int = hello["placement"]["rank"]
+        self.rendezvous, self.rank, self.initialised = "", 0, False
+        self.recorder = recorder
+        self.in_flight = in_flight
+        self.groups = Groups(recorder, sees_device_calls)
+        self._ring = recorder.ring
+        self._ordered_creations: Lane | None = None
+        self._local_creations: Lane | None = None
+        self._capturing_threads: set[int] = set()
+        self._batching: set[Backend] = set()
+        self._devices: set[Any] = set()
+        self._timing = DeviceTiming(recorder, timing_period) if timing_period else None
+        self._spans_hosts = False
+        self._discovery: Discovery | None = None
+        self._left: set[str] = set()
+        self._poller = Poller(self._ring, in_flight, self._look_for_the_lead, on_error, alarm)
+
+    def announce(self, hello: dict[str, Any], groups_made: int) -> None:
+        """Say who this rank is, which the relay must find first in the ring."""
+        self.rendezvous, self.rank = hello["rendezvous"], hello["placement"]["rank"]
         self.initialised = groups_made > 0
-        self._ring, ring_fd = make_ring()
-        try:
-            self.recorder = Recorder(self._ring)
-            self.recorder.fact("hello", hello)
-            start_relay(ring_fd, signals_fd)
-        finally:
-            os.close(ring_fd)
-        self.groups = Groups(self.recorder, sees_device_calls)
-        self.in_flight = InFlight(self.recorder)
+        self._spans_hosts = len(hello["local_ranks"]) < hello["world_size"] > 1
+        self.recorder.fact("hello", hello)
         self._ordered_creations = self.recorder.new_lane(
             "GROUP_CREATION", groups_made, base_is_inexact=groups_made > 1
         )
         self._local_creations = self.recorder.new_lane("GROUP_CREATION", uncounted=True)
-        self.capturing_threads: set[int] = set()
-        self._devices: set[Any] = set()
-        period = hello["device_timing_period"]
-        self._timing = DeviceTiming(self.recorder, period) if period else None
-        self._spans_hosts = len(hello["local_ranks"]) < hello["world_size"] > 1
-        self._discovery: Discovery | None = None
-        self._left: set[str] = set()
-        self._poller = Poller(self._ring, self.in_flight, self._look_for_the_lead, on_error)
 
     def start(self, reader: CallReader, args: Sequence[Any]) -> Started | None:
         """Record the start of a call. None if it is no communication that can be watched."""
@@ -78,7 +80,9 @@ class Run:
         origin = current_origin()
         if backend.completion.runs_on_device:
             # A capture takes in what autograd's threads issue, but not what other threads do.
-            if self.capturing_threads and (not origin[1] or threading.get_ident() in self.capturing_threads):
+            if self._capturing_threads and (
+                not origin[1] or threading.get_ident() in self._capturing_threads
+            ):
                 self.recorder.blind_spot("it replays CUDA graphs, whose operations and ends are unobserved")
                 return None
             if device not in self._devices:
@@ -98,18 +102,19 @@ class Run:
             key, {**reader.fields(shape), "device": str(device), **origin_fields(origin)}
         )
         message = reader.tag_at is not None
-        timing = self._timing if backend.completion.runs_on_device and not self.capturing_threads else None
+        timing = self._timing if backend.completion.runs_on_device and not self._capturing_threads else None
         if timing:
             timing.read_finished()
             if not message and backend.batch is None and timing.wants(self.recorder.next_sequence(lane)):
                 sequence = self.recorder.start(lane, signature, layout.BEING_TIMED)
                 operation = Operation(lane, sequence, backend.completion)
                 timing.start(operation, device)
-                return operation, backend
-        return Operation(lane, self.recorder.start(lane, signature), backend.completion, message), backend
+                return operation, backend, signature
+        sequence = self.recorder.start(lane, signature)
+        return Operation(lane, sequence, backend.completion, message), backend, signature
 
     def issued(self, started: Started, result: Any) -> None:
-        operation, backend = started
+        operation, backend, _ = started
         self.recorder.issued(operation.lane)
         if backend.own_counter:
             operation.backend_sequence = backend.own_counter()
@@ -130,16 +135,22 @@ class Run:
         backend = group and group.backends.get(torch.device(device).type)
         if backend and backend.completion.runs_on_device and backend.batch is None:
             backend.batch = []
+            self._batching.add(backend)
 
     def end_batch(self, native_group: Any, work: Any, error: BaseException | None) -> None:
         group = self.groups.find(native_group)
         for backend in group.backends.values() if group else ():
             operations, backend.batch = backend.batch, None
+            self._batching.discard(backend)
             if operations and error is None:
                 self.in_flight.add(operations, work)
             elif operations:
                 for each in operations:
                     self.recorder.fail(each.lane, each.sequence, 0, classify(str(error)), str(error))
+
+    def set_capturing(self, capturing: bool) -> None:
+        """This thread has begun or ended the capture of a graph."""
+        (self._capturing_threads.add if capturing else self._capturing_threads.discard)(threading.get_ident())
 
     def abort(self, native: Any) -> None:
         ending = Ending(layout.FAILED, "this rank aborted the group", FailureCode.ABORTED)
@@ -151,17 +162,16 @@ class Run:
             if fields := identity.gpu(device):
                 self.recorder.fact("device", fields, routine=True)
 
-    def raised(self, started: Started, error: BaseException) -> None:
+    def raised(self, lane: Lane, sequence: int, error: BaseException) -> None:
         """The call into the backend raised: either it refused the arguments, or communication failed."""
-        operation, _ = started
-        self.recorder.issued(operation.lane)
+        self.recorder.issued(lane)
         code = classify(str(error))
         if raised_by_signal_handler(error):  # which runs once the backend has taken the call
-            self.recorder.end(layout.UNOBSERVED, operation.lane, operation.sequence)
+            self.recorder.end(layout.UNOBSERVED, lane, sequence)
         elif code is FailureCode.OTHER:
-            self.recorder.refuse(operation.lane, operation.sequence)
+            self.recorder.refuse(lane, sequence)
         else:
-            self.recorder.fail(operation.lane, operation.sequence, 0, code, str(error))
+            self.recorder.fail(lane, sequence, 0, code, str(error))
 
     def start_creation(self, members: Sequence[int] | None, ordered: bool = True) -> Creation | None:
         """Record a call of `new_group`, or of `init_process_group` if there are no members."""
@@ -231,6 +241,7 @@ class Run:
             self._discovery.close()
         self.in_flight.release()
         self.groups.forget_all()
+        self._batching.clear()
 
     def retire(self) -> None:
         """Send the relay home although the process lives on."""

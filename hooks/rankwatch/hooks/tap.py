@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,17 +14,19 @@ from rankwatch.hooks import reduce_ops, torch_internals
 from rankwatch.hooks.calls import CallReader, call_readers, unreadable_ops
 from rankwatch.hooks.checkpoints import Checkpoints
 from rankwatch.hooks.device_calls import DeviceCalls
-from rankwatch.hooks.exceptions import raised_by_signal_handler
+from rankwatch.hooks.in_flight import InFlight
 from rankwatch.hooks.patches import Patches
-from rankwatch.hooks.run import Run
+from rankwatch.hooks.recorder import Recorder
+from rankwatch.hooks.run import OnError, Run
 from rankwatch.hooks.torch_internals import KEYS_AFTER_TAP, DisableTorchFunction, set_eval_frame
 from rankwatch.hooks.warn import optional_feature, warn_once
+from rankwatch.proto.ring import Ring
 
 
 class Tap:
     """Passes every call through. While `run` is set, it also records them there."""
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, on_error: OnError) -> None:
         self.run: Run | None = None
         self.sees_device_calls = False
         self._on_error = on_error
@@ -32,15 +35,17 @@ class Tap:
         self._checkpoints: Checkpoints | None = None
         self._patches = Patches()
 
+    @property
+    def attached(self) -> bool:
+        return self._library is not None
+
     def attach(self) -> None:
-        if self._library is not None:
-            return
         self._library = torch.library.Library("c10d", "IMPL")
-        kernels = {reader.name: self._kernel(reader) for reader in call_readers()}
+        readers = list(call_readers())
+        self._register(readers)
         with optional_feature("new kinds of collectives"):
-            kernels |= {name: self._blind_kernel(name, op) for name, op in unreadable_ops(kernels).items()}
-        for name, kernel in kernels.items():
-            self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+            for name, op in unreadable_ops([reader.name for reader in readers]).items():
+                self._implement(name, self._blind_kernel(name, op))
         self._patches.wrap(dist.Work, "wait", self._wait)
         self.sees_device_calls = DeviceCalls(lambda: self.run, self._contained).attach(self._patches)
         self._checkpoints = Checkpoints(lambda: self.run, self._contained)
@@ -62,6 +67,25 @@ class Tap:
             torch_internals.remove_kernels(self._library)
         self._library = self._step_hook = self._checkpoints = None
 
+    def new_run(self, ring: Ring, timing_period: int) -> Run:
+        recorder = Recorder(ring)
+        return Run(
+            recorder,
+            InFlight(recorder),
+            self.sees_device_calls,
+            timing_period,
+            self._on_error,
+            threading.Event(),
+        )
+
+    def _register(self, readers: Sequence[CallReader]) -> None:
+        for reader in readers:
+            self._implement(reader.name, self._kernel(reader))
+
+    def _implement(self, name: str, kernel: Callable[..., Any]) -> None:
+        assert self._library is not None
+        self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
     def _kernel(self, reader: CallReader) -> Callable[..., Any]:
         redispatch = reader.dispatcher_op.redispatch
 
@@ -82,7 +106,7 @@ class Tap:
                 try:
                     result = redispatch(keyset & KEYS_AFTER_TAP, *args, **kwargs)
                 except BaseException as error:
-                    self._contained(run.raised, started, error)
+                    self._contained(run.raised, started[0].lane, started[0].sequence, error)
                     raise
                 self._contained(run.issued, started, result)
                 return result
@@ -119,16 +143,14 @@ class Tap:
                     operation.begin_wait()
                 try:
                     result = native_wait(work, *args, **kwargs)
-                except Exception as error:
-                    # A TypeError is a bad argument to `wait`, and says nothing of the operation.
-                    if not isinstance(error, TypeError) and not raised_by_signal_handler(error):
-                        self._contained(run.in_flight.waited, operations, error)
+                except BaseException as error:
+                    self._contained(run.in_flight.waited, operations, error)
                     raise
                 else:
                     self._contained(run.in_flight.waited, operations, None)
                     return result
                 finally:
-                    for operation in operations:
+                    for operation in operations:  # also if a signal handler raises before `waited` begins
                         operation.blocked = False
             finally:
                 set_eval_frame(dynamo)
@@ -140,7 +162,7 @@ class Tap:
         def count_step(*_: Any) -> None:
             # Traced into a compiled optimizer, the changing count would recompile it at every step.
             if not torch.compiler.is_dynamo_compiling() and self.run is not None:
-                self.run.recorder.optimizer_steps += 1
+                self.run.recorder.count_optimizer_step()
 
         return count_step
 

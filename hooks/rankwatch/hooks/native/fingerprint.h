@@ -1,0 +1,69 @@
+// Tells a call from all that would be recorded differently: by op, arguments, thread and Python stack.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <atomic>
+#include <optional>
+#include <torch/csrc/distributed/c10d/Types.hpp>
+#include <torch/custom_class.h>
+
+#include "hash.h"
+
+extern "C" int rankwatch_python_places(uintptr_t* places, int room);
+
+namespace rankwatch {
+
+// Only sizes and types are read, never values. False for an argument of a kind that is not known.
+inline bool add_argument(Hash& hash, const c10::IValue& argument) {
+  if (argument.isTensor()) {
+    const at::Tensor& tensor = argument.toTensor();
+    if (!tensor.defined()) return false;
+    c10::Device device = tensor.device();
+    hash.add(tensor.numel());
+    hash.add(uint64_t(tensor.scalar_type()) << 32 | uint64_t(device.type()) << 16 | uint16_t(device.index()));
+    hash.add(tensor.dim() ? tensor.size(0) : 1);  // an all-to-all's splits count rows
+  } else if (argument.isInt()) {
+    hash.add(argument.toInt());
+  } else if (argument.isBool()) {
+    hash.add(argument.toBool());
+  } else if (argument.isList()) {
+    auto items = argument.toListRef();
+    hash.add(items.size());
+    for (const c10::IValue& item : items) {
+      if (!add_argument(hash, item)) return false;
+    }
+  } else if (argument.isObject()) {
+    static const auto* reduce_op = c10::getCustomClassType<c10::intrusive_ptr<c10d::ReduceOp>>().get();
+    const c10::ivalue::Object& box = argument.toObjectRef();
+    const void* boxed = box.getSlot(0).internalToPointer();
+    if (box.type().get() == reduce_op) {
+      hash.add(static_cast<const c10d::ReduceOp*>(boxed)->op_);
+    } else {
+      hash.add(boxed);  // the group, which is forgotten before its address can be used again
+    }
+  } else {
+    return argument.isNone();
+  }
+  return true;
+}
+
+inline std::optional<uint64_t> fingerprint(size_t op, c10::ArrayRef<c10::IValue> arguments) noexcept {
+  // Not the thread's id, which a later thread of another name may get.
+  static std::atomic<uint64_t> threads{0};
+  thread_local const uint64_t thread = ++threads;
+  Hash hash;
+  hash.add(thread << 8 | op);
+  try {
+    for (const c10::IValue& argument : arguments) {
+      if (!add_argument(hash, argument)) return std::nullopt;
+    }
+  } catch (const std::exception&) {  // symbolic sizes
+    return std::nullopt;
+  }
+  uintptr_t places[2 * RANKWATCH_MAX_DEPTH];
+  for (int at = rankwatch_python_places(places, std::size(places)); at-- > 0;) hash.add(places[at]);
+  return hash.value();
+}
+
+}  // namespace rankwatch

@@ -1,0 +1,202 @@
+// What the kernel knows of one run: the calls that it has seen, and those that are under way. Nothing here
+// touches Python, and nothing that could want the GIL happens under the lock.
+#pragma once
+
+#include <condition_variable>
+#include <mutex>
+#include <optional>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "hash.h"
+#include "pending.h"
+
+namespace rankwatch {
+
+// How an operation ends, as in completion.py.
+enum class Way { kUnobserved, kOnHost, kOnDevice };
+
+struct Known {
+  uint16_t lane;
+  uint32_t signature;
+  Way way;
+  c10d::Backend* counter;  // null if the backend keeps no sequence number
+  uint32_t timing_period;  // 0 if no call is timed
+};
+
+struct Call {
+  Known known;
+  uint64_t sequence;
+  int64_t started_ns;
+};
+
+class Session {
+ public:
+  Session(uint64_t* words, Event* events) : state_(std::in_place, words, events) {}
+
+  // Runs `action` on the events, unless the session is closed.
+  template <typename Action>
+  auto write(Action action) -> decltype(action(std::declval<Events&>())) {
+    std::lock_guard lock(mutex_);
+    if (state_) return action(state_->events);
+    return {};
+  }
+
+  // On the calling thread. Nothing if the call is Python's to record.
+  std::optional<Call> start(uint64_t fingerprint) {
+    std::lock_guard lock(mutex_);
+    if (!state_) return std::nullopt;
+    auto found = state_->known.find(fingerprint);
+    if (found == state_->known.end()) return std::nullopt;
+    const Known& known = found->second;
+    if (known.way != Way::kOnHost && diverted) return std::nullopt;
+    if (known.timing_period && is_sampled(state_->events.next_sequence(known.lane), known.timing_period)) {
+      return std::nullopt;
+    }
+    int64_t now = now_ns();
+    return Call{known, state_->events.start(known.lane, known.signature, 0, now), now};
+  }
+
+  // `result` is the op's last return value: a Work, which may be null, unless the op has none.
+  void issued(const Call& call, const c10::IValue* result) noexcept {
+    Operation operation{call.known.lane, call.sequence, call.started_ns};
+    Way way = result ? call.known.way : Way::kUnobserved;
+    try {
+      operation.backend_sequence = call.known.counter ? call.known.counter->getSequenceNumberForGroup() : 0;
+      WorkPtr work = way == Way::kUnobserved ? nullptr : result->toCustomClass<c10d::Work>();
+      if (way == Way::kOnDevice && work) operation.future = work->getFutureResult();
+      if (way == Way::kOnHost && !(operation.work = std::move(work))) way = Way::kUnobserved;
+    } catch (const std::exception&) {
+      way = Way::kUnobserved;
+    }
+    std::lock_guard lock(mutex_);
+    if (!state_) return;
+    state_->events.issued(operation.lane);
+    if (way == Way::kOnHost && state_->on_host.size() < RANKWATCH_MAX_IN_FLIGHT) {
+      return state_->on_host.add(std::move(operation));
+    }
+    if (way == Way::kOnDevice && state_->queues[operation.lane].size() < RANKWATCH_MAX_IN_FLIGHT) {
+      return state_->queues[operation.lane].add(std::move(operation));
+    }
+    uint8_t kind = result ? RING_UNOBSERVED : RING_END;
+    state_->events.end(kind, operation.lane, operation.sequence, operation.backend_sequence, 0, 0);
+  }
+
+  bool begin_wait(const c10d::Work* work) {
+    std::lock_guard lock(mutex_);
+    return state_ && state_->on_host.begin_wait(work);
+  }
+
+  bool end_wait(const c10d::Work* work) {
+    Operations ended;
+    std::lock_guard lock(mutex_);
+    return state_ && state_->on_host.end_wait(work, state_->events, ended);
+  }
+
+  // What Python teaches.
+
+  uint64_t generation() const { return generation_; }
+
+  // `generation` is from before the call was recorded, since which its signature or group may have been forgotten.
+  void remember(uint64_t fingerprint, uint64_t generation, const Known& known) {
+    std::lock_guard lock(mutex_);
+    if (!state_ || generation != generation_) return;
+    if (state_->known.size() >= RANKWATCH_MAX_KNOWN_CALLS) state_->known.clear();
+    state_->known.insert_or_assign(fingerprint, known);
+  }
+
+  void forget() {
+    std::lock_guard lock(mutex_);
+    generation_++;
+    if (state_) state_->known.clear();
+  }
+
+  std::atomic<bool> diverted{false};  // calls on a device are being coalesced or captured
+
+  // On the polling thread.
+
+  // Finds ends on the host while it sleeps. True once `wake` has been called.
+  bool sleep(int64_t nanoseconds) {
+    for (int64_t now = now_ns(), until = now + nanoseconds; now < until; now = now_ns()) {
+      int64_t nap = now < fast_until_ns_ ? std::min<int64_t>(until - now, RANKWATCH_FAST_NS) : until - now;
+      std::unique_lock lock(mutex_);
+      if (woken_.wait_for(lock, std::chrono::nanoseconds(nap), [this] { return is_woken_; })) return true;
+      lock.unlock();
+      sweep();
+    }
+    return false;
+  }
+
+  void wake() {
+    std::lock_guard lock(mutex_);
+    is_woken_ = true;
+    woken_.notify_all();
+  }
+
+  void sweep() {
+    Operations ended;
+    std::lock_guard lock(mutex_);
+    if (state_ && state_->on_host.sweep(state_->events, ended)) fast_until_ns_ = now_ns() + RANKWATCH_STAY_FAST_NS;
+  }
+
+  Operations take_from_host(int64_t patience_ns) {
+    Operations taken;
+    int64_t latest = now_ns() - patience_ns;
+    std::lock_guard lock(mutex_);
+    if (state_) state_->on_host.take(taken, [&](const Operation& each) { return each.started_ns <= latest; });
+    return taken;
+  }
+
+  std::vector<uint16_t> busy_queues() {
+    std::vector<uint16_t> lanes;
+    std::lock_guard lock(mutex_);
+    if (!state_) return lanes;
+    for (const auto& [lane, queue] : state_->queues) {
+      if (queue.size()) lanes.push_back(lane);
+    }
+    return lanes;
+  }
+
+  // The backend's own numbers of the last collective issued, and of the highest finished.
+  std::pair<uint64_t, uint64_t> progress(uint16_t lane) {
+    std::lock_guard lock(mutex_);
+    if (!state_) return {};
+    const DeviceQueue& queue = state_->queues[lane];
+    return {queue.issued, queue.finished};
+  }
+
+  Operations retire(uint16_t lane, uint64_t finished, uint64_t passed, int64_t patience_ns) {
+    Operations taken;
+    std::lock_guard lock(mutex_);
+    if (state_) {
+      state_->queues[lane].retire(finished, passed, state_->events);
+      state_->queues[lane].take_if_troubled(patience_ns, taken);
+    }
+    return taken;
+  }
+
+  // The object itself stays, since other threads may be inside the kernel.
+  void close() {
+    std::optional<State> closed;
+    std::lock_guard lock(mutex_);
+    closed.swap(state_);
+  }
+
+ private:
+  struct State {
+    State(uint64_t* words, Event* records) : events(words, records) {}
+
+    Events events;
+    std::unordered_map<uint64_t, Known> known;
+    HostOperations on_host;
+    std::unordered_map<uint16_t, DeviceQueue> queues;
+  };
+
+  std::mutex mutex_;
+  std::optional<State> state_;
+  std::atomic<uint64_t> generation_{0};
+  std::atomic<int64_t> fast_until_ns_{0};
+  std::condition_variable woken_;
+  bool is_woken_ = false;
+};
+
+}  // namespace rankwatch

@@ -1,0 +1,265 @@
+// The native tap: a kernel on each c10d op, a wrapper of `Work.wait`, and their ties to Python.
+//
+// A call that the session does not know is recorded by the Python tap, which then teaches it to the session.
+#include <c10/util/ScopeExit.h>
+#include <pthread.h>
+#include <torch/csrc/jit/python/pybind_utils.h>
+#include <torch/library.h>
+
+#include "fingerprint.h"
+#include "session.h"
+
+namespace rankwatch {
+namespace {
+
+namespace py = pybind11;
+
+constexpr c10::DispatchKeySet kKeysAfterTap(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+
+// The Python objects are touched only with the GIL.
+struct Run : Session {
+  using Session::Session;
+
+  py::object ring;       // keeps the memory mapped
+  py::object callbacks;  // a _Callbacks of tap.py
+  py::object works;      // the Works that Python follows, by id
+  int handing_over = 0;  // operations are on their way into `works`
+};
+
+// Never freed: threads may still be in the kernel as the process exits.
+std::atomic<Run*> current_run{nullptr};
+torch::Library* library = nullptr;
+
+// For what Python must hear of to keep its books. A signal handler that raises does so after the call, not in
+// place of it.
+template <typename... Arguments>
+void tell(Run& run, const char* what, Arguments&&... arguments) {
+  std::optional<py::error_already_set> interruption;
+  if (PyErr_CheckSignals()) interruption.emplace();
+  if (py::object callbacks = run.callbacks) callbacks.attr(what)(std::forward<Arguments>(arguments)...);
+  if (interruption) throw *interruption;
+}
+
+// With the GIL, in a catch block.
+py::object describe(const std::exception& error) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
+  const char* text = from_torch ? from_torch->what_without_backtrace() : error.what();
+  auto decoded = py::reinterpret_steal<py::object>(PyUnicode_DecodeUTF8(text, strlen(text), "replace"));
+  return py::handle(PyExc_RuntimeError)(decoded);
+}
+
+// A reference that can be let go of without the GIL.
+struct Held {
+  ~Held() {
+    if (object) {
+      py::gil_scoped_acquire gil;
+      object = py::object();
+    }
+  }
+  py::object object;
+};
+
+class Kernel : public c10::OperatorKernel {
+ public:
+  explicit Kernel(size_t index) : index_(index) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    Run* run = current_run.load(std::memory_order_acquire);
+    if (!run) return op.redispatchBoxed(keys & kKeysAfterTap, stack);
+    auto print = fingerprint(index_, torch::jit::last(*stack, op.schema().arguments().size()));
+    auto call = print ? run->start(*print) : std::nullopt;
+    if (!call) return through_python(*run, print, op, keys, stack);
+    try {
+      op.redispatchBoxed(keys & kKeysAfterTap, stack);
+    } catch (const std::exception& error) {
+      py::gil_scoped_acquire gil;
+      py::error_scope keep_pending_error;
+      tell(*run, "known_call_raised", call->known.lane, call->sequence, describe(error));
+      throw;
+    }
+    run->issued(*call, op.schema().returns().empty() ? nullptr : &stack->back());
+  }
+
+ private:
+  void through_python(Run& run, std::optional<uint64_t> print, const c10::OperatorHandle& op,
+                      c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+    uint64_t generation = run.generation();
+    Held started;
+    {
+      py::gil_scoped_acquire gil;
+      if (py::object callbacks = run.callbacks) {
+        py::list arguments;
+        for (const c10::IValue& each : torch::jit::last(*stack, op.schema().arguments().size())) {
+          arguments.append(torch::jit::toPyObject(each));
+        }
+        py::object answer = callbacks.attr("start")(index_, arguments);
+        if (!answer.is_none()) started.object = std::move(answer);
+      }
+    }
+    if (!started.object) return op.redispatchBoxed(keys & kKeysAfterTap, stack);
+    try {
+      op.redispatchBoxed(keys & kKeysAfterTap, stack);
+    } catch (const std::exception& error) {
+      py::gil_scoped_acquire gil;
+      py::error_scope keep_pending_error;
+      tell(run, "raised", py::object(std::move(started.object)), describe(error));
+      throw;
+    }
+    py::gil_scoped_acquire gil;
+    py::object result = op.schema().returns().empty() ? py::none() : torch::jit::toPyObject(stack->back());
+    tell(run, "issued", py::object(std::move(started.object)), result, print, generation);
+  }
+
+  size_t index_;
+};
+
+void attach(const std::vector<std::string>& names) {
+  auto made = std::make_unique<torch::Library>(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect,
+                                               __FILE__, __LINE__);
+  for (size_t index = 0; index < names.size(); index++) {
+    made->impl(names[index].c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(index)));
+  }
+  library = made.release();
+}
+
+py::object call(py::handle function, const py::args& args, const py::kwargs& kwargs) {
+  PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
+  if (!result) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+const c10d::Work* work_of(const py::args& args) {
+  static const auto* type = py::detail::get_type_info(typeid(c10d::Work));
+  py::detail::type_caster_generic caster(type);
+  return args.size() && caster.load(args[0], false) ? static_cast<const c10d::Work*>(caster.value) : nullptr;
+}
+
+// `in_python` is the Python tap's wrapper of `original`.
+py::object wrap_wait(py::object original, py::object in_python) {
+  TORCH_CHECK(py::detail::get_type_info(typeid(c10d::Work)), "this pybind11 is not the one that torch has");
+  // Leaked, as a wrapper that someone else has wrapped may outlive the interpreter.
+  py::cpp_function wait([original = original.release(), in_python = in_python.release()](py::args args,
+                                                                                         py::kwargs kwargs) {
+    Run* run = current_run.load(std::memory_order_acquire);
+    if (!run) return call(original, args, kwargs);
+    auto python_follows_some = [run] { return run->handing_over || (run->works && py::len(run->works)); };
+    const c10d::Work* work = work_of(args);
+    if (!work || !run->begin_wait(work)) return call(python_follows_some() ? in_python : original, args, kwargs);
+    py::object result;
+    try {
+      result = call(original, args, kwargs);
+    } catch (const py::error_already_set& error) {
+      tell(*run, "waited", args[0], error.value());
+      throw;
+    }
+    if (!run->end_wait(work) && python_follows_some()) tell(*run, "waited", args[0], py::none());
+    return result;
+  }, py::name("wait"));
+  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(wait.ptr()));
+}
+
+size_t hand_over(Run& run, Operations operations, const py::function& adopt) {
+  run.handing_over++;
+  auto done = c10::make_scope_exit([&run] { run.handing_over--; });
+  for (Operation& each : operations) {
+    py::object work = each.work ? py::cast(each.work) : py::none();
+    py::object future = each.future && !each.work ? torch::jit::toPyObject(each.future) : py::none();
+    adopt(each.lane, each.sequence, each.started_ns / 1e9, each.backend_sequence, work, future,
+          py::make_tuple(each.waited, each.waited_at_once, each.blocked));
+  }
+  return operations.size();
+}
+
+int64_t nanoseconds(double seconds) { return static_cast<int64_t>(seconds * 1e9); }
+
+Run* open_run(py::object ring) {
+  auto address = [&](const char* name) { return ring.attr(name).cast<py::buffer>().request(true).ptr; };
+  auto* run = new Run(static_cast<uint64_t*>(address("words")), static_cast<Event*>(address("events")));
+  run->ring = std::move(ring);
+  return run;
+}
+
+void bind_events(py::class_<Run>& run) {
+  run.def("start",
+          [](Run& self, uint16_t lane, uint32_t signature, uint8_t flags) {
+            return self.write([&](Events& events) { return events.start(lane, signature, flags, now_ns()); });
+          })
+      .def("issued", [](Run& self, uint16_t lane) { self.write([&](Events& events) { return events.issued(lane), 0; }); })
+      .def("note",
+           [](Run& self, uint8_t kind, uint16_t lane, uint64_t sequence, uint64_t detail, uint8_t flags) {
+             self.write([&](Events& events) { return events.note(kind, lane, sequence, detail, flags), 0; });
+           })
+      .def("end",
+           [](Run& self, uint8_t kind, uint16_t lane, uint64_t sequence, uint64_t detail, uint32_t failure,
+              uint8_t flags) {
+             self.write([&](Events& events) { return events.end(kind, lane, sequence, detail, failure, flags), 0; });
+           })
+      .def("refuse", [](Run& self, uint16_t lane, uint64_t sequence) {
+        return self.write([&](Events& events) { return events.refuse(lane, sequence); });
+      });
+}
+
+void bind_calls(py::class_<Run>& run) {
+  run.def("listen",
+          [](Run& self, py::object callbacks, py::dict works) {
+            self.callbacks = std::move(callbacks);
+            self.works = std::move(works);
+            current_run = &self;
+          })
+      .def("stop_listening",
+           [](Run& self) {
+             Run* expected = &self;
+             current_run.compare_exchange_strong(expected, nullptr);
+             self.forget();
+             self.callbacks = py::object();
+             self.works = py::object();
+           })
+      .def("close", [](Run& self) { self.close(), self.ring = py::object(); })
+      .def("remember",
+           [](Run& self, uint64_t print, uint64_t generation, uint16_t lane, uint32_t signature, int way,
+              c10d::Backend* counter, uint32_t timing_period) {
+             self.remember(print, generation, {lane, signature, static_cast<Way>(way), counter, timing_period});
+           })
+      .def("forget", [](Run& self) { self.forget(); })
+      .def("divert", [](Run& self, bool diverted) { self.diverted = diverted; });
+}
+
+void bind_polling(py::class_<Run>& run) {
+  run.def("wait",
+          [](Run& self, double seconds) {
+            // Not a guard object: an interpreter that is ending unwinds the thread from within the second call.
+            PyThreadState* thread = PyEval_SaveThread();
+            bool woken = self.sleep(nanoseconds(seconds));
+            PyEval_RestoreThread(thread);
+            return woken;
+          })
+      .def("set", [](Run& self) { self.wake(); })
+      .def("poll_host",
+           [](Run& self, double patience, const py::function& adopt) {
+             self.sweep();
+             return hand_over(self, self.take_from_host(nanoseconds(patience)), adopt);
+           })
+      .def("busy_queues", [](Run& self) { return self.busy_queues(); })
+      .def("progress", [](Run& self, uint16_t lane) { return self.progress(lane); })
+      .def("poll_queue", [](Run& self, uint16_t lane, uint64_t finished, uint64_t passed, double patience,
+                            const py::function& adopt) {
+        return hand_over(self, self.retire(lane, finished, passed, nanoseconds(patience)), adopt);
+      });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(rankwatch_tap, module) {
+  // A forked child shares the parent's ring, and another thread may have held the lock.
+  pthread_atfork(nullptr, nullptr, [] { current_run = nullptr; });
+  module.def("attach", &attach);
+  module.def("detach", [] { delete std::exchange(library, nullptr); });
+  module.def("wrap_wait", &wrap_wait);
+  py::class_<Run> run(module, "Session", py::module_local());
+  module.def("open_session", &open_run, py::return_value_policy::reference);
+  bind_events(run);
+  bind_calls(run);
+  bind_polling(run);
+}
+
+}  // namespace rankwatch

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import contextlib
 import gc
 import logging
 import resource
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
+from harness import peak_bytes, running_sidecar
 from simulated_host import RANKS_PER_HOST, Plan, SimulatedHost
 
-from rankwatch.client import Client, SidecarUnavailable
+from rankwatch.client import Client
 
 STALL_AFTER = 10.0
 STEADY_SECONDS = 15.0
@@ -34,36 +29,6 @@ class Result:
     fault_cores: float
     peak_mib: float
     bytes_per_host_second: float
-
-
-@contextlib.contextmanager
-def running_lead() -> Iterator[tuple[psutil.Process, Client]]:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [
-            sys.executable,
-            "-m",
-            "rankwatch.cli",
-            "daemon",
-            "--http=127.0.0.1:0",
-            "--peer-listen=127.0.0.1:0",
-        ]
-        lead = subprocess.Popen(
-            [*command, f"--socket={folder}/s", f"--state-dir={folder}"], stderr=subprocess.DEVNULL
-        )
-        try:
-            with Client(Path(folder, "s"), timeout=GIVE_UP_SECONDS) as client:
-                while lead.poll() is None and not _answers(client):
-                    time.sleep(0.1)
-                yield psutil.Process(lead.pid), client
-        finally:
-            lead.kill()
-            lead.wait()
-
-
-def _answers(client: Client) -> bool:
-    with contextlib.suppress(SidecarUnavailable):
-        return bool(client.sidecar().peer_address)
-    return False
 
 
 async def measure(ranks: int, lead: psutil.Process, client: Client) -> Result:
@@ -91,7 +56,6 @@ async def measure(ranks: int, lead: psutil.Process, client: Client) -> Result:
         ("absent", [plan.culprit], ranks - 1)
     ]:
         raise SystemExit(f"a wrong verdict at {ranks} ranks: {incidents[0].kind}: {incidents[0].summary}")
-    print(f"named {named_at - fault_at - STALL_AFTER:.1f} s after the threshold", file=sys.stderr)
     cpu_2, _ = await sample_at(named_at + 10)
     if not all(host.has_verdict for host in hosts) or len(await asyncio.to_thread(client.incidents)) != 1:
         raise SystemExit(
@@ -105,13 +69,9 @@ async def measure(ranks: int, lead: psutil.Process, client: Client) -> Result:
         named_at - fault_at - STALL_AFTER,
         (cpu_1 - cpu_0) / STEADY_SECONDS,
         (cpu_2 - cpu_1) / (named_at + 10 - fault_at),
-        _peak_kib(lead.pid) / 1024,
+        peak_bytes(lead) / 2**20,
         (bytes_1 - bytes_0) / STEADY_SECONDS / count,
     )
-
-
-def _peak_kib(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
 def main() -> None:
@@ -126,7 +86,7 @@ def main() -> None:
     print("| Ranks | Verdict after the threshold | CPU, steady | CPU, in the stall | Memory | From a host |")
     print("|---|---|---|---|---|---|")
     for ranks in parser.parse_args().ranks:
-        with running_lead() as (lead, client):
+        with running_sidecar("--peer-listen=127.0.0.1:0") as (lead, client):
             each = asyncio.run(measure(ranks, lead, client))
         print(
             f"| {ranks:,} | {each.late_by:.1f} s | {each.steady_cores:.2f} cores"

@@ -1,0 +1,107 @@
+"""What each monitor adds to a trainer: `python benchmarks/overhead.py [calls] [paced] [steps]`."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from contest import (
+    CONTESTANTS,
+    DETAIL,
+    EMPTY,
+    NATIVE,
+    NONE,
+    PYTHON,
+    RECORDER,
+    Round,
+    Trainers,
+    added,
+    entered,
+    take_turns,
+)
+from harness import print_table, running_sidecar, with_spread
+
+RATE = 1_000
+WORKLOADS = {"gloo": "Gloo", "unwaited": "Gloo, not waited for", "standin": "NCCL's stand-in"}
+
+Results = dict[str, list[Round]]
+
+
+def _per_call(contestants: list[Trainers], workloads: list[str], *plan: int) -> dict[str, Results]:
+    rounds, calls, rate = plan
+    # The stand-in has no Flight Recorder, and none of the collectives that DETAIL adds.
+    on_standin = [each for each in contestants if each.name not in (RECORDER, DETAIL)]
+    return {
+        workload: take_turns(
+            on_standin if workload == "standin" else contestants, rounds, workload, calls, rate
+        )
+        for workload in workloads
+    }
+
+
+def _print_added(title: str, results: dict[str, Results], clocks: list[str]) -> None:
+    columns = [(workload, clock) for workload in results for clock in clocks]
+
+    def cell(name: str, workload: str, clock: str) -> str:
+        if name == NONE:
+            return f"takes {statistics.median(each[clock] for each in results[workload][NONE]) * 1e6:.1f}"
+        return with_spread(added(results[workload], name, clock)) if name in results[workload] else ""
+
+    header = ["", *(f"{WORKLOADS[workload]}, {clock}" for workload, clock in columns)]
+    print_table(title, header, [[name, *(cell(name, *column) for column in columns)] for name in CONTESTANTS])
+
+
+def flat_out(contestants: list[Trainers]) -> None:
+    results = _per_call(contestants, ["gloo", "standin"], 150, 500, 0)
+    _print_added("Microseconds of CPU added to an all_reduce, flat out", results, ["thread", "process"])
+    cost = {name: statistics.median(added(results["gloo"], name, "thread")) for name in CONTESTANTS}
+    print("\nOn Gloo's calling thread:")
+    for ours, theirs in ((NATIVE, RECORDER), (PYTHON, EMPTY)):
+        print(f"- {ours} / {theirs} = {cost[ours] / cost[theirs]:.2f}")
+
+
+def paced(contestants: list[Trainers]) -> None:
+    results = _per_call(contestants, list(WORKLOADS), 40, 300, RATE)
+    title = f"Microseconds of CPU added to an all_reduce at {RATE:,} a second, where 10 is 1% of a core"
+    _print_added(title, results, ["process"])
+
+
+def steps(contestants: list[Trainers]) -> None:
+    results = {workload: take_turns(contestants, 40, workload, 4) for workload in ("ddp", "fsdp2")}
+    rows = [
+        [name, *(with_spread([1e3 * each["wall"] for each in times[name]]) for times in results.values())]
+        for name in CONTESTANTS
+    ]
+    print_table("Milliseconds for a training step on two ranks", ["", "DDP", "FSDP2"], rows)
+
+
+def main() -> None:
+    parts = sys.argv[1:] or ["calls", "paced", "steps"]
+    subprocess.run(
+        [sys.executable, "-m", "rankwatch.cli", "build-tap"], check=True, stdout=subprocess.DEVNULL
+    )
+    builder = Path(__file__).parents[1] / "tests/support/standin.py"
+    standin = subprocess.run([sys.executable, builder], check=True, stdout=subprocess.PIPE, text=True).stdout
+    with running_sidecar("--stall-after=1h") as (_, client):
+        if {"calls", "paced"} & set(parts):
+            with entered(list(CONTESTANTS), 1, client.socket, STANDIN=standin.strip()) as contestants:
+                # Waking a thread on another core costs more than any monitor, and varies more.
+                for each in contestants:
+                    os.sched_setaffinity(each.ranks[0].pid, {max(os.sched_getaffinity(0))})
+                if "calls" in parts:
+                    flat_out(contestants)
+                if "paced" in parts:
+                    paced(contestants)
+        if "steps" in parts:
+            with entered(list(CONTESTANTS), 2, client.socket) as contestants:
+                steps(contestants)
+        watched = [job for job in client.jobs() if all(rank.operations for rank in job.ranks)]
+        if len(watched) < 2 or client.incidents():
+            raise SystemExit("rankwatch did not watch its trainers, or found fault with them")
+
+
+if __name__ == "__main__":
+    main()

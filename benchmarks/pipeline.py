@@ -11,7 +11,7 @@ from harness import cpu_seconds, peak_bytes, print_table, running_sidecar, scrap
 from simulated_relay import RANKS, Relay, Script, packed
 
 from rankwatch.client import Client
-from rankwatch.client.relay.link import BATCH_SECONDS
+from rankwatch.client.relay.link import FLOWING_BATCH_SECONDS
 
 RATE = 1_000
 BACKENDS = ("nccl", "gloo")
@@ -35,15 +35,17 @@ def relay() -> None:
 def _paced(backend: str) -> list[str]:
     with running_sidecar() as (sidecar, client):
         ranks = simulated_relay.join(client.socket, "paced", backend)
-        shares, scrapes, due, tick = [], [], time.monotonic_ns(), int(BATCH_SECONDS * 1e9)
+        shares, scrapes, due, tick = [], [], time.monotonic_ns(), int(FLOWING_BATCH_SECONDS * 1e9)
         for _ in range(1 + WINDOWS):
             before = cpu_seconds(sidecar)
-            for _ in range(round(WINDOW_SECONDS / BATCH_SECONDS)):
-                # Real relays do not wake together, and each wake-up costs the sidecar.
-                for each, script in ranks:
-                    due += tick // RANKS
-                    batch = packed(script.operations(round(RATE * BATCH_SECONDS), due - tick, due))
-                    time.sleep(max(due - time.monotonic_ns(), 0) / 1e9)
+            for _ in range(round(WINDOW_SECONDS / FLOWING_BATCH_SECONDS)):
+                due += tick
+                batches = [
+                    packed(script.operations(round(RATE * FLOWING_BATCH_SECONDS), due - tick, due))
+                    for _, script in ranks
+                ]
+                time.sleep(max(due - time.monotonic_ns(), 0) / 1e9)
+                for (each, _), batch in zip(ranks, batches, strict=True):
                     each.send(batch)
             shares.append(100 * (cpu_seconds(sidecar) - before) / WINDOW_SECONDS)
             address, began = client.sidecar().http, time.monotonic()

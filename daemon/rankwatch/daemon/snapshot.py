@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from rankwatch.proto.failures import FailureCode
 
 NEVER = -math.inf
-# A relay reports ten times a second. One that has been quiet for this long is not waited for.
+# A relay reports at least twice a second. One that has been quiet for this long is not waited for.
 SILENT_AFTER = 1.5
 # A rank's flows of control: its main and autograd threads, and all its other threads.
 MAIN, BACKGROUND = 0, 1
@@ -40,6 +40,9 @@ class Signature:
     checkpoint_phase: str = ""
     # What must be equal on all members of a collective.
     agreement: tuple[object, ...] = field(init=False)
+    bytes: int = field(init=False)
+    # Equal for calls that agree and come from the same place. None where equal calls may still not fit.
+    likeness: str | None = field(init=False)
 
     def __post_init__(self) -> None:
         # Ranks may send different totals in an all-to-all, whose splits are checked pair by pair.
@@ -47,6 +50,11 @@ class Signature:
         # A group of one involves nobody else, so each rank may make its own.
         members = self.members if len(self.members) > 1 else ()
         self.agreement = self.op, self.dtype, elements, self.parts, self.root, members, self.reduce_op
+        self.bytes = self.elements * self.element_size
+        alike = self.op != "all_to_all" or len({*self.send_splits, *self.receive_splits}) == 1
+        self.likeness = (
+            repr((self.agreement, self.send_splits[:1], self.call_site, self.caller)) if alike else None
+        )
 
     @property
     def is_rooted(self) -> bool:
@@ -58,10 +66,6 @@ class Signature:
         if self.op == "all_to_all":
             return 0 not in (*self.send_splits, *self.receive_splits)
         return self.op in ("all_reduce", "all_gather", "reduce_scatter", "barrier", "monitored_barrier")
-
-    @property
-    def bytes(self) -> int:
-        return self.elements * self.element_size
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from operator import attrgetter
 
 from rankwatch.daemon.checks import agreement
 from rankwatch.daemon.checks.moment import is_gathering
@@ -16,6 +17,7 @@ MAX_PARTINGS = 8
 BACK_IN_STEP = 100
 # Long enough for any check to have reported a mismatch or a failure.
 _REPORTED_SECONDS = 3.0
+_LIKENESS = attrgetter("signature.likeness", "step")
 
 
 def keep_up(job: Job, now: float) -> None:
@@ -57,6 +59,10 @@ def forget_old(track: Track) -> None:
     newest = track.started - agreement.MAX_COMPARED
     if next(iter(recent)) > agreed - 2 * KEPT_OPERATIONS and len(recent) < 1.25 * agreement.MAX_COMPARED:
         return
+    if newest <= agreed:
+        kept = range(agreed - KEPT_OPERATIONS + 1, track.started + 1)
+        track.recent = {sequence: recent[sequence] for sequence in kept if sequence in recent}
+        return
     # What led up to the first disagreement stays, however far the ranks run on.
     track.recent = {
         sequence: operation
@@ -93,6 +99,8 @@ def _compare(job: Job, channel: Channel, now: float) -> None:
         and _is_back_in_step(channel, tracks, reached_by_all)
     ):
         channel.agreed, since = reached_by_all, None
+    if _are_all_alike(job, channel, tracks, reached_by_all):
+        channel.agreed = reached_by_all
     for sequence in agreement.sequences_to_compare(job, channel, settled[-2]):
         ready = (
             tracks if sequence <= reached_by_all else [t for t in tracks if agreement.settled(t) >= sequence]
@@ -105,6 +113,20 @@ def _compare(job: Job, channel: Channel, now: float) -> None:
             channel.agreed = sequence
             if channel.kind is ChannelKind.COLLECTIVE and len(operations) == len(tracks):
                 _note_partings(channel, operations)
+
+
+def _are_all_alike(job: Job, channel: Channel, tracks: list[Track], last: int) -> bool:
+    """The usual case, a whole stretch at once: the same calls, from the same places, in the same steps."""
+    sequences = range(channel.agreed + 1, last + 1)
+    unusual = channel.kind is not ChannelKind.COLLECTIVE or channel.step_offsets or job.compare_limit
+    if unusual or not 1 < len(sequences) <= 2 * agreement.MAX_COMPARED:
+        return False
+    columns = (list(map(_LIKENESS, map(track.recent.__getitem__, sequences))) for track in tracks)
+    try:
+        first = next(columns)
+        return all(likeness for likeness, _ in first) and all(column == first for column in columns)
+    except (KeyError, AttributeError):  # an operation or its signature is not known
+        return False
 
 
 def _is_back_in_step(channel: Channel, tracks: list[Track], last: int) -> bool:

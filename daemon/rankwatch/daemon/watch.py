@@ -6,7 +6,7 @@ from rankwatch.daemon.checks import UNDECIDED, Finding, Verdict, diagnose
 from rankwatch.daemon.checks.moment import Moment
 from rankwatch.daemon.checks.straggler import check_straggler
 from rankwatch.daemon.checks.unreachable import lead_unreachable
-from rankwatch.daemon.checks.waits import Firmness, waits_of
+from rankwatch.daemon.checks.waits import Firmness, may_have_waited, waits_of
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.tracker import Tracker
@@ -17,6 +17,8 @@ from rankwatch.proto.v1.process_pb2 import Inspection
 
 # After its own ranks have ended, how long a host waits for the lead's last word before it calls the run over.
 _LAST_WORD_SECONDS = 3.0
+# A share of the stall threshold, so that a large job's details are in by the time that a wait is an incident.
+_TROUBLED_AT = 0.5
 
 
 class Watch:
@@ -71,8 +73,7 @@ class Watch:
         moment = Moment(job, at)
         waited = _longest_wait(moment) / job.stall_after
         ripe = isinstance(own, Finding) or waited >= 1 or _has_lost_someone(moment)
-        # Early, so that a large job's details are in by the time that a wait is an incident.
-        state = ripe or waited >= 0.5, ripe, self._over_at is not None
+        state = ripe or waited >= _TROUBLED_AT, ripe, self._over_at is not None
         if state != (reporter.troubled, reporter.ripe, reporter.done):
             reporter.troubled, reporter.ripe, reporter.done = state
             reporter.on_news()
@@ -97,7 +98,9 @@ def _has_lost_someone(moment: Moment) -> bool:
 
 
 def _longest_wait(moment: Moment) -> float:
-    waits = (wait for rank in moment.ranks for wait in waits_of(moment, rank))
+    """Or 0, if none is long enough to trouble the lead with."""
+    waiting = (r for r in moment.ranks if may_have_waited(moment, r, _TROUBLED_AT * moment.job.stall_after))
+    waits = (wait for rank in waiting for wait in waits_of(moment, rank))
     return max(
         (w.seconds(moment.horizon) for w in waits if w.firmness is not Firmness.OVERTAKEN), default=0.0
     )

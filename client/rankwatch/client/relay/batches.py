@@ -12,7 +12,8 @@ from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH
 from rankwatch.proto.ring import Entry, Ring, unpack_ranks
 from rankwatch.proto.v1.ingest_pb2 import Batch, Events, Membership, ProcessEnd, ProcessUsage
 
-_USAGE_EVERY_NS = 500_000_000
+_USAGE_EVERY_NS = 450_000_000
+_FLOWING_EVENTS = 20
 _FIELD_OF = {
     "group": "groups",
     "lane": "lanes",
@@ -32,9 +33,22 @@ class BatchReader:
         self._ring = ring
         self._trainer = trainer
         self._number = self._events = self._definitions = self._facts = self._lanes = self._usage_ns = 0
+        self._seen = self._stop_signal_ns = 0
         self._dropped = False
         self._counters: list[tuple[int, int]] = []
         self._held: list[Entry] = []
+
+    def is_flowing(self) -> bool:
+        """Since the last look the rank has written many events and no other news, and they fit a batch."""
+        seen, self._seen = self._seen, self._ring.words[layout.EVENTS_HEAD]
+        trainer = self._trainer
+        news = trainer.end or trainer.stop_signal_ns != self._stop_signal_ns or self._held
+        return (
+            self._seen - seen >= _FLOWING_EVENTS
+            and self._seen - self._events < MAX_EVENTS_PER_BATCH // 2
+            and self._ring.facts.head == self._facts
+            and not news
+        )
 
     def next_batch(self) -> Batch:
         # Read in this order, each thing is preceded by all that it depends on.
@@ -46,6 +60,7 @@ class BatchReader:
         self._events = events.next_position
         self._dropped = self._dropped or events.dropped > 0
         self._number += 1
+        self._stop_signal_ns = self._trainer.stop_signal_ns
         caught_up = self._events >= head
 
         batch = Batch(
@@ -54,7 +69,7 @@ class BatchReader:
             polled_ns=polled,
             dropped_events=events.dropped,
             events=Events(**events.columns()),  # type: ignore[arg-type]
-            stop_signal_ns=self._trainer.stop_signal_ns,
+            stop_signal_ns=self._stop_signal_ns,
         )
         entries, self._held = [*self._held, *facts, *definitions], []
         for kind, fields in entries:

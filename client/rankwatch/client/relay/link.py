@@ -21,6 +21,8 @@ from rankwatch.proto.v1.ingest_pb2 import Hello, ReportRequest, ReportResponse
 from rankwatch.proto.v1.ingest_pb2_grpc import IngestServiceStub
 
 BATCH_SECONDS = 0.1
+# A message costs the sidecar as much as hundreds of events, so a rank in full flow reports this seldom.
+FLOWING_BATCH_SECONDS = 0.5
 # Past this, events wait in the ring, which is the relay's only buffer.
 MAX_UNACKNOWLEDGED_BATCHES = 8
 
@@ -62,7 +64,7 @@ class Link:
         reader, wake = BatchReader(self._ring, self._trainer), self._trainer.wake
         with open_channel(self._socket) as channel:
             stream = _Stream(channel, self._hello, self._inspector, self._trainer)
-            sent, ended = 0, False
+            sent, ended, turn = 0, False, 0
             try:
                 while stream.error is None and not (ended and stream.acknowledged == sent):
                     wake.clear()
@@ -72,14 +74,15 @@ class Link:
                         and not ended
                         and sent - stream.acknowledged < MAX_UNACKNOWLEDGED_BATCHES
                     ):
-                        batch = reader.next_batch()
-                        stream.outbox.put(ReportRequest(batch=batch))
-                        sent, ended = batch.number, batch.HasField("end")
-                        if not batch.complete_until_ns:
-                            continue
+                        if not reader.is_flowing() or _turn(time.monotonic()) != turn:
+                            batch, turn = reader.next_batch(), _turn(time.monotonic())
+                            stream.outbox.put(ReportRequest(batch=batch))
+                            sent, ended = batch.number, batch.HasField("end")
+                            if not batch.complete_until_ns:
+                                continue
                     elif time.monotonic() - stream.answered_at > _SILENCE_SECONDS:
                         self._complain(f"the sidecar on {self._socket} does not answer")
-                    wake.wait(BATCH_SECONDS)
+                    wake.wait(BATCH_SECONDS - time.monotonic() % BATCH_SECONDS)
             finally:
                 stream.outbox.put(None)
             return stream.error
@@ -87,6 +90,11 @@ class Link:
     def _complain(self, problem: str) -> None:
         if not self._ring.notice.read():
             self._ring.notice.write(f"{problem}. Training goes on, and watching resumes by itself.")
+
+
+def _turn(now: float) -> int:
+    """By the host's clock, so that its relays all wake the sidecar together."""
+    return int(now / FLOWING_BATCH_SECONDS)
 
 
 class _Stream:

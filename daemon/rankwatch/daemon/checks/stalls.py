@@ -11,7 +11,7 @@ from rankwatch.daemon.checks.moment import SIGNAL_SECONDS, Moment
 from rankwatch.daemon.checks.stall import Stall, has_stalled
 from rankwatch.daemon.checks.stuck import find_stuck
 from rankwatch.daemon.checks.wait_graph import WaitGraph
-from rankwatch.daemon.checks.waits import Wait, left_behind, waits_of
+from rankwatch.daemon.checks.waits import Wait, left_behind, may_have_waited, waits_of
 from rankwatch.daemon.snapshot import NEVER
 
 # Waits shorter than this share of the stall threshold are ordinary, and are not followed.
@@ -19,6 +19,8 @@ _SHORT_WAIT = 0.25
 
 
 def check_stalls(moment: Moment) -> Verdict:
+    if not any(may_have_waited(moment, rank, moment.job.stall_after) for rank in moment.ranks):
+        return None
     waits = {rank.number: waits_of(moment, rank) for rank in moment.ranks if moment.hears(rank)}
     if not any(has_stalled(moment, wait) for own in waits.values() for wait in own):
         return None

@@ -6,6 +6,7 @@ import enum
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from rankwatch.daemon.checks.moment import Moment
 from rankwatch.daemon.snapshot import BACKGROUND, MAIN, ChannelKind, Job, Operation, Rank, State
@@ -15,6 +16,8 @@ from rankwatch.proto.failures import FailureCode
 _STARVED_AFTER = 1.0
 # A backend's clock for a timeout starts a little before ours.
 _TIMEOUT_MARGIN = 0.9
+
+_started_at = attrgetter("started_at")
 
 
 class Firmness(enum.IntEnum):
@@ -102,6 +105,18 @@ def may_be_over(operation: Operation) -> bool:
     return operation.state is State.UNOBSERVED
 
 
+def may_have_waited(moment: Moment, rank: Rank, seconds: float) -> bool:
+    """False if it surely has no wait this long. That is far quicker to tell than what its waits are."""
+    if rank.failed or rank.departure:
+        return True
+    latest = moment.horizon - seconds
+    return any(
+        track.last_end_unobserved
+        or (track.pending and min(map(_started_at, track.pending.values())) <= latest)
+        for track in rank.tracks
+    )
+
+
 def waits_of(moment: Moment, rank: Rank) -> list[Wait]:
     """For each of the rank's flows of control, at most one operation or one coalesced batch."""
     trouble, departure = moment.troubles.get(rank.number), rank.departure
@@ -138,10 +153,6 @@ def left_behind(rank: Rank) -> Operation | None:
             if oldest and not may_be_over(oldest) and not _is_overtaken(rank, oldest):
                 found.append(oldest)
     return min((op for op in found if op.sequence <= op.channel.finished), key=_started_at, default=None)
-
-
-def _started_at(operation: Operation) -> float:
-    return operation.started_at
 
 
 def _unfinished(job: Job, rank: Rank) -> Iterator[Operation]:

@@ -7,16 +7,18 @@ from collections.abc import Iterable
 from rankwatch.daemon.ingest.definitions import Definitions, Lane
 from rankwatch.daemon.ingest.tally import RankTally
 from rankwatch.daemon.ingest.validation import require
-from rankwatch.daemon.snapshot import Failure, Operation, Rank, State
+from rankwatch.daemon.snapshot import MAIN, Failure, Operation, Rank, Signature, State
 from rankwatch.daemon.timing.meetings import RankTimes
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.ring import COARSE, END, START, WAITED
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
 MAX_BEING_TIMED = 512  # for each lane
 
 # A thread that was held this long may have held up the rank's other threads too.
 _LONG_WAIT_SECONDS = 0.5
+_FINISHED = State.FINISHED  # an enum is slow to look in
 _UNKNOWN_FAILURE = Failure(FailureCode.ABORTED, "(the error's text was lost)")
 
 
@@ -24,24 +26,30 @@ def apply_events(
     events: ingest.Events, offset: float, definitions: Definitions, tally: RankTally, times: RankTimes
 ) -> None:
     """`offset` turns the rank's clock into the sidecar's."""
-    lanes, signatures = definitions.lanes, definitions.signatures
-    kinds, lane_ids = list(events.kinds), list(events.lanes)
+    lanes, signature_of = definitions.lanes, definitions.signatures.get
+    # A slice copies a column several times faster than iterating does.
+    kinds, lane_ids = events.kinds[:], events.lanes[:]
     require(lanes.keys() >= set(lane_ids), "an event names an undefined lane")
     require(all(layout.START <= kind <= layout.TIMED for kind in set(kinds)), "an event has no known kind")
-    columns = events.sequences, events.times_ns, events.references, events.details, events.flags
+    columns = (
+        events.sequences[:],
+        events.times_ns[:],
+        events.references[:],
+        events.details[:],
+        events.flags[:],
+    )
     for kind, lane_id, sequence, time_ns, reference, detail, flags in zip(
         kinds, lane_ids, *columns, strict=True
     ):
         lane, at = lanes[lane_id], time_ns * 1e-9 + offset
-        if kind == layout.START:
-            _start(lane, Operation(lane.track, sequence, signatures.get(reference), at, detail), flags)
-        elif kind == layout.END:
-            if finished := _finish(lane, sequence, at, detail):
-                _time_on_host(lane, finished, at, flags, times)
-        elif kind == layout.TIMED:
-            _time_on_device(lane, sequence, detail * 1e-9, flags, times)
+        if kind == START:
+            _start(lane, sequence, signature_of(reference), at, detail, flags)
+        elif kind == END:
+            _finish(lane, sequence, at, detail, flags, times)
         elif kind == layout.PENDING:
             _update(lane, sequence, at, detail, flags)
+        elif kind == layout.TIMED:
+            _time_on_device(lane, sequence, detail * 1e-9, flags, times)
         elif kind == layout.UNOBSERVED:
             _close(lane, sequence, State.UNOBSERVED, detail)
             lane.track.last_end_unobserved = True
@@ -74,24 +82,67 @@ def apply_counters(counters: Iterable[ingest.LaneCounters], lanes: dict[int, Lan
             track.finished = counter.started
 
 
-def _start(lane: Lane, operation: Operation, flags: int) -> None:
-    track, sequence, signature = lane.track, operation.sequence, operation.signature
-    track.pending[sequence] = track.recent[sequence] = operation
+# `_start` and `_finish` run for nearly every event, so they use no property, no `max` and no helper.
+
+
+def _start(lane: Lane, sequence: int, signature: Signature | None, at: float, step: int, flags: int) -> None:
+    track = lane.track
+    operation = track.pending[sequence] = track.recent[sequence] = Operation(
+        track, sequence, signature, at, step
+    )
     track.started = sequence
-    if flags & layout.BEING_TIMED:
-        lane.being_timed[sequence] = operation
-        if len(lane.being_timed) > MAX_BEING_TIMED:
-            del lane.being_timed[next(iter(lane.being_timed))]
-    if flags & layout.RACED:
-        operation.raced = True
-        if previous := track.recent.get(sequence - 1):
-            previous.raced = True
+    if flags:
+        _take_start_flags(lane, operation, flags)
     if lane.involves_others:
-        track.rank.active_at[operation.flow] = operation.started_at
+        track.rank.active_at[signature.flow if signature else MAIN] = at
     if signature:
         tally = lane.tallies[signature.op]
         tally.started += 1
         tally.bytes += signature.bytes
+
+
+def _finish(
+    lane: Lane, sequence: int, at: float, backend_sequence: int, flags: int, times: RankTimes
+) -> None:
+    track = lane.track
+    rank, channel = track.rank, track.channel
+    if sequence > track.finished:
+        track.finished = sequence
+    if sequence > channel.finished:
+        channel.finished = sequence
+    track.last_end_unobserved = False
+    operation = track.pending.pop(sequence, None)
+    if operation is None:
+        rank.active_at = [at, at]
+        return
+    operation.state, operation.taken, operation.blocking = _FINISHED, True, False
+    operation.backend_sequence, operation.ended_at = backend_sequence, at
+    signature, began, flow = operation.signature, operation.started_at, MAIN
+    seconds = at - began if at > began else 0.0
+    if signature:
+        flow = signature.flow
+        lane.tallies[signature.op].durations["coarse" if flags & COARSE else "host"].add(seconds)
+        if not flags & COARSE and lane.involves_others and channel.group:
+            times.on_host(operation, signature, seconds, flags & WAITED != 0)
+    if lane.involves_others:
+        rank.active_at[flow] = at
+        if seconds > _LONG_WAIT_SECONDS:
+            rank.active_at = [at, at]
+        if began > rank.overtaken_before[flow]:
+            rank.overtaken_before[flow] = began
+        if rank.failed and began >= (rank.failed.ended_at or at):
+            rank.recovered = True
+
+
+def _take_start_flags(lane: Lane, operation: Operation, flags: int) -> None:
+    if flags & layout.BEING_TIMED:
+        lane.being_timed[operation.sequence] = operation
+        if len(lane.being_timed) > MAX_BEING_TIMED:
+            del lane.being_timed[next(iter(lane.being_timed))]
+    if flags & layout.RACED:
+        operation.raced = True
+        if previous := lane.track.recent.get(operation.sequence - 1):
+            previous.raced = True
 
 
 def _close(lane: Lane, sequence: int, state: State, backend_sequence: int) -> Operation | None:
@@ -99,38 +150,6 @@ def _close(lane: Lane, sequence: int, state: State, backend_sequence: int) -> Op
         operation.state, operation.taken, operation.blocking = state, True, False
         operation.backend_sequence = backend_sequence
     return operation
-
-
-def _finish(lane: Lane, sequence: int, at: float, backend_sequence: int) -> Operation | None:
-    track, rank = lane.track, lane.track.rank
-    track.finished = max(track.finished, sequence)
-    track.channel.finished = max(track.channel.finished, sequence)
-    track.last_end_unobserved = False
-    operation = _close(lane, sequence, State.FINISHED, backend_sequence)
-    if operation is None:
-        rank.active_at = [at, at]
-        return None
-    operation.ended_at = at
-    seconds, flow = max(at - operation.started_at, 0.0), operation.flow
-    if not lane.involves_others:
-        return operation
-    rank.active_at[flow] = at
-    if seconds > _LONG_WAIT_SECONDS:
-        rank.active_at = [at, at]
-    rank.overtaken_before[flow] = max(rank.overtaken_before[flow], operation.started_at)
-    if rank.failed and operation.started_at >= (rank.failed.ended_at or at):
-        rank.recovered = True
-    return operation
-
-
-def _time_on_host(lane: Lane, operation: Operation, at: float, flags: int, times: RankTimes) -> None:
-    if signature := operation.signature:
-        coarse = flags & layout.COARSE
-        lane.tallies[signature.op].durations["coarse" if coarse else "host"].add(
-            max(at - operation.started_at, 0)
-        )
-        if not coarse and lane.involves_others and lane.track.channel.group:
-            times.on_host(operation, signature, at, bool(flags & layout.WAITED))
 
 
 def _time_on_device(lane: Lane, sequence: int, seconds: float, flags: int, times: RankTimes) -> None:

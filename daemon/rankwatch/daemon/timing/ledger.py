@@ -7,8 +7,11 @@ whoever it waited for there.
 
 from __future__ import annotations
 
+import random
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from rankwatch.daemon.snapshot import Channel, ChannelKind, Lateness
 from rankwatch.daemon.timing.bandwidth import Bandwidth
@@ -24,6 +27,9 @@ MAX_SITES = 4_096  # in each slice
 _SLICE_SECONDS = 1.0
 # Being later by less than this is jitter.
 _SIGNIFICANT_SECONDS = 0.001
+_MEETINGS_UNSAMPLED = 50  # between two checks
+_LONGEST_PERIOD = 32
+_SECONDS, _BLOCKING, _ENDED_AT = attrgetter("seconds"), attrgetter("blocking"), attrgetter("ended_at")
 
 Seconds = defaultdict[int, float]
 
@@ -63,11 +69,11 @@ class Ledger:
         rolled = not self._slices or now - self._slices[-1].began_at >= slice_seconds
         if rolled:
             self._slices.append(_Slice(now))
-        meetings = sorted(self.meetings.complete, key=lambda meeting: meeting.ended_at)
+        meetings = sorted(self.meetings.complete, key=_ENDED_AT)
         self.meetings.complete.clear()
-        for meeting in meetings:
+        for meeting, stands_for in _thinned(meetings):
             self.bandwidth.add(meeting)
-            self._charge(meeting, self._slices[-1])
+            self._charge(meeting, stands_for, self._slices[-1])
         return rolled
 
     def lateness(self, now: float) -> Lateness | None:
@@ -101,11 +107,11 @@ class Ledger:
             waiting=tuple(sorted(n for n, s in total.waited.items() if n != rank and s > total.waited[rank])),
         )
 
-    def _charge(self, meeting: Meeting, current: _Slice) -> None:
-        last = min(meeting.timings, key=lambda timing: timing.seconds)
+    def _charge(self, meeting: Meeting, stands_for: int, current: _Slice) -> None:
+        last = min(meeting.timings, key=_SECONDS)
         if not _shows_who_came_last(meeting, last):
             return
-        weight = max(timing.weight for timing in meeting.timings)
+        weight = stands_for * max(timing.weight for timing in meeting.timings)
         charges, origin = _seconds(), self._origins.get(last.rank, (None, 0))[0]
         for timing in meeting.timings:
             wait = self._new_wait(meeting.channel, timing, timing.seconds - last.seconds)
@@ -122,8 +128,8 @@ class Ledger:
         for rank, seconds in charges.items():
             self._caused[rank] += seconds * weight
             current.caused[rank] += seconds * weight
-        if last.step and weight == 1:  # a sample misses most of each step
-            self._count_step(last, charges, current)
+        if last.step and weight == stands_for:  # a sample of the long ones too misses most of each step
+            self._count_step(last, charges, weight, current)
         else:
             site = meeting.channel, last.signature.op, last.signature.elements, last.signature.call_site
             if site in current.rounds or len(current.rounds) < MAX_SITES:
@@ -146,13 +152,28 @@ class Ledger:
         elif wait:
             self._origins[rank] = known, weight * 0.95
 
-    def _count_step(self, last: Timing, charges: Seconds, current: _Slice) -> None:
+    def _count_step(self, last: Timing, charges: Seconds, weight: int, current: _Slice) -> None:
         if last.step > self._step:
             if self._step:
                 _count_round(current, None, self._step_charges, 1, last.step - self._step)
             self._step, self._step_charges = last.step, _seconds()
         for rank, seconds in charges.items():
-            self._step_charges[rank] += seconds
+            self._step_charges[rank] += seconds * weight
+
+
+def _thinned(meetings: list[Meeting]) -> Iterator[tuple[Meeting, int]]:
+    """Each with the number that it stands for. Of very many, the brief ones are sampled and no long one is."""
+    period = min(len(meetings) // _MEETINGS_UNSAMPLED + 1, _LONGEST_PERIOD)
+    for meeting in meetings:
+        timings = meeting.timings
+        if (
+            period == 1
+            or max(map(_SECONDS, timings)) >= _SIGNIFICANT_SECONDS
+            or not all(map(_BLOCKING, timings))
+        ):
+            yield meeting, 1
+        elif random.random() * period < 1:
+            yield meeting, period
 
 
 def _shows_who_came_last(meeting: Meeting, quickest: Timing) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from rankwatch.daemon.snapshot import Channel, Operation, Signature, Track
@@ -40,7 +40,7 @@ class Meetings:
     def __init__(self) -> None:
         self.complete: deque[Meeting] = deque(maxlen=MAX_UNSETTLED)
         self.copies: deque[tuple[Channel, int, Timing]] | None = None  # for the job's lead
-        self._incomplete: dict[Channel, dict[int, dict[int, Timing]]] = {}
+        self._incomplete: defaultdict[Channel, dict[int, dict[int, Timing]]] = defaultdict(dict)
 
     def add(self, channel: Channel, sequence: int, timing: Timing, at: float) -> None:
         # The last to arrive could be any member, so all must be seen.
@@ -48,15 +48,16 @@ class Meetings:
             return
         if self.copies is not None:
             self.copies.append((channel, sequence, timing))
-        waiting = self._incomplete.setdefault(channel, {})
-        timings = waiting.setdefault(sequence, {})
+        waiting = self._incomplete[channel]
+        timings = waiting.get(sequence)
+        if timings is None:
+            timings = waiting[sequence] = {}
+            all_here = len(channel.tracks) == len(channel.members)
+            if len(waiting) > (MAX_INCOMPLETE if all_here else MAX_INCOMPLETE_AFAR):
+                del waiting[next(iter(waiting))]
         timings[timing.rank] = timing
         if len(timings) == len(channel.members):
             self.complete.append(Meeting(channel, list(waiting.pop(sequence).values()), at))
-        elif len(waiting) > (
-            MAX_INCOMPLETE if len(channel.tracks) == len(channel.members) else MAX_INCOMPLETE_AFAR
-        ):
-            del waiting[next(iter(waiting))]
 
 
 class RankTimes:
@@ -71,19 +72,18 @@ class RankTimes:
         # Seconds and samples, both fading, and the time of the last.
         self._recent: dict[Track, tuple[float, float, float]] = {}
 
-    def on_host(self, operation: Operation, signature: Signature, ended_at: float, blocking: bool) -> None:
-        track, began = operation.track, operation.started_at
-        elsewhere = self._busy - self._busy_at_last.get(track, self._busy)
-        self._busy += max(ended_at - max(began, self._busy_until), 0.0)
-        self._busy_until, self._busy_at_last[track] = max(ended_at, self._busy_until), self._busy
+    def on_host(self, operation: Operation, signature: Signature, seconds: float, blocking: bool) -> None:
+        track, busy, busy_until = operation.track, self._busy, self._busy_until
+        ended_at = operation.started_at + seconds
+        elsewhere = busy - self._busy_at_last.get(track, busy)
+        if ended_at > busy_until:
+            self._busy = busy = busy + (
+                seconds if operation.started_at > busy_until else ended_at - busy_until
+            )
+            self._busy_until = ended_at
+        self._busy_at_last[track] = busy
         timing = Timing(
-            track.rank.number,
-            max(ended_at - began, 0.0),
-            elsewhere,
-            blocking,
-            operation.step,
-            signature,
-            not blocking,
+            track.rank.number, seconds, elsewhere, blocking, operation.step, signature, not blocking
         )
         self._meetings.add(track.channel, operation.sequence, timing, ended_at)
 

@@ -58,7 +58,7 @@ class CallReader:
         self._at = at
         self._payload_at = at[payload]
         self._root_at = at.get("root_rank")
-        self._reduce_op_at = at.get("reduce_op")
+        self.reduce_op_at = at.get("reduce_op")
         self._read_reduce_op = reduce_ops.reader()
 
     def first_tensor(self, args: Sequence[Any]) -> torch.Tensor | None:
@@ -86,7 +86,7 @@ class CallReader:
         root = None
         if self._root_at is not None and 0 <= args[self._root_at] < len(members):
             root = members[args[self._root_at]]
-        reduce_op = None if self._reduce_op_at is None else self._read_reduce_op(args[self._reduce_op_at])
+        reduce_op = None if self.reduce_op_at is None else self._read_reduce_op(args[self.reduce_op_at])
         sent, expected = self._splits(args, len(members)) if self.op == "ALL_TO_ALL" else ((), ())
         return tensor.dtype, elements, parts, root, reduce_op, sent, expected
 

@@ -49,6 +49,8 @@ class InFlight:
     def find(self, work: Any) -> Sequence[Operation]:
         # An id is used again once its object is freed.
         found = self.by_work.get(id(work), ())
+        if len(found) == 1 and found[0].work is work:
+            return found
         return [each for each in found if each.work is work or (each.handle and each.handle() is work)]
 
     def waited(self, operations: Sequence[Operation], error: BaseException | None) -> None:

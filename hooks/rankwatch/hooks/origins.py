@@ -23,12 +23,13 @@ checkpoint_phases: dict[int, str] = {}  # by thread
 _is_library: dict[str, bool] = {}
 # Not threading.current_thread(), which would register autograd's threads for ever.
 _python_threads: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
+_DummyThread = threading._DummyThread
 
 
 def current_origin() -> Origin:
     """The thread's name, whether it is in the background, the two innermost user frames, and its phase."""
     sites: list[Site] = []
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(2)  # the caller's own is ours, and costs time to make
     for _ in range(MAX_DEPTH):
         if frame is None:
             break
@@ -43,7 +44,7 @@ def current_origin() -> Origin:
         frame = frame.f_back
     ident = threading.get_ident()
     thread = _python_threads.get(ident)
-    if thread is None or type(thread).__name__ == "_DummyThread":
+    if thread is None or type(thread) is _DummyThread:
         return "native", False, tuple(sites), ""
     return thread.name, thread is not threading.main_thread(), tuple(sites), checkpoint_phases.get(ident, "")
 

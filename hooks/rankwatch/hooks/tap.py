@@ -87,7 +87,7 @@ class Tap:
         self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
     def _kernel(self, reader: CallReader) -> Callable[..., Any]:
-        redispatch = reader.dispatcher_op.redispatch
+        redispatch = torch_internals.redispatcher(reader.dispatcher_op)
 
         @torch_internals.hide_from_dynamo
         def kernel(keyset: Any, *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +108,10 @@ class Tap:
                 except BaseException as error:
                     self._contained(run.raised, started[0].lane, started[0].sequence, error)
                     raise
-                self._contained(run.issued, started, result)
+                try:
+                    run.issued(started, result)
+                except Exception as error:
+                    self._on_error(error)
                 return result
             finally:
                 set_eval_frame(dynamo)

@@ -72,6 +72,12 @@ def c10d_op(name: str) -> Any | None:
     return packet and packet.default
 
 
+def redispatcher(op: Any) -> Callable[..., Any]:
+    """What `op.redispatch` calls in turn, where that can be found."""
+    direct: Callable[..., Any] = getattr(getattr(op, "_handle", None), "redispatch_boxed", op.redispatch)
+    return direct
+
+
 def c10d_op_names() -> list[str]:
     names = _native._dispatch_get_all_op_names()
     return [name.removeprefix("c10d::") for name in names if name.startswith("c10d::") and "." not in name]
@@ -86,7 +92,7 @@ def boxed_reduce_op_is_readable() -> bool:
 
 
 def boxed_reduce_op(boxed: Any) -> int:
-    number: int = boxed.op()
+    number: int = boxed._get_method("op")()  # `boxed.op` first fails to find an attribute
     return number
 
 

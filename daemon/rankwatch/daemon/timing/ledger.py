@@ -162,7 +162,7 @@ class Ledger:
 
 
 def _thinned(meetings: list[Meeting]) -> Iterator[tuple[Meeting, int]]:
-    """Each with the number that it stands for. Of very many, the brief ones are sampled and no long one is."""
+    """Each with the number that it stands for. Of very many, those that were brief for all are sampled."""
     period = min(len(meetings) // _MEETINGS_UNSAMPLED + 1, _LONGEST_PERIOD)
     for meeting in meetings:
         timings = meeting.timings

@@ -6,13 +6,14 @@
 #include <atomic>
 #include <optional>
 #include <torch/csrc/distributed/c10d/Types.hpp>
-#include <torch/custom_class.h>
 
 #include "hash.h"
 
 extern "C" int rankwatch_python_places(uintptr_t* places, int room);
 
 namespace rankwatch {
+
+inline const void* unboxed(const c10::IValue& box) { return box.toObjectRef().getSlot(0).internalToPointer(); }
 
 // Only sizes and types are read, never values. False for an argument of a kind that is not known.
 inline bool add_argument(Hash& hash, const c10::IValue& argument) {
@@ -34,29 +35,27 @@ inline bool add_argument(Hash& hash, const c10::IValue& argument) {
       if (!add_argument(hash, item)) return false;
     }
   } else if (argument.isObject()) {
-    static const auto* reduce_op = c10::getCustomClassType<c10::intrusive_ptr<c10d::ReduceOp>>().get();
-    const c10::ivalue::Object& box = argument.toObjectRef();
-    const void* boxed = box.getSlot(0).internalToPointer();
-    if (box.type().get() == reduce_op) {
-      hash.add(static_cast<const c10d::ReduceOp*>(boxed)->op_);
-    } else {
-      hash.add(boxed);  // the group, which is forgotten before its address can be used again
-    }
+    hash.add(unboxed(argument));  // the group, which is forgotten before its address can be used again
   } else {
     return argument.isNone();
   }
   return true;
 }
 
-inline std::optional<uint64_t> fingerprint(size_t op, c10::ArrayRef<c10::IValue> arguments) noexcept {
+inline std::optional<uint64_t> fingerprint(size_t op, size_t reduce_op_at,
+                                           c10::ArrayRef<c10::IValue> arguments) noexcept {
   // Not the thread's id, which a later thread of another name may get.
   static std::atomic<uint64_t> threads{0};
   thread_local const uint64_t thread = ++threads;
   Hash hash;
   hash.add(thread << 8 | op);
   try {
-    for (const c10::IValue& argument : arguments) {
-      if (!add_argument(hash, argument)) return std::nullopt;
+    for (size_t at = 0; at < arguments.size(); at++) {
+      if (at == reduce_op_at) {
+        hash.add(static_cast<const c10d::ReduceOp*>(unboxed(arguments[at]))->op_);
+      } else if (!add_argument(hash, arguments[at])) {
+        return std::nullopt;
+      }
     }
   } catch (const std::exception&) {  // symbolic sizes
     return std::nullopt;

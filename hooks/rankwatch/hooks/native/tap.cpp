@@ -61,12 +61,13 @@ struct Held {
 
 class Kernel : public c10::OperatorKernel {
  public:
-  explicit Kernel(size_t index) : index_(index) {}
+  Kernel(size_t index, size_t reduce_op_at) : index_(index), reduce_op_at_(reduce_op_at) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     Run* run = current_run.load(std::memory_order_acquire);
     if (!run) return op.redispatchBoxed(keys & kKeysAfterTap, stack);
-    auto print = fingerprint(index_, torch::jit::last(*stack, op.schema().arguments().size()));
+    const c10::FunctionSchema& schema = op.schema();
+    auto print = fingerprint(index_, reduce_op_at_, torch::jit::last(*stack, schema.arguments().size()));
     auto call = print ? run->start(*print) : std::nullopt;
     if (!call) return through_python(*run, print, op, keys, stack);
     try {
@@ -77,7 +78,7 @@ class Kernel : public c10::OperatorKernel {
       tell(*run, "known_call_raised", call->known.lane, call->sequence, describe(error));
       throw;
     }
-    run->issued(*call, op.schema().returns().empty() ? nullptr : &stack->back());
+    run->issued(*call, schema.returns().empty() ? nullptr : &stack->back());
   }
 
  private:
@@ -110,52 +111,62 @@ class Kernel : public c10::OperatorKernel {
     tell(run, "issued", py::object(std::move(started.object)), result, print, generation);
   }
 
-  size_t index_;
+  size_t index_, reduce_op_at_;
 };
 
-void attach(const std::vector<std::string>& names) {
+// Each op by its name and the place of its reduce op, or -1.
+void attach(const std::vector<std::pair<std::string, int>>& ops) {
   auto made = std::make_unique<torch::Library>(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect,
                                                __FILE__, __LINE__);
-  for (size_t index = 0; index < names.size(); index++) {
-    made->impl(names[index].c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(index)));
+  for (size_t index = 0; index < ops.size(); index++) {
+    auto kernel = std::make_unique<Kernel>(index, ops[index].second);
+    made->impl(ops[index].first.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
   }
   library = made.release();
 }
 
-py::object call(py::handle function, const py::args& args, const py::kwargs& kwargs) {
-  PyObject* result = PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr());
-  if (!result) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(result);
+const py::detail::type_info* work_type = nullptr;
+
+const c10d::Work* work_of(PyObject* object) {
+  py::detail::type_caster_generic caster(work_type);
+  return caster.load(object, false) ? static_cast<const c10d::Work*>(caster.value) : nullptr;
 }
 
-const c10d::Work* work_of(const py::args& args) {
-  static const auto* type = py::detail::get_type_info(typeid(c10d::Work));
-  py::detail::type_caster_generic caster(type);
-  return args.size() && caster.load(args[0], false) ? static_cast<const c10d::Work*>(caster.value) : nullptr;
+bool python_follows_some(const Run& run) {
+  return run.handing_over || (run.works && PyDict_GET_SIZE(run.works.ptr()));
 }
 
-// `in_python` is the Python tap's wrapper of `original`.
-py::object wrap_wait(py::object original, py::object in_python) {
-  TORCH_CHECK(py::detail::get_type_info(typeid(c10d::Work)), "this pybind11 is not the one that torch has");
-  // Leaked, as a wrapper that someone else has wrapped may outlive the interpreter.
-  py::cpp_function wait([original = original.release(), in_python = in_python.release()](py::args args,
-                                                                                         py::kwargs kwargs) {
-    Run* run = current_run.load(std::memory_order_acquire);
-    if (!run) return call(original, args, kwargs);
-    auto python_follows_some = [run] { return run->handing_over || (run->works && py::len(run->works)); };
-    const c10d::Work* work = work_of(args);
-    if (!work || !run->begin_wait(work)) return call(python_follows_some() ? in_python : original, args, kwargs);
-    py::object result;
-    try {
-      result = call(original, args, kwargs);
-    } catch (const py::error_already_set& error) {
-      tell(*run, "waited", args[0], error.value());
-      throw;
+// Written against Python's own interface, as pybind11's would cost more than all the rest of a call.
+// `wrapped` holds the original method and the Python tap's wrapper of it.
+PyObject* wait(PyObject* wrapped, PyObject* const* args, Py_ssize_t count, PyObject* names) {
+  auto call = [&](bool in_python) { return PyObject_Vectorcall(PyTuple_GET_ITEM(wrapped, in_python), args, count, names); };
+  Run* run = current_run.load(std::memory_order_acquire);
+  if (!run || !count) return call(false);
+  try {
+    const c10d::Work* work = work_of(args[0]);
+    if (!work || !run->begin_wait(work)) return call(python_follows_some(*run));
+    auto result = py::reinterpret_steal<py::object>(call(false));
+    if (!result) {
+      py::error_already_set error;
+      tell(*run, "waited", py::handle(args[0]), error.value());
+      throw error;
     }
-    if (!run->end_wait(work) && python_follows_some()) tell(*run, "waited", args[0], py::none());
-    return result;
-  }, py::name("wait"));
-  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(wait.ptr()));
+    if (!run->end_wait(work) && python_follows_some(*run)) tell(*run, "waited", py::handle(args[0]), py::none());
+    return result.release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+py::object wrap_wait(py::object original, py::object in_python) {
+  static PyMethodDef method{"wait", reinterpret_cast<PyCFunction>(&wait), METH_FASTCALL | METH_KEYWORDS, nullptr};
+  work_type = py::detail::get_type_info(typeid(c10d::Work));
+  TORCH_CHECK(work_type, "this pybind11 is not the one that torch has");
+  auto function = py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::make_tuple(original, in_python).ptr()));
+  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(function.ptr()));
 }
 
 size_t hand_over(Run& run, Operations operations, const py::function& adopt) {

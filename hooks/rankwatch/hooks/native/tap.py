@@ -64,7 +64,9 @@ class NativeTap(Tap):
 
     def _register(self, readers: Sequence[CallReader]) -> None:
         self._readers = readers
-        self._module.attach([reader.name for reader in readers])
+        self._module.attach(
+            [(each.name, -1 if each.reduce_op_at is None else each.reduce_op_at) for each in readers]
+        )
 
     def _wait(self, native_wait: Function) -> Function:
         wrapper: Function = self._module.wrap_wait(native_wait, super()._wait(native_wait))

@@ -11,6 +11,7 @@ from support.waiting import until
 GPUS = torch.cuda.device_count()
 pytestmark = [
     pytest.mark.gpu,
+    pytest.mark.both_taps,
     pytest.mark.skipif(not GPUS, reason="needs an NVIDIA GPU and a CUDA build of torch"),
 ]
 two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")

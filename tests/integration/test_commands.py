@@ -58,7 +58,8 @@ def doctor(pid):
     return done.returncode, {check["subject"]: check["text"] for check in json.loads(done.stdout)["checks"]}
 
 
-def test_doctor_says_why_a_trainer_is_not_watched(unstarted_sidecar, start):
+@pytest.mark.both_taps
+def test_doctor_says_why_a_trainer_is_not_watched(unstarted_sidecar, start, tap):
     off = start("healthy.trains", size=1, RANKWATCH="0").reach("warm").pids[0]
     on = start("healthy.trains", size=1).reach("warm").pids[0]
     code, checks = doctor(on)
@@ -68,7 +69,7 @@ def test_doctor_says_why_a_trainer_is_not_watched(unstarted_sidecar, start):
     code, checks = doctor(on)
     assert (code, checks[f"pid {on}"], checks["stacks"]) == (
         0,
-        "watched as rank 0 of train",
+        f"watched as rank 0 of train, with the {tap.replace('python', 'Python')} tap",
         "py-spy can read them",
     )
     code, checks = doctor(off)

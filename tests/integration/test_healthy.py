@@ -5,6 +5,7 @@ import torch
 
 from support.waiting import until
 
+pytestmark = pytest.mark.both_taps
 needs_fsdp2_on_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU on torch 2.6")
 
 

@@ -20,7 +20,10 @@ def test_traffic_does_not_grow_with_the_rate_of_collectives():
         before = fleet.bytes_sent
         run(fleet, 2, per_tick)
         sent.append(fleet.bytes_sent - before)
-        assert fleet.incidents == [] and len(fleet[1].feed.rank.tracks[0].recent) < 10 * per_tick + 200
+        assert (
+            fleet.incidents == []
+            and len(list(fleet[1].feed.rank.tracks[0].operations())) < 10 * per_tick + 200
+        )
     assert sent[1] < 1.2 * sent[0]
 
 

@@ -103,5 +103,5 @@ def test_a_long_job_with_sizes_that_never_repeat_leaves_little_behind():
             sim.together(elements=batch * 1_000 + step)
         sim.advance(0.1)
     feed = sim[0].feed
-    assert len(feed.rank.tracks[0].recent) <= 128 and sim.incidents == []
+    assert len(list(feed.rank.tracks[0].operations())) <= 128 and sim.incidents == []
     assert len(feed.definitions.signatures) <= MAX_DEFINITION_BYTES / 128

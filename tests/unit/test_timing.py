@@ -100,3 +100,19 @@ def test_the_sample_reaches_every_place_in_a_step(operations_in_a_step):
     chosen = [sequence for sequence in range(100_000) if is_sampled(sequence, 16)]
     assert len(chosen) == pytest.approx(100_000 / 16, rel=0.05)
     assert len({sequence % operations_in_a_step for sequence in chosen}) == operations_in_a_step
+
+
+def test_among_very_many_brief_waits_each_rank_is_still_charged_its_own():
+    """Rank 1 is a little late for each of 200 operations in a step, and rank 2 very late for one."""
+    sim = Sim(3)
+
+    def step(_):
+        for _ in range(200):
+            meet(sim, {0: 0, 1: 0.0003, 2: 0}, transfer=0.0001, flags=None)
+        meet(sim, {0: 0, 1: 0, 2: 0.02}, flags=None)
+
+    ledger = train(sim, 20, step)[0].run.ledger
+    steps = sim[0].steps
+    assert ledger.caused(1) == pytest.approx(steps * 200 * 0.0003, rel=0.1)
+    assert ledger.caused(2) == pytest.approx(steps * 0.02, rel=0.02)
+    assert sim.verdict == ("straggler", [1], [])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rankwatch.proto.failures import FailureCode
@@ -18,6 +18,8 @@ NEVER = -math.inf
 SILENT_AFTER = 1.5
 # A rank's flows of control: its main and autograd threads, and all its other threads.
 MAIN, BACKGROUND = 0, 1
+# A thread that was held this long may have held up the rank's other threads too.
+LONG_WAIT_SECONDS = 0.5
 
 
 @dataclass(slots=True, eq=False)
@@ -42,7 +44,7 @@ class Signature:
     agreement: tuple[object, ...] = field(init=False)
     bytes: int = field(init=False)
     # Equal for calls that agree and come from the same place. None where equal calls may still not fit.
-    likeness: str | None = field(init=False)
+    likeness: int | None = field(init=False)
 
     def __post_init__(self) -> None:
         # Ranks may send different totals in an all-to-all, whose splits are checked pair by pair.
@@ -53,7 +55,7 @@ class Signature:
         self.bytes = self.elements * self.element_size
         alike = self.op != "all_to_all" or len({*self.send_splits, *self.receive_splits}) == 1
         self.likeness = (
-            repr((self.agreement, self.send_splits[:1], self.call_site, self.caller)) if alike else None
+            hash((self.agreement, self.send_splits[:1], self.call_site, self.caller)) if alike else None
         )
 
     @property
@@ -118,6 +120,32 @@ class Operation:
 
 
 @dataclass(slots=True, eq=False)
+class Stretch:
+    """Consecutive operations that finished without incident, as columns. Few are ever looked at singly."""
+
+    first: int
+    signatures: Sequence[Signature]
+    started_at: Sequence[float]
+    ended_at: Sequence[float]
+    steps: Sequence[int]
+    backend_sequences: Sequence[int]
+    _made: dict[int, Operation] = field(default_factory=dict)
+
+    @property
+    def last(self) -> int:
+        return self.first + len(self.signatures) - 1
+
+    def operation(self, track: Track, sequence: int) -> Operation:
+        if sequence not in self._made:
+            at = sequence - self.first
+            made = Operation(track, sequence, self.signatures[at], self.started_at[at], self.steps[at])
+            made.state, made.taken = State.FINISHED, True
+            made.ended_at, made.backend_sequence = self.ended_at[at], self.backend_sequences[at]
+            self._made[sequence] = made
+        return self._made[sequence]
+
+
+@dataclass(slots=True, eq=False)
 class Track:
     """One rank's operations on one channel."""
 
@@ -131,10 +159,36 @@ class Track:
     finished: int = 0
     pending: dict[int, Operation] = field(default_factory=dict)
     recent: dict[int, Operation] = field(default_factory=dict)
+    stretches: tuple[Stretch, ...] = ()  # the other recent operations, oldest first
     has_unknown_pending: bool = False
     last_end_unobserved: bool = False
     position_unknown: bool = False  # nothing says how far the rank has got here
     closed_at: float | None = None
+
+    def operation(self, sequence: int) -> Operation | None:
+        """If it is recent."""
+        found = self.recent.get(sequence)
+        if found is None and (stretch := self._stretch_with(sequence)):
+            return stretch.operation(self, sequence)
+        return found
+
+    def signature(self, sequence: int) -> Signature | None:
+        if found := self.recent.get(sequence):
+            return found.signature
+        stretch = self._stretch_with(sequence)
+        return stretch.signatures[sequence - stretch.first] if stretch else None
+
+    def operations(self) -> Iterator[Operation]:
+        """All that are recent, in no order."""
+        yield from self.recent.values()
+        for stretch in self.stretches:
+            yield from (stretch.operation(self, each) for each in range(stretch.first, stretch.last + 1))
+
+    def _stretch_with(self, sequence: int) -> Stretch | None:
+        for stretch in reversed(self.stretches):
+            if stretch.first <= sequence:
+                return stretch if sequence <= stretch.last else None
+        return None
 
     @property
     def reached(self) -> int:

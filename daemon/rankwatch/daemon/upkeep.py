@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from rankwatch.daemon.checks import agreement
 from rankwatch.daemon.checks.moment import is_gathering
-from rankwatch.daemon.snapshot import Channel, ChannelKind, Job, Operation, Parting, Track
+from rankwatch.daemon.snapshot import Channel, ChannelKind, Job, Operation, Parting, Signature, Track
 
 # Agreed operations kept for each track, to show what led up to a fault.
 KEPT_OPERATIONS = 64
@@ -17,7 +17,6 @@ MAX_PARTINGS = 8
 BACK_IN_STEP = 100
 # Long enough for any check to have reported a mismatch or a failure.
 _REPORTED_SECONDS = 3.0
-_LIKENESS = attrgetter("signature.likeness", "step")
 
 
 def keep_up(job: Job, now: float) -> None:
@@ -52,23 +51,23 @@ def align(job: Job) -> None:
 
 def forget_old(track: Track) -> None:
     recent, channel = track.recent, track.channel
-    if len(recent) <= 2 * KEPT_OPERATIONS:
+    if len(recent) <= 2 * KEPT_OPERATIONS and not track.stretches:
         return
     agreed = channel.agreed if channel.aligned and track.rank.watched else track.started
     agreed = agreed if channel.confirmed is None else min(agreed, channel.confirmed)
-    newest = track.started - agreement.MAX_COMPARED
-    if next(iter(recent)) > agreed - 2 * KEPT_OPERATIONS and len(recent) < 1.25 * agreement.MAX_COMPARED:
-        return
-    if newest <= agreed:
-        kept = range(agreed - KEPT_OPERATIONS + 1, track.started + 1)
-        track.recent = {sequence: recent[sequence] for sequence in kept if sequence in recent}
-        return
+    oldest, newest = agreed - KEPT_OPERATIONS, track.started - agreement.MAX_COMPARED
     # What led up to the first disagreement stays, however far the ranks run on.
-    track.recent = {
-        sequence: operation
-        for sequence, operation in recent.items()
-        if sequence > agreed - KEPT_OPERATIONS and (sequence <= agreed + 1 or sequence > newest)
-    }
+    track.stretches = tuple(
+        each
+        for each in track.stretches
+        if each.last > oldest and (each.first <= agreed + 1 or each.last > newest)
+    )
+    if next(iter(recent), oldest) <= oldest - KEPT_OPERATIONS or len(recent) >= 1.25 * agreement.MAX_COMPARED:
+        track.recent = {
+            sequence: operation
+            for sequence, operation in recent.items()
+            if sequence > oldest and (sequence <= agreed + 1 or sequence > newest)
+        }
 
 
 def _is_aligned(channel: Channel) -> bool:
@@ -121,12 +120,32 @@ def _are_all_alike(job: Job, channel: Channel, tracks: list[Track], last: int) -
     unusual = channel.kind is not ChannelKind.COLLECTIVE or channel.step_offsets or job.compare_limit
     if unusual or not 1 < len(sequences) <= 2 * agreement.MAX_COMPARED:
         return False
-    columns = (list(map(_LIKENESS, map(track.recent.__getitem__, sequences))) for track in tracks)
+    columns = (_calls(track, sequences) for track in tracks)
     try:
         first = next(columns)
-        return all(likeness for likeness, _ in first) and all(column == first for column in columns)
+        return all(first[0]) and all(column == first for column in columns)
     except (KeyError, AttributeError):  # an operation or its signature is not known
         return False
+
+
+def _calls(track: Track, sequences: range) -> tuple[list[int | None], list[int]]:
+    """The likeness and the step of each."""
+    signatures: list[Signature | None] = []
+    steps: list[int] = []
+
+    def add_singles(until: int) -> None:
+        operations = list(map(track.recent.__getitem__, range(sequences.start + len(steps), until)))
+        signatures.extend(map(attrgetter("signature"), operations))
+        steps.extend(map(attrgetter("step"), operations))
+
+    for stretch in track.stretches:
+        if stretch.last >= sequences.start and stretch.first < sequences.stop:
+            add_singles(stretch.first)
+            part = slice(max(sequences.start - stretch.first, 0), sequences.stop - stretch.first)
+            signatures += stretch.signatures[part]
+            steps += stretch.steps[part]
+    add_singles(sequences.stop)
+    return list(map(attrgetter("likeness"), signatures)), steps
 
 
 def _is_back_in_step(channel: Channel, tracks: list[Track], last: int) -> bool:

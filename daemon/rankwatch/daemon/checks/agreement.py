@@ -22,7 +22,7 @@ class BadSplit:
 
 def settled(track: Track) -> int:
     """The last sequence number that cannot be given back. A start is written before its call is checked."""
-    last = track.recent.get(track.started)
+    last = track.operation(track.started)
     if last is None or last.state is not State.PENDING or last.taken:
         return track.started
     return track.started - (track.rank.heard_until - last.started_at < SETTLE_SECONDS)
@@ -33,7 +33,7 @@ def watched_tracks(channel: Channel) -> list[Track]:
 
 
 def known_operations(tracks: Iterable[Track], sequence: int) -> list[Operation]:
-    return [op for track in tracks if (op := track.recent.get(sequence)) and op.signature]
+    return [op for track in tracks if (op := track.operation(sequence)) and op.signature]
 
 
 def sequences_to_compare(job: Job, channel: Channel, last: int) -> list[int] | range:

@@ -39,7 +39,7 @@ def check_shared_gpu(moment: Moment) -> Verdict:
 def _sharing(channel: Channel) -> dict[str, list[Operation]]:
     by_uuid = defaultdict(list)
     for track in channel.tracks.values():
-        first = track.recent.get(track.base + 1)
+        first = track.operation(track.base + 1)
         if first and first.signature and (uuid := track.rank.exclusive_gpus.get(first.signature.device)):
             by_uuid[uuid].append(first)
     return {uuid: operations for uuid, operations in by_uuid.items() if len(operations) > 1}

@@ -86,7 +86,7 @@ def attendance(job: Job, operation: Operation, at: float = math.inf) -> Attendan
             else:
                 found.missing.append(member)
         else:
-            theirs = track.pending.get(operation.sequence) or track.recent.get(operation.sequence)
+            theirs = track.pending.get(operation.sequence) or track.operation(operation.sequence)
             if track.reached >= operation.sequence and not (theirs and theirs.started_at > at):
                 found.present[member] = theirs
             else:
@@ -164,7 +164,7 @@ def _unfinished(job: Job, rank: Rank) -> Iterator[Operation]:
             reached = [
                 tracks[m].reached if m in tracks else 0 for m in track.channel.members if job.watched(m)
             ]
-            operation = track.recent.get(min(reached) + 1)
+            operation = track.operation(min(reached) + 1)
             if operation and operation.state is State.UNOBSERVED:
                 yield operation
 

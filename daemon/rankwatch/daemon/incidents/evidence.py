@@ -140,7 +140,7 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 def _recent(rank: Rank, before: Operation | None) -> list[Operation]:
     until = before.started_at if before else math.inf
-    known = (op for track in rank.tracks for op in track.recent.values() if op.started_at < until)
+    known = (op for track in rank.tracks for op in track.operations() if op.started_at < until)
     return heapq.nlargest(RECENT_OPERATIONS, known, key=lambda operation: operation.started_at)[::-1]
 
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from rankwatch.daemon.ingest.definitions import Definitions, Lane
+from rankwatch.daemon.ingest.stretches import Columns, take_stretches
 from rankwatch.daemon.ingest.tally import RankTally
 from rankwatch.daemon.ingest.validation import require
-from rankwatch.daemon.snapshot import MAIN, Failure, Operation, Rank, Signature, State
-from rankwatch.daemon.timing.meetings import RankTimes
+from rankwatch.daemon.snapshot import LONG_WAIT_SECONDS, MAIN, Failure, Operation, Rank, Signature, State
+from rankwatch.daemon.timing.meetings import HostEnd, RankTimes
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode
-from rankwatch.proto.ring import COARSE, END, START, WAITED
+from rankwatch.proto.ring import COARSE, END, START
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
 MAX_BEING_TIMED = 512  # for each lane
 
-# A thread that was held this long may have held up the rank's other threads too.
-_LONG_WAIT_SECONDS = 0.5
 _FINISHED = State.FINISHED  # an enum is slow to look in
 _UNKNOWN_FAILURE = Failure(FailureCode.ABORTED, "(the error's text was lost)")
 
@@ -28,24 +27,17 @@ def apply_events(
     """`offset` turns the rank's clock into the sidecar's."""
     lanes, signature_of = definitions.lanes, definitions.signatures.get
     # A slice copies a column several times faster than iterating does.
-    kinds, lane_ids = events.kinds[:], events.lanes[:]
-    require(lanes.keys() >= set(lane_ids), "an event names an undefined lane")
-    require(all(layout.START <= kind <= layout.TIMED for kind in set(kinds)), "an event has no known kind")
-    columns = (
-        events.sequences[:],
-        events.times_ns[:],
-        events.references[:],
-        events.details[:],
-        events.flags[:],
-    )
-    for kind, lane_id, sequence, time_ns, reference, detail, flags in zip(
-        kinds, lane_ids, *columns, strict=True
-    ):
+    columns = Columns(*(getattr(events, name)[:] for name in Columns._fields))
+    require(lanes.keys() >= set(columns.lanes), "an event names an undefined lane")
+    require(all(START <= kind <= layout.TIMED for kind in set(columns.kinds)), "an event has no known kind")
+    host_ends: list[HostEnd] = []
+    columns = take_stretches(columns, offset, definitions, host_ends)
+    for kind, lane_id, sequence, time_ns, reference, detail, flags in zip(*columns, strict=True):
         lane, at = lanes[lane_id], time_ns * 1e-9 + offset
         if kind == START:
             _start(lane, sequence, signature_of(reference), at, detail, flags)
         elif kind == END:
-            _finish(lane, sequence, at, detail, flags, times)
+            _finish(lane, sequence, at, detail, flags, host_ends)
         elif kind == layout.PENDING:
             _update(lane, sequence, at, detail, flags)
         elif kind == layout.TIMED:
@@ -59,6 +51,7 @@ def apply_events(
             _fail(lane, sequence, at, detail, failure)
         else:
             _refuse(lane, sequence)
+    times.on_host(host_ends)
 
 
 def lose_events(rank: Rank) -> None:
@@ -82,7 +75,7 @@ def apply_counters(counters: Iterable[ingest.LaneCounters], lanes: dict[int, Lan
             track.finished = counter.started
 
 
-# `_start` and `_finish` run for nearly every event, so they use no property, no `max` and no helper.
+# `_start` and `_finish` run for very many events, so they use no property, no `max` and no helper.
 
 
 def _start(lane: Lane, sequence: int, signature: Signature | None, at: float, step: int, flags: int) -> None:
@@ -102,7 +95,7 @@ def _start(lane: Lane, sequence: int, signature: Signature | None, at: float, st
 
 
 def _finish(
-    lane: Lane, sequence: int, at: float, backend_sequence: int, flags: int, times: RankTimes
+    lane: Lane, sequence: int, at: float, backend_sequence: int, flags: int, host_ends: list[HostEnd]
 ) -> None:
     track = lane.track
     rank, channel = track.rank, track.channel
@@ -123,10 +116,10 @@ def _finish(
         flow = signature.flow
         lane.tallies[signature.op].durations["coarse" if flags & COARSE else "host"].add(seconds)
         if not flags & COARSE and lane.involves_others and channel.group:
-            times.on_host(operation, signature, seconds, flags & WAITED != 0)
+            host_ends.append((began + seconds, began, track, sequence, operation.step, signature, flags))
     if lane.involves_others:
         rank.active_at[flow] = at
-        if seconds > _LONG_WAIT_SECONDS:
+        if seconds > LONG_WAIT_SECONDS:
             rank.active_at = [at, at]
         if began > rank.overtaken_before[flow]:
             rank.overtaken_before[flow] = began

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+import math
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
@@ -21,6 +22,14 @@ class Durations:
     def add(self, seconds: float) -> None:
         self.seconds += seconds
         self.counts[bisect_left(DURATION_BUCKETS, seconds)] += 1
+
+    def add_all(self, durations: list[float]) -> None:
+        self.seconds += sum(durations)
+        durations, below = sorted(durations), 0
+        for bucket, bound in enumerate((*DURATION_BUCKETS, math.inf)):
+            within = bisect_right(durations, bound)
+            self.counts[bucket] += within - below
+            below = within
 
 
 @dataclass(slots=True)

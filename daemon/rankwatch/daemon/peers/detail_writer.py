@@ -128,7 +128,7 @@ class DetailWriter:
             wanted += range(focus - FOCUS_CONTEXT, focus + 1)
         if track.last_end_unobserved and track.channel.confirmed is not None:  # the first that a peer lacks
             wanted.append(track.channel.confirmed + 1)
-        chosen += filter(None, map(track.recent.get, wanted))
+        chosen += filter(None, map(track.operation, wanted))
         return sorted(set(chosen), key=lambda operation: operation.sequence)
 
     def _add_operation(self, track: peer.TrackDetail, operation: Operation) -> None:
@@ -162,7 +162,7 @@ class DetailWriter:
 
 
 _COPIED = [
-    field.name for field in dataclasses.fields(Signature) if field.name not in ("op", "flow", "agreement")
+    field.name for field in dataclasses.fields(Signature) if field.init and field.name not in ("op", "flow")
 ]
 
 

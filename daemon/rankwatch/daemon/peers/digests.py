@@ -30,10 +30,9 @@ def digest(channel: Channel, after: int, until: int, parts: int) -> list[tuple[i
 
 def _part(channel: Channel, tracks: list[Track], sequences: range) -> tuple[int, int]:
     value = balance = 0
-    recent, is_pair = tracks[0].recent, channel.kind is ChannelKind.PAIR
+    is_pair = channel.kind is ChannelKind.PAIR
     for sequence in sequences:
-        operation = recent.get(sequence)
-        if operation is None or (signature := operation.signature) is None:
+        if (signature := tracks[0].signature(sequence)) is None:
             return UNKNOWN, 0
         # An odd factor, so that the same operations in another order give another sum.
         value += (2 * sequence + 1) * _hash(
@@ -41,10 +40,9 @@ def _part(channel: Channel, tracks: list[Track], sequences: range) -> tuple[int,
         )
         if signature.op == "all_to_all":
             for track in tracks:
-                theirs = track.recent.get(sequence)
-                if theirs is None or theirs.signature is None:
+                if (theirs := track.signature(sequence)) is None:
                     return UNKNOWN, 0
-                balance += (2 * sequence + 1) * _balance(channel.members, track.rank.number, theirs.signature)
+                balance += (2 * sequence + 1) * _balance(channel.members, track.rank.number, theirs)
     return value & MASK or 1, balance & MASK
 
 

@@ -7,11 +7,8 @@ whoever it waited for there.
 
 from __future__ import annotations
 
-import random
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from rankwatch.daemon.snapshot import Channel, ChannelKind, Lateness
 from rankwatch.daemon.timing.bandwidth import Bandwidth
@@ -27,9 +24,6 @@ MAX_SITES = 4_096  # in each slice
 _SLICE_SECONDS = 1.0
 # Being later by less than this is jitter.
 _SIGNIFICANT_SECONDS = 0.001
-_MEETINGS_UNSAMPLED = 50  # between two checks
-_LONGEST_PERIOD = 32
-_SECONDS, _BLOCKING, _ENDED_AT = attrgetter("seconds"), attrgetter("blocking"), attrgetter("ended_at")
 
 Seconds = defaultdict[int, float]
 
@@ -69,9 +63,7 @@ class Ledger:
         rolled = not self._slices or now - self._slices[-1].began_at >= slice_seconds
         if rolled:
             self._slices.append(_Slice(now))
-        meetings = sorted(self.meetings.complete, key=_ENDED_AT)
-        self.meetings.complete.clear()
-        for meeting, stands_for in _thinned(meetings):
+        for meeting, stands_for in self.meetings.take_complete():
             self.bandwidth.add(meeting)
             self._charge(meeting, stands_for, self._slices[-1])
         return rolled
@@ -108,7 +100,7 @@ class Ledger:
         )
 
     def _charge(self, meeting: Meeting, stands_for: int, current: _Slice) -> None:
-        last = min(meeting.timings, key=_SECONDS)
+        last = min(meeting.timings, key=lambda timing: timing.seconds)
         if not _shows_who_came_last(meeting, last):
             return
         weight = stands_for * max(timing.weight for timing in meeting.timings)
@@ -159,21 +151,6 @@ class Ledger:
             self._step, self._step_charges = last.step, _seconds()
         for rank, seconds in charges.items():
             self._step_charges[rank] += seconds * weight
-
-
-def _thinned(meetings: list[Meeting]) -> Iterator[tuple[Meeting, int]]:
-    """Each with the number that it stands for. Of very many, those that were brief for all are sampled."""
-    period = min(len(meetings) // _MEETINGS_UNSAMPLED + 1, _LONGEST_PERIOD)
-    for meeting in meetings:
-        timings = meeting.timings
-        if (
-            period == 1
-            or max(map(_SECONDS, timings)) >= _SIGNIFICANT_SECONDS
-            or not all(map(_BLOCKING, timings))
-        ):
-            yield meeting, 1
-        elif random.random() * period < 1:
-            yield meeting, period
 
 
 def _shows_who_came_last(meeting: Meeting, quickest: Timing) -> bool:

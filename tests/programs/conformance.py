@@ -120,9 +120,11 @@ def code_comes_and_goes(rank):
 
 
 def groups_come_and_go(rank):
+    tensor = ones(1)  # kept, since torch 2.6 can hang if it frees a tensor while it destroys a group
     for _ in range(15):
         group = dist.new_group()
-        kit.all_reduce(3, group=group)
+        for _ in range(3):
+            dist.all_reduce(tensor, group=group)
         dist.destroy_process_group(group)
         del group
     kit.line_up("done")

@@ -25,7 +25,12 @@ from contest import (
 from harness import print_table, running_sidecar, with_spread
 
 RATE = 1_000
-WORKLOADS = {"gloo": "Gloo", "unwaited": "Gloo, not waited for", "standin": "NCCL's stand-in"}
+WORKLOADS = {
+    "gloo": "Gloo",
+    "unwaited": "Gloo, not waited for",
+    "standin": "NCCL's stand-in",
+    "new_sizes": "Gloo, new sizes",
+}
 
 Results = dict[str, list[Round]]
 
@@ -55,7 +60,7 @@ def _print_added(title: str, results: dict[str, Results], clocks: list[str]) -> 
 
 
 def flat_out(contestants: list[Trainers]) -> None:
-    results = _per_call(contestants, ["gloo", "standin"], 150, 500, 0)
+    results = _per_call(contestants, ["gloo", "standin", "new_sizes"], 300, 200, 0)
     _print_added("Microseconds of CPU added to an all_reduce, flat out", results, ["thread", "process"])
     cost = {name: statistics.median(added(results["gloo"], name, "thread")) for name in CONTESTANTS}
     print("\nOn Gloo's calling thread:")
@@ -64,13 +69,13 @@ def flat_out(contestants: list[Trainers]) -> None:
 
 
 def paced(contestants: list[Trainers]) -> None:
-    results = _per_call(contestants, list(WORKLOADS), 40, 300, RATE)
+    results = _per_call(contestants, ["gloo", "unwaited", "standin"], 120, 100, RATE)
     title = f"Microseconds of CPU added to an all_reduce at {RATE:,} a second, where 10 is 1% of a core"
     _print_added(title, results, ["process"])
 
 
 def steps(contestants: list[Trainers]) -> None:
-    results = {workload: take_turns(contestants, 40, workload, 4) for workload in ("ddp", "fsdp2")}
+    results = {workload: take_turns(contestants, 60, workload, 2) for workload in ("ddp", "fsdp2")}
     rows = [
         [name, *(with_spread([1e3 * each["wall"] for each in times[name]]) for times in results.values())]
         for name in CONTESTANTS

@@ -20,7 +20,7 @@ from torch import ones
 from rankwatch.hooks.run import Run
 
 ROUNDS = 3
-# Python rewrites a function's bytecode as it warms up, which gives a call a new address once.
+# Python rewrites a function's bytecode as it warms up, which can give a call a new address once.
 _WARM_UP_ROUNDS = 12
 
 

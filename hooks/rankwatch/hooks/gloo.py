@@ -19,12 +19,16 @@ class GlooCompletion(Completion):
 
     counts_tags = True
 
+    def __init__(self, native: Any) -> None:
+        # The native tap asks a Work for its future under a lock, where Python code must not run.
+        self._is_torchs_own = type(native).__name__ == "ProcessGroupGloo"
+
     def follow(self, operation: Operation, work: Any) -> Ending | None:
         operation.work = work
         return UNOBSERVED if work is None else None
 
     def native_way(self, message: bool) -> Way | None:
-        return Way.ON_HOST
+        return Way.ON_HOST if self._is_torchs_own else None
 
     def poll(self, operation: Operation) -> Ending | int:
         future = _future(operation)

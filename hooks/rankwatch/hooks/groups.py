@@ -131,7 +131,7 @@ class Groups:
     def _completion(self, backend: Any, watched_from_start: bool) -> Completion:
         if backend.name() in nccl.BACKEND_NAMES:
             return nccl.NcclCompletion(backend, self._sees_device_calls, watched_from_start)
-        return GlooCompletion() if backend.name() == "gloo" else Completion()
+        return GlooCompletion(backend) if backend.name() == "gloo" else Completion()
 
     def _define(self, native: Any, members: list[int], watched_from_start: bool) -> Group | None:
         natives = torch_internals.backends_by_device_type(native)

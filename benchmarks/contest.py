@@ -29,6 +29,10 @@ _BASE = {"RANKWATCH": "0", "TORCH_FR_BUFFER_SIZE": "0", "GLOO_SOCKET_IFNAME": "l
 Round = dict[str, float]
 
 
+class TrainerDied(Exception):
+    pass
+
+
 class Trainers:
     """One contestant's job."""
 
@@ -57,7 +61,7 @@ class Trainers:
         self.tell(workload, calls, rate)
         answers = [rank.stdout.readline() for rank in self.ranks if rank.stdout]
         if not all(answers):
-            raise SystemExit(f"a trainer of {self.name} has died")
+            raise TrainerDied(self.name)
         if (self.name == NATIVE) != ("rankwatch_tap" in Path(f"/proc/{self.ranks[0].pid}/maps").read_text()):
             raise SystemExit(f"the trainer of {self.name} has the wrong tap")
         times: Round = json.loads(answers[0])
@@ -76,7 +80,8 @@ class Trainers:
     def close(self) -> None:
         for rank in self.ranks:
             if rank.stdin:
-                rank.stdin.close()
+                with contextlib.suppress(BrokenPipeError):
+                    rank.stdin.close()
         for rank in self.ranks:
             rank.wait()
 

@@ -17,6 +17,7 @@ from contest import (
     PYTHON,
     RECORDER,
     Round,
+    TrainerDied,
     Trainers,
     added,
     entered,
@@ -74,12 +75,25 @@ def paced(contestants: list[Trainers]) -> None:
     _print_added(title, results, ["process"])
 
 
-def steps(contestants: list[Trainers]) -> None:
-    results = {workload: take_turns(contestants, 60, workload, 2) for workload in ("ddp", "fsdp2")}
-    rows = [
-        [name, *(with_spread([1e3 * each["wall"] for each in times[name]]) for times in results.values())]
-        for name in CONTESTANTS
-    ]
+def _can_train(trainers: Trainers, workload: str) -> bool:
+    try:
+        trainers.run(workload, 1)
+    except TrainerDied:
+        if trainers.name != DETAIL:  # which crashes DDP's constructor in some builds of torch
+            raise
+        return False
+    return True
+
+
+def _step_times(workload: str, socket: Path) -> dict[str, str]:
+    with entered(list(CONTESTANTS), 2, socket) as contestants:
+        results = take_turns([each for each in contestants if _can_train(each, workload)], 60, workload, 2)
+    return {name: with_spread([1e3 * each["wall"] for each in times]) for name, times in results.items()}
+
+
+def steps(socket: Path) -> None:
+    columns = [_step_times(workload, socket) for workload in ("ddp", "fsdp2")]
+    rows = [[name, *(column.get(name, "crashes") for column in columns)] for name in CONTESTANTS]
     print_table("Milliseconds for a training step on two ranks", ["", "DDP", "FSDP2"], rows)
 
 
@@ -101,8 +115,7 @@ def main() -> None:
                 if "paced" in parts:
                     paced(contestants)
         if "steps" in parts:
-            with entered(list(CONTESTANTS), 2, client.socket) as contestants:
-                steps(contestants)
+            steps(client.socket)
         watched = [job for job in client.jobs() if all(rank.operations for rank in job.ranks)]
         if len(watched) < 2 or client.incidents():
             raise SystemExit("rankwatch did not watch its trainers, or found fault with them")

@@ -18,6 +18,13 @@ import torch.distributed as dist
 
 Step = Callable[[], object]
 
+_OPS_CALLED = (
+    "allreduce_",
+    "allreduce_coalesced_",
+    "broadcast_",
+    "_allgather_base_",
+    "_reduce_scatter_base_",
+)
 _kept: list[object] = []
 
 
@@ -30,7 +37,7 @@ def add_empty_kernels() -> None:
     def kernel_of(redispatch: Callable[..., Any]) -> Callable[..., Any]:
         return lambda keys, *args, **kwargs: redispatch(keys & keys_after, *args, **kwargs)
 
-    for name in ("allreduce_", "broadcast_", "_allgather_base_", "_reduce_scatter_base_"):
+    for name in _OPS_CALLED:
         kernel = kernel_of(getattr(torch.ops.c10d, name).default.redispatch)
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
 

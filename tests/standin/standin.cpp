@@ -9,6 +9,7 @@
 #include <torch/csrc/utils/pybind.h>
 #include <unistd.h>
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <atomic>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <condition_variable>
@@ -260,7 +261,9 @@ py::bytes status_json(bool includeCollectives) {
 
 // A tensor on a device of its own, so that one group can have Gloo for the CPU and this backend beside it.
 at::Tensor device_tensor(int64_t elements) {
-  c10::InferenceMode no_autograd_key;  // torch 2.6 has no kernel for this device's
+  // With an autograd key, as a CUDA tensor has, where torch has a kernel for this device's.
+  c10::InferenceMode no_autograd_key(
+      !c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(c10::DispatchKey::AutogradPrivateUse1));
   c10::Device device(c10::DeviceType::PrivateUse1, 0);
   c10::Storage storage(c10::Storage::use_byte_size_t(), 4 * elements, c10::DataPtr(nullptr, device));
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(

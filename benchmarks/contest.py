@@ -52,6 +52,11 @@ class Trainers:
             for rank in range(size)
         ]
 
+    def keep_to_one_core(self) -> None:
+        """Waking a thread on another core costs more than any monitor, and varies more."""
+        for rank in self.ranks:
+            os.sched_setaffinity(rank.pid, {max(os.sched_getaffinity(0))})
+
     def tell(self, workload: str, calls: int, rate: float = 0) -> None:
         for rank in self.ranks:
             print(json.dumps([workload, calls, rate]), file=rank.stdin, flush=True)

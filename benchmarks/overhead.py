@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 import subprocess
 import sys
@@ -107,9 +106,8 @@ def main() -> None:
     with running_sidecar("--stall-after=1h") as (_, client):
         if {"calls", "paced"} & set(parts):
             with entered(list(CONTESTANTS), 1, client.socket, STANDIN=standin.strip()) as contestants:
-                # Waking a thread on another core costs more than any monitor, and varies more.
                 for each in contestants:
-                    os.sched_setaffinity(each.ranks[0].pid, {max(os.sched_getaffinity(0))})
+                    each.keep_to_one_core()
                 if "calls" in parts:
                     flat_out(contestants)
                 if "paced" in parts:

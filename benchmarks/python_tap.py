@@ -39,16 +39,12 @@ def part_of(stack: str) -> str:
 
 def main() -> None:
     with running_sidecar() as (_, client), entered([PYTHON], 1, client.socket) as (trainers,):
+        trainers.keep_to_one_core()
         trainers.run("gloo", 1_000)
         output = client.socket.with_name("profile")
-        command = [
-            str(Path(sys.executable).with_name("py-spy")),
-            "record",
-            "--nonblocking",
-            "--idle",
-            "--full-filenames",
-        ]
-        command += [f"--pid={trainers.ranks[0].pid}", f"--duration={SECONDS}", "--rate=500", "--format=raw"]
+        # Not with --nonblocking, which loses most samples but those of a thread that is waiting.
+        command = [str(Path(sys.executable).with_name("py-spy")), "record", "--idle", "--full-filenames"]
+        command += [f"--pid={trainers.ranks[0].pid}", f"--duration={SECONDS}", "--rate=200", "--format=raw"]
         with subprocess.Popen([*command, f"--output={output}"], stdout=subprocess.DEVNULL) as spy:
             while spy.poll() is None:
                 trainers.run("gloo", 10_000)

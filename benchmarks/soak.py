@@ -46,6 +46,7 @@ def main() -> None:
     name, jobs, readings = NATIVE if plan.tap == "native" else PYTHON, plan.jobs // READINGS, []
     calls = plan.events // 2 // READINGS // jobs + 1
     with running_sidecar() as (sidecar, client), entered([name], 1, client.socket) as (trainers,):
+        trainers.keep_to_one_core()
         for reading in range(READINGS):
             for job in range(jobs):
                 trainers.run("gloo", calls - calls // 10)

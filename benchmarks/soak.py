@@ -59,7 +59,7 @@ def main() -> None:
         print(f"\n{job.ranks[0].dropped_events:,} of the trainer's events were dropped.")
     rows = [
         [
-            f"{2 * calls * jobs * number / 1e6:.0f} million",
+            f"{2 * calls * jobs * number / 1e6:.1f} million",
             f"{jobs * number:,}",
             *(f"{each:,.1f}".removesuffix(".0") for each in values),
         ]

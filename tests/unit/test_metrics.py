@@ -68,3 +68,19 @@ def test_sizes_call_sites_tags_and_groups_do_not_add_series_without_end():
             sim[0].start("send", "g0", peer=1, tag=number).end()
         counts.append(len(scrape(sim.advance(0.1)).splitlines()))
     assert counts[0] == counts[1]
+
+
+def test_of_many_ended_jobs_only_the_last_keep_the_series_of_their_ranks():
+    running = Sim(2, name="running").together()
+    jobs = [Sim(metrics.MAX_ENDED_RANKS // 2, host=running.host, name=f"j{n}", port=n) for n in range(3)]
+    for job in reversed(jobs):
+        for relay in job.together().relays.values():
+            relay.finish()
+        job.advance(1)
+    text = scrape(running)
+
+    def jobs_in(family):
+        return set(re.findall(rf'(?m)^rankwatch_{family}{{.*training_job="(\w+)"', text))
+
+    assert jobs_in("job_running") == {"running", "j0", "j1", "j2"}
+    assert jobs_in("rank_info") == jobs_in("collectives_total") == {"running", "j0", "j1"}

@@ -1,8 +1,11 @@
+import gc
+
 import pytest
 
 from rankwatch.daemon import runs
 from rankwatch.daemon.ingest.definitions import MAX_DEFINITION_BYTES
 from rankwatch.daemon.ingest.validation import PastLimit
+from rankwatch.daemon.snapshot import Job
 from support.sim import Host, Relay, Sim
 
 
@@ -48,6 +51,26 @@ def test_an_ended_job_is_kept_for_five_minutes():
     sim[0].finish()
     assert names(sim.advance(299).host) == ["train"]
     assert names(sim.advance(3).host) == []
+
+
+def test_a_forgotten_job_is_freed_without_pythons_own_collections():
+    def snapshots():
+        return sum(type(each) is Job and each.stall_after == 4321 for each in gc.get_objects())
+
+    host = Host(stall_after=4321)
+    sim = Sim(2, host=host).together()
+    for rank in (0, 1):
+        sim[rank].finish()
+    host.advance(1)
+    host.jobs.clear()
+    del sim
+    gc.disable()
+    try:
+        assert snapshots() == 1
+        host.advance(302)
+        assert snapshots() == 0
+    finally:
+        gc.enable()
 
 
 def test_a_job_whose_relays_all_vanish_ends_and_closes_its_incident():

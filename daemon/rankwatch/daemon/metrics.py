@@ -25,6 +25,7 @@ from rankwatch.daemon.snapshot import ChannelKind, Track
 from rankwatch.proto.v1.query_pb2 import ListIncidentsRequest
 
 MAX_GROUPS_PER_RANK = 64
+MAX_ENDED_RANKS = 128
 MAX_CLOSED_INCIDENTS = 64
 MAX_BANDWIDTHS_PER_LED_JOB = 1_024
 MAX_CULPRITS_PER_INCIDENT = 64
@@ -111,8 +112,11 @@ class SidecarCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         samples, now = _Samples(), self._clock()
-        for run in self._sidecar.runs.current():
-            _sample_run(samples, run, now)
+        runs = self._sidecar.runs.current()
+        for run in runs:
+            _sample_job(samples, run)
+        for run in _with_rank_series(runs):
+            _sample_ranks(samples, run, now)
             for number, (waited, caused) in sorted(
                 status.waits_by_rank(run, self._sidecar.reporter_of(run)).items()
             ):
@@ -131,10 +135,24 @@ class SidecarCollector(Collector):
         yield _histogram(samples)
 
 
-def _sample_run(samples: _Samples, run: Run, now: float) -> None:
+def _with_rank_series(runs: list[Run]) -> Iterator[Run]:
+    """A scrape holds up the checks, so a burst of short jobs must not make it long."""
+    yield from (run for run in runs if run.ended_at is None)
+    ended, room = [run for run in runs if run.ended_at is not None], MAX_ENDED_RANKS
+    for run in sorted(ended, key=lambda run: run.ended_at or 0, reverse=True):
+        if room <= 0:
+            return
+        room -= len(run.feeds)
+        yield run
+
+
+def _sample_job(samples: _Samples, run: Run) -> None:
     samples.put("job_running", run.ended_at is None, run.name)
     samples.put("job_world_size", run.job.world_size, run.name)
     samples.put("job_watched_ranks", len(run.job.watched_ranks()), run.name)
+
+
+def _sample_ranks(samples: _Samples, run: Run, now: float) -> None:
     for _, feed in sorted(run.feeds.items()):
         _sample_process(samples, run.name, feed)
         _sample_lanes(samples, run.name, feed, now)

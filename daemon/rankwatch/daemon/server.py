@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import gc
 import ipaddress
 import logging
 import os
@@ -16,6 +15,7 @@ from aiohttp import web
 
 from rankwatch.daemon.access import read_token, require_token
 from rankwatch.daemon.clock import read_clock
+from rankwatch.daemon.garbage import collect_rarely
 from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.saver import Saver
 from rankwatch.daemon.incidents.store import Store, StoreError
@@ -42,9 +42,7 @@ def serve(settings: Settings) -> None:
     # A lead has a connection from every host, and 1,024 is a usual soft limit.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    # A large job's snapshot is a million objects, which the default thresholds would scan again and again.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
+    collect_rarely()
     asyncio.run(_serve(settings))
 
 

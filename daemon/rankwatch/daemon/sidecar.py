@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rankwatch.daemon.clock import Now
+from rankwatch.daemon.garbage import ForgottenJobs
 from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.tracker import close
 from rankwatch.daemon.ingest.feed import Feed
@@ -57,6 +58,7 @@ class Sidecar:
         self._started_at = self._tidied_at = now.monotonic
         self.checked = now
         self._watches: dict[Run, Watch] = {}
+        self._forgotten = ForgottenJobs()
         self._with_errors: weakref.WeakSet[Run | LedJob] = weakref.WeakSet()
 
     @property
@@ -136,10 +138,20 @@ class Sidecar:
             if isinstance(job, Run) and job.is_over(self.checked.monotonic):
                 job.ended_at = self.checked.monotonic
 
-    def _tidy(self, now: Now) -> None:
-        for run in self.runs.forget_ended(now.monotonic):
+    def _kept_ranks(self) -> int:
+        led = (judge.led.job for judge in self.leadership.judges.values())
+        return sum(len(run.feeds) for run in self.runs) + sum(len(job.ranks) for job in led)
+
+    def _forget_ended(self, now: float) -> None:
+        for run in self.runs.forget_ended(now):
             del self._watches[run]
-        self.leadership.forget_ended(now.monotonic)
+        self.leadership.forget_ended(now)
+
+    def _tidy(self, now: Now) -> None:
+        before = self._kept_ranks()
+        self._forget_ended(now.monotonic)
+        kept = self._kept_ranks()
+        self._forgotten.add(before - kept, kept)
         if now.monotonic - self._started_at > LOST_AFTER_SECONDS:
             running = {key for run in self.runs if run.ended_at is None for key in (run.id, run.incident_key)}
             running |= {each.membership.run for each in self.reporters()}

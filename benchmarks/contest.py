@@ -77,7 +77,7 @@ class Trainers:
             with contextlib.suppress(psutil.Error):
                 if (
                     process.info["name"] == "rankwatch-relay"
-                    and process.environ()["RANKWATCH_JOB"] == self.job
+                    and process.environ().get("RANKWATCH_JOB") == self.job
                 ):
                     return process
         raise SystemExit(f"{self.name} has no relay")

@@ -1,11 +1,16 @@
 """The real tap, NCCL completion, relay and sidecar, on a backend that behaves as NCCL does."""
 
 import pytest
+import torch
 
 from support.sidecar import verdict
 from support.waiting import until
 
 FLAVOURS = ["2.6", "2.8", "nccl2"]
+
+needs_null_works = pytest.mark.skipif(
+    torch.__version__ < "2.8", reason="every call has a Work before torch 2.8"
+)
 
 
 def positions(sidecar, name, rank, **labels):
@@ -59,7 +64,11 @@ def test_numbers_of_messages_in_the_status_end_no_collective_and_leave_none_stuc
 
 
 @pytest.mark.parametrize(
-    ("program", "env"), [("without_recorder", {}), ("ends_when_finished", {"TORCH_NCCL_BLOCKING_WAIT": "1"})]
+    ("program", "env"),
+    [
+        pytest.param("without_recorder", {}, marks=needs_null_works),
+        ("ends_when_finished", {"TORCH_NCCL_BLOCKING_WAIT": "1"}),
+    ],
 )
 def test_ends_that_cannot_be_seen_are_unobserved_and_no_incident(sidecar, on_device, program, env):
     ranks = on_device(f"nccl.{program}", size=2, **env).reach("enqueue")
@@ -72,6 +81,7 @@ def test_ends_that_cannot_be_seen_are_unobserved_and_no_incident(sidecar, on_dev
     finish(sidecar, ranks, 7 if program == "without_recorder" else 0)
 
 
+@needs_null_works
 def test_a_status_that_may_be_a_messages_makes_no_device_look_stuck(sidecar, on_device):
     ranks = on_device("nccl.a_message_and_a_collective_share_a_number").reach("collective")
     until(

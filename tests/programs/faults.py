@@ -40,6 +40,7 @@ def _hold_the_gil():
 
 
 def _collect_for_ever():
+    gc.disable()  # or making these could take longer than the stall threshold
     cycles = [[] for _ in range(1_000_000)]
     while cycles:
         gc.collect()

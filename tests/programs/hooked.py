@@ -128,6 +128,7 @@ def lacks_a_name(rank):
     total = torch.ones(1)
     dist.all_reduce(total)
     kit.report(total.item())
+    dist.destroy_process_group()  # while `total` lives: torch 2.6 can hang if it frees a tensor meanwhile
 
 
 @kit.initialises_itself

@@ -7,6 +7,7 @@
 #include <pybind11/chrono.h>
 #include <sys/mman.h>
 #include <torch/csrc/utils/pybind.h>
+#include <torch/version.h>
 #include <unistd.h>
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -151,11 +152,15 @@ struct Watchdog {
 };
 auto& watchdogs = *new std::vector<Watchdog*>;
 
-// Options have no asyncOp before torch 2.8.
+// Before torch 2.8, Python needs a Work from every collective.
 template <typename Options>
-auto is_async(const Options& options, int) -> decltype(bool(options.asyncOp)) { return options.asyncOp; }
-template <typename Options>
-bool is_async(const Options&, long) { return true; }
+bool is_async(const Options& options) {
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 8
+  return true;
+#else
+  return options.asyncOp;
+#endif
+}
 
 class Backend : public c10d::Backend {
  public:
@@ -176,10 +181,10 @@ class Backend : public c10d::Backend {
   void abort() { watchdog.aborted = true; }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
-    return collective(1, tensors, is_async(options, 0));
+    return collective(1, tensors, is_async(options));
   }
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
-    return collective(2, tensors, is_async(options, 0));
+    return collective(2, tensors, is_async(options));
   }
   WorkPtr send(Tensors& tensors, int peer, int) override {
     return message(tensors, meeting_->sent[rank_][peer], meeting_->received[rank_][peer], sends_[peer]);

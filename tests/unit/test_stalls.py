@@ -156,6 +156,17 @@ def test_a_rank_whose_relay_is_silent_is_unreachable_and_not_absent():
     assert sim.incident.summary == "Nothing is heard from rank 2 on node-0, and 3 ranks cannot go on."
 
 
+def test_ranks_of_a_host_that_fall_silent_within_one_report_are_named_together():
+    sim = Sim(10).together().advance(0.1)
+    sim[8].silent = True
+    sim.advance(0.5)
+    sim[9].silent = True
+    while not sim.incidents and sim.host.now < 1010:
+        sim.advance(0.1)
+    assert sim.incident.summary == "Nothing is heard from ranks 8-9 on node-1, while the job runs on."
+    assert sim.incident.advice.startswith("Check that node-1 is up")
+
+
 def test_a_silent_relay_in_a_healthy_job_is_a_warning_that_accuses_nobody():
     sim = Sim()
     sim[2].start()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.daemon.checks.moment import Moment
+from rankwatch.daemon.snapshot import Rank
 from rankwatch.proto.text import count, name_ranks
 
 # With some ranks silent, these would only be guesses at why.
 _GUESSES = ("absent", "stuck", "failed")
+_BETWEEN_REPORTS_SECONDS = 0.6
 
 
 def check_unreachable(moment: Moment, otherwise: Verdict) -> Verdict:
@@ -31,12 +33,13 @@ def check_unreachable(moment: Moment, otherwise: Verdict) -> Verdict:
     ]
     if not lost:
         return None if otherwise is None else UNDECIDED
+    lost = _with_those_cut_off_together(moment, lost)
     numbers, hosts = (
         tuple(sorted(rank.number for rank in lost)),
         sorted({rank.placement.host for rank in lost}),
     )
     where = hosts[0] if len(hosts) == 1 else count(len(hosts), "host")
-    whole_hosts = not any(rank.placement.host in hosts for rank in heard)
+    whole_hosts = {rank.number for rank in heard if rank.placement.host in hosts}.issubset(numbers)
     held = otherwise.waiting if isinstance(otherwise, Finding) else ()
     effect = f", and {count(len(held), 'rank')} cannot go on" if held else ", while the job runs on"
     effect = "" if otherwise is UNDECIDED else effect
@@ -51,6 +54,18 @@ def check_unreachable(moment: Moment, otherwise: Verdict) -> Verdict:
         else f"The relay of {name_ranks(numbers)} was killed or is frozen, so no fault there can be seen.",
         sides=(Side(numbers),),
     )
+
+
+def _with_those_cut_off_together(moment: Moment, lost: list[Rank]) -> list[Rank]:
+    """The relays of a host report at different moments, so they do not pass the threshold at the same one."""
+    last = {rank.placement.host: rank.heard_until for rank in sorted(lost, key=lambda rank: rank.heard_until)}
+    return [
+        rank
+        for rank in moment.ranks
+        if rank.departure is None
+        and rank.placement.host in last
+        and rank.heard_until <= last[rank.placement.host] + _BETWEEN_REPORTS_SECONDS
+    ]
 
 
 def lead_unreachable(address: str, problem: str, critical: bool) -> Finding:

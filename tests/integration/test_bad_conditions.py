@@ -86,6 +86,25 @@ def test_a_signal_to_the_whole_job_blames_nobody(sidecar, start, number):
     assert sidecar.incidents() == []
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_the_relays_read_late_blames_nobody(unstarted_sidecar, start, number):
+    sidecar = unstarted_sidecar.start(stall_after="10m")
+    ranks = start("healthy.exits_when_told").reach("ready")
+    until(lambda: len(sidecar.by_rank("last_started_sequence")) == 3, "all ranks")
+    relays = ranks.relays()
+    try:
+        for relay in relays:
+            relay.suspend()
+        ranks.signal(number)
+        assert 0 not in ranks.wait()
+        until(lambda: {rank["state"] for rank in sidecar.jobs()[0]["ranks"]} == {"silent"}, "the silence")
+    finally:
+        for relay in relays:
+            relay.resume()
+    sidecar.ended_jobs()
+    assert sidecar.incidents() == []
+
+
 def test_a_killed_relay_costs_one_warning_and_accuses_nobody(sidecar, start):
     ranks = start("healthy.trains")
     until(lambda: len(sidecar.by_rank("last_started_sequence")) == 3, "all ranks")

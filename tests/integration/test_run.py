@@ -160,7 +160,9 @@ def test_cancelling_blames_nobody(run, folder, send, number):
     until(lambda: len(list(job.folder.glob("warm.*"))) == 3, lambda: job.log, 120)
     send(job.process.pid, number)
     assert job.wait() != 0
-    assert "3 of 3 ranks watched" in job.log.splitlines()[-1] and "0 incidents" in job.log.splitlines()[-1]
+    assert "3 of 3 ranks watched" in job.log.splitlines()[-1] and "0 incidents" in job.log.splitlines()[-1], (
+        job.log
+    )
 
 
 def test_runs_that_start_together_share_a_sidecar_that_outlives_each(run, folder):

@@ -1,6 +1,8 @@
 """Jobs with nothing wrong."""
 
 import os
+import signal
+import sys
 import time
 
 import kit
@@ -19,6 +21,14 @@ def short(rank):
 def trains(rank):
     kit.warm_up()
     kit.report(kit.train_until("end"))
+
+
+def exits_when_told(rank):
+    """Rank 0 goes first, so that the others lose it inside a collective."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    kit.warm_up()
+    kit.line_up("ready")
+    all_reduce() if rank else kit.hang()
 
 
 def trains_in_bursts(rank):

@@ -13,6 +13,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
+from time import monotonic_ns
 from typing import Any
 
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from rankwatch.hooks.run import Creation, Run
 from rankwatch.hooks.stop_signals import StopSignals
 from rankwatch.hooks.tap import Tap
 from rankwatch.hooks.warn import optional_feature, warn_once
+from rankwatch.proto.ring import SIGNAL_UNREAD_NS
 
 _MAX_RENDEZVOUS_REMEMBERED = 1_024
 
@@ -135,7 +137,7 @@ class Hooks:
                 if run := self._tap.run:
                     self._tap.run = None
                     self._count_initialisation(run.rendezvous.rpartition("|")[0])
-                    run.leave("DESTROYED", being_handled)
+                    self._leave(run, "DESTROYED", being_handled)
                     run.release()
             return original()
 
@@ -221,10 +223,17 @@ class Hooks:
 
     # Endings.
 
+    def _leave(self, run: Run, kind: str, error: BaseException | None) -> None:
+        # A relay that is starting or starved would date the signal after the leaving that it caused.
+        words, now = run.recorder.ring.words, monotonic_ns()
+        if self._signals and not words[SIGNAL_UNREAD_NS] and self._signals.has_unread():
+            words[SIGNAL_UNREAD_NS] = now
+        run.leave(kind, error)
+
     def _raised(self, error: BaseException) -> None:
         with self._contained():
             if self._run:
-                self._run.leave("RAISED", error)
+                self._leave(self._run, "RAISED", error)
 
     def _at_exit(self, being_handled: BaseException | None = None) -> None:
         # Set for any uncaught exception, also when the user has replaced our excepthook.
@@ -233,7 +242,7 @@ class Hooks:
         with self._contained():
             self._tap.run = None
             if self._run:
-                self._run.leave("EXITED", being_handled)
+                self._leave(self._run, "EXITED", being_handled)
                 self._run.release()
 
     def _at_child_exit(self) -> None:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import os
+import select
 import signal
 
 
@@ -30,6 +31,11 @@ class StopSignals:
         if not self._has_faulthandler and not _is_handled(signal.SIGTERM):
             faulthandler.register(signal.SIGTERM, self._write_fd, all_threads=False, chain=True)
             self._has_faulthandler = True
+
+    def has_unread(self) -> bool:
+        pipe = select.poll()
+        pipe.register(self.read_fd, select.POLLIN)
+        return bool(pipe.poll(0))
 
     def close(self) -> None:
         # Unregistering restores the default action, which must not replace a handler set since.

@@ -35,6 +35,7 @@ STACKS_GIVEN: Final = 6
 STACKS_WANTED: Final = 7  # this word and the next are the relay's to write
 RELAY_PID: Final = 8
 OPTIMIZER_STEPS: Final = 9  # here so that both taps can read it
+SIGNAL_UNREAD_NS: Final = 10  # when the rank left with a signal that its relay had not read yet
 HEADER_WORDS: Final = 16
 
 # Two words for each lane: the last sequence number started, and the count of pending operations.

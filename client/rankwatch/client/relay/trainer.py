@@ -50,6 +50,7 @@ class Trainer:
         self.wake = threading.Event()  # set at the end, and by whoever else has news for the main thread
         self._ring = ring
         self._signals_fd = signals_fd
+        self._signals_read_ns = 0
         self._process_fd = process_fd
         self._oom_kills_before = cgroup.oom_kills()
         self._process: psutil.Process | None = None
@@ -99,8 +100,11 @@ class Trainer:
             data = os.read(self._signals_fd, 65_536)
         except BlockingIOError:
             return True
+        now, left_at = time.monotonic_ns(), self._ring.words[layout.SIGNAL_UNREAD_NS]
         if any(mark in data for mark in _STOP_MARKS):
-            self.stop_signal_ns = time.monotonic_ns()
+            came_before_it_left = left_at > self._signals_read_ns or 0 < left_at == self.stop_signal_ns
+            self.stop_signal_ns = left_at if came_before_it_left else now
+        self._signals_read_ns = now
         return bool(data)
 
     def _is_running(self) -> bool:

@@ -37,8 +37,8 @@ def apply_leaving(rank: Rank, leaving: ingest.Leaving, at: float) -> None:
     if departure.exception is None:
         departure.exception = raised_exception(leaving.exception)
         departure.code = failure_code(leaving.code)
-    if leaving.exception.type == "KeyboardInterrupt" and rank.stop_signal_at is None:
-        rank.stop_signal_at = departure.left_at
+    if leaving.exception.type == "KeyboardInterrupt":
+        rank.stop_signal_at = min(rank.stop_signal_at or departure.left_at, departure.left_at)
 
 
 def apply_end(rank: Rank, end: ingest.ProcessEnd, at: float) -> None:

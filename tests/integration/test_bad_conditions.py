@@ -1,6 +1,8 @@
 """The sidecar is missing, frozen or killed, and jobs are cancelled."""
 
+import os
 import signal
+import subprocess
 
 import pytest
 
@@ -103,6 +105,17 @@ def test_a_signal_that_the_relays_read_late_blames_nobody(unstarted_sidecar, sta
             relay.resume()
     sidecar.ended_jobs()
     assert sidecar.incidents() == []
+
+
+def test_a_relay_that_nobody_has_reaped_counts_as_ended():
+    from rankwatch.hooks.poller import has_ended
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
+        assert not has_ended(process.pid)
+        process.kill()
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+        assert has_ended(process.pid)
+    assert has_ended(process.pid)
 
 
 def test_a_killed_relay_costs_one_warning_and_accuses_nobody(sidecar, start):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import json
-import os
 import sys
 import threading
 import time
@@ -103,8 +102,17 @@ class Poller:
 
     def _relay_is_missing(self, now: float) -> bool:
         if self._relay_pid:
-            return not os.path.exists(f"/proc/{self._relay_pid}")
+            return has_ended(self._relay_pid)
         return now - self._started_at > _RELAY_START_SECONDS
+
+
+def has_ended(pid: int) -> bool:
+    """Also if nobody has reaped it, as in a container without an init."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return stat.read().rpartition(b") ")[2].startswith(b"Z")
+    except OSError as error:
+        return isinstance(error, (FileNotFoundError, ProcessLookupError))
 
 
 def name_this_thread(name: str) -> None:

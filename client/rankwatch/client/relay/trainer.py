@@ -102,6 +102,7 @@ class Trainer:
             return True
         now, left_at = time.monotonic_ns(), self._ring.words[layout.SIGNAL_UNREAD_NS]
         if any(mark in data for mark in _STOP_MARKS):
+            # Once a signal is dated by the leaving, a launcher's second one must not move it.
             came_before_it_left = left_at > self._signals_read_ns or 0 < left_at == self.stop_signal_ns
             self.stop_signal_ns = left_at if came_before_it_left else now
         self._signals_read_ns = now

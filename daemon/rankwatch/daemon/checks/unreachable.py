@@ -9,6 +9,7 @@ from rankwatch.proto.text import count, name_ranks
 
 # With some ranks silent, these would only be guesses at why.
 _GUESSES = ("absent", "stuck", "failed")
+# A little more than the longest gap between a relay's reports.
 _BETWEEN_REPORTS_SECONDS = 0.6
 
 

@@ -16,13 +16,12 @@ from rankwatch.client.relay.inspection import Inspector
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.proto.addresses import socket_problem
+from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.v1.ingest_pb2 import Hello, ReportRequest, ReportResponse
 from rankwatch.proto.v1.ingest_pb2_grpc import IngestServiceStub
 
 BATCH_SECONDS = 0.1
-# A message costs the sidecar as much as hundreds of events, so a rank in full flow reports this seldom.
-FLOWING_BATCH_SECONDS = 0.5
 # Past this, events wait in the ring, which is the relay's only buffer.
 MAX_UNACKNOWLEDGED_BATCHES = 8
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
-from rankwatch.daemon.checks.moment import Moment
+from rankwatch.daemon.checks.moment import RELAY_LAG, Moment
 from rankwatch.daemon.snapshot import Rank
+from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
 from rankwatch.proto.text import count, name_ranks
 
 # With some ranks silent, these would only be guesses at why.
 _GUESSES = ("absent", "stuck", "failed")
-# A little more than the longest gap between a relay's reports.
-_BETWEEN_REPORTS_SECONDS = 0.6
+_BETWEEN_REPORTS_SECONDS = FLOWING_BATCH_SECONDS + RELAY_LAG
 
 
 def check_unreachable(moment: Moment, otherwise: Verdict) -> Verdict:

@@ -124,5 +124,6 @@ def test_two_nodes_through_a_cut_link_and_a_killed_lead(nodes, folder):
     (folder / "allow-stall").touch()
     for node in nodes:
         until(lambda: list(map(verdict, node.open_incidents())) == [("absent", [1], [])], "the verdict")  # noqa: B023
-        assert all(each["culprits"] in ([], [1]) for each in node.ask("incidents", "incidents"))
+        accusing = [each for each in node.ask("incidents", "incidents") if each["culprits"] not in ([], [1])]
+        assert not accusing, json.dumps(accusing, indent=1)
     until(lambda: "Rank 1 has not come" in (folder / "node1.log").read_text(), "the other node's log")

@@ -9,6 +9,7 @@ class Fleet(Sim):
     def __init__(self, size, hosts, **options):
         self.hosts = [Host(now=1000.0 + 3600 * index, peer_listen="127.0.0.1:1") for index in range(hosts)]
         self.bytes_sent = 0
+        self.cut_off = set()  # hosts that cannot reach the lead
         self._streams = {}
         super().__init__(size, host=self.hosts[0], **options)
         for host in self.hosts[1:]:
@@ -30,9 +31,18 @@ class Fleet(Sim):
             for index, host in enumerate(self.hosts):
                 host.now = latest + 3600 * index
                 host.tick()
-            for host in self.hosts:
-                self._exchange(host)
+            for index, host in enumerate(self.hosts):
+                if index not in self.cut_off:
+                    self._exchange(host)
                 self.host.ever_blamed |= host.ever_blamed
+        return self
+
+    def reconnect(self):
+        """The hosts that were cut off come back on new streams."""
+        for index in self.cut_off:
+            for reporter in self.hosts[index].sidecar.reporters():
+                del self._streams[reporter]
+        self.cut_off = set()
         return self
 
     def _exchange(self, host):

@@ -1,5 +1,6 @@
 import pytest
 
+from rankwatch.daemon.peers import led_job
 from rankwatch.proto import ring
 from support.fleet import Fleet
 
@@ -60,3 +61,68 @@ def test_receives_that_are_larger_than_their_messages_are_no_incident_across_hos
         fleet[1].start("recv", peer=0, elements=9).end()
         fleet.advance(0.1)
     assert fleet.incidents == [] and not fleet.hosts[0].sidecar.leadership.running()[0].led.alert
+
+
+@pytest.fixture(params=["full", "terse"])
+def details(request, monkeypatch):
+    if request.param == "terse":
+        monkeypatch.setattr(led_job, "MAX_RANKS_WITH_FULL_DETAILS", 0)
+
+
+@pytest.mark.usefixtures("details")
+@pytest.mark.parametrize("call", [{"op": "all_reduce"}, {"op": "broadcast", "root": 3}], ids=str)
+def test_a_host_that_reports_the_end_of_a_stall_late_is_not_stuck(call):
+    fleet = Fleet(4, 2).together()
+    waiting = fleet.start([0, 1, 2], **call)
+    assert fleet.advance(6).verdict == ("absent", [3], [])
+    fleet[0].silent = fleet[1].silent = True
+    for started in [*waiting, fleet[3].start(**call)]:
+        started.end()
+    fleet.together(times=10).advance(0.5)
+    fleet[0].silent = fleet[1].silent = False
+    assert (fleet.advance(3).verdict, fleet.incident.open) == (("absent", [3], []), False)
+
+
+@pytest.mark.usefixtures("details")
+def test_a_stuck_device_is_named_although_an_earlier_cut_has_healed():
+    fleet = Fleet(4, 2, backend="nccl").together().advance(1)
+    fleet.cut_off = {1}
+    fleet.advance(3).reconnect().advance(3)
+    for started in fleet.start(flags=0)[:3]:
+        started.end()
+    fleet.start(flags=0)
+    assert [(each.kind, each.culprits) for each in fleet.advance(3).incidents if each.open] == [
+        ("stuck", [3])
+    ]
+
+
+def test_a_stuck_device_is_named_although_a_host_is_cut_off_later():
+    fleet = Fleet(4, 2, backend="nccl").together().advance(1)
+    for started in fleet.start(flags=0)[1:]:
+        started.end()
+    fleet.advance(4).cut_off = {1}
+    fleet.advance(3).reconnect().advance(3)
+    assert [(each.kind, each.culprits) for each in fleet.incidents if each.open] == [("stuck", [0])]
+
+
+@pytest.mark.parametrize("alerted", [False, True])
+@pytest.mark.parametrize("finishers", [[2, 3], [0, 1], [0], [2], [1, 2, 3]], ids=str)
+def test_a_link_that_is_cut_in_the_middle_of_a_collective_accuses_nobody(finishers, alerted):
+    fleet = Fleet(4, 2).together().advance(1)
+    started = fleet.start()
+    # After a wait of this length, the lead has each rank's details up to the cut.
+    fleet.advance(1.5 if alerted else 0.1)
+    for rank in finishers:
+        started[rank].end()
+    fleet.advance(0.1).cut_off = {1}
+    fleet.advance(6)
+    assert [host.incidents[0].kind for host in fleet.hosts] == ["unreachable"] * 2
+
+    # The sidecars find each other before the job's own connections send again.
+    incident = fleet.reconnect().advance(3).hosts[0].incidents[0]
+    behind = [rank for rank in range(4) if rank not in finishers]
+    assert (incident.kind, incident.suspects, incident.open) == ("stuck", behind, True)
+    for rank in behind:
+        started[rank].end()
+    assert not any(each.open for each in fleet.advance(3).incidents)
+    assert fleet.host.ever_blamed == set()

@@ -78,7 +78,7 @@ class Cluster:
 
     def run(self):
         quiet = 0
-        while quiet < (STALL_AFTER + 4) / TICK:
+        while quiet < (STALL_AFTER + 4) / TICK or any(self.busy):
             order = self.random.sample(range(self.plan.size), self.plan.size)
             for rank in order:
                 self._disturb_relay(rank)
@@ -101,6 +101,10 @@ class Cluster:
         while self.todo[rank] and not self.busy[rank] and len(self.queued[rank]) < self.plan.run_ahead:
             index = self.todo[rank].popleft()
             faulty = (rank, index) == (self.culprit, self.at)
+            if faulty and self.fault == "pauses":
+                self.todo[rank].appendleft(index)
+                self.busy[rank], self.at = round(3 * STALL_AFTER / TICK), None
+                return True
             if faulty and self.fault != "mismatch":
                 self.todo[rank].clear()
                 if self.fault == "exited":
@@ -158,3 +162,17 @@ def test_with_one_fault_no_innocent_rank_is_ever_named(plan, fault, data):
     if not plan.loss:
         tie = fault == "mismatch" and len(members) == 2
         assert sim.verdict == ((fault, [], sorted(members)) if tie else (fault, [culprit], []))
+
+
+@seeded
+@given(plans(), st.data())
+def test_when_a_long_pause_ends_no_other_rank_is_named(plan, data):
+    at = data.draw(st.integers(0, len(plan.steps) - 1))
+    culprit = data.draw(st.sampled_from(plan.steps[at].members))
+    cluster = Cluster(plan, "pauses", culprit, at)
+    sim = cluster.run()
+    assert not any(cluster.todo) and not any(cluster.queued)
+    assert sim.host.ever_blamed <= {culprit}
+    assert not any(each.open for each in sim.incidents)
+    if not plan.loss:
+        assert all((each.kind, each.culprits) == ("absent", [culprit]) for each in sim.incidents)

@@ -360,6 +360,7 @@ class Job:
     lateness: Lateness | None = None
     silent_after: float = SILENT_AFTER
     listening_since: float = NEVER  # the end of the sidecar's last pause
+    silences: list[tuple[float, float]] = field(default_factory=list)  # of hosts that are back: from, until
     compare_limit: int = 0  # if not 0, only this many operations after those agreed on are known
 
     def watched(self, number: int) -> Rank | None:

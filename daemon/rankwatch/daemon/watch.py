@@ -12,6 +12,7 @@ from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.tracker import Tracker
 from rankwatch.daemon.peers.reporter import Reporter
 from rankwatch.daemon.runs import LOST_AFTER_SECONDS, Run
+from rankwatch.daemon.snapshot import Job
 from rankwatch.daemon.upkeep import keep_up
 from rankwatch.proto.v1.process_pb2 import Inspection
 
@@ -84,11 +85,16 @@ class Watch:
             return UNDECIDED
         ranks = job.watched_ranks()
         already_known = any(each.run == self.run.incident_key for each in self._book.open_incidents())
-        if isinstance(own, Finding) and own.culprits and not already_known:
+        if isinstance(own, Finding) and own.culprits and not already_known and not _may_be_the_cut(job, own):
             return own
         if all(rank.departure or rank.stop_signal_at for rank in ranks) and not isinstance(own, Finding):
             return None
         return lead_unreachable(reporter.membership.addresses[0], reporter.problem, isinstance(own, Finding))
+
+
+def _may_be_the_cut(job: Job, own: Finding) -> bool:
+    """What cuts this host off from its lead may have lost an operation's last messages to some ranks."""
+    return own.kind == "stuck" and not (own.focus and all(map(job.watched, own.focus.channel.members)))
 
 
 def _has_lost_someone(moment: Moment) -> bool:

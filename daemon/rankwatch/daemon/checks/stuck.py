@@ -9,31 +9,15 @@ from rankwatch.daemon.checks.wait_graph import Meeting, meetings_among
 from rankwatch.daemon.snapshot import ChannelKind, State
 from rankwatch.proto.text import name_ranks, sentence
 
+# An operation can go on this long after a link has failed, on what was already sent.
+_IN_FLIGHT_SECONDS = 1.0
+
 
 def find_stuck(stall: Stall) -> Finding | None:
     meetings = [m for end in stall.ends if len(end) == 1 for m in meetings_among(end) if _is_stuck(stall, m)]
     if behind := [meeting for meeting in meetings if _finishers(meeting)]:
-        culprits = tuple(sorted({number for meeting in behind for number in meeting.waits}))
-        first = behind[0]
-        others = set(culprits).difference(first.waiters)
-        elsewhere = f"; {phrases.subject(others, 'is', 'are')} stuck elsewhere" if others else ""
-        return stall.finding(
-            behind,
-            kind="stuck",
-            points_at="hardware",
-            summary=sentence(
-                f"{phrases.subject(first.waiters, 'has', 'have')} not finished the"
-                f" {phrases.waited_in(first.operation)} that {name_ranks(_finishers(first))} finished"
-                f"{elsewhere}"
-            ),
-            advice=f"Check the device and links of {name_ranks(culprits)}: dmesg for Xid errors, dcgmi diag.",
-            culprits=culprits,
-            focus=first.operation,
-            sides=(
-                Side(first.waiters, first.operation),
-                Side(_finishers(first), first.attendance.present[_finishers(first)[0]]),
-            ),
-        )
+        sure = [meeting for meeting in behind if not _stopped_in_a_silence(stall, meeting)]
+        return _left_behind(stall, sure or behind, certain=bool(sure))
     everywhere = [meeting for meeting in meetings if not meeting.attendance.unheard]
     if not everywhere:
         return None
@@ -49,16 +33,59 @@ def find_stuck(stall: Stall) -> Finding | None:
     )
 
 
+def _left_behind(stall: Stall, meetings: list[Meeting], certain: bool) -> Finding:
+    named = tuple(sorted({number for meeting in meetings for number in meeting.waits}))
+    first = meetings[0]
+    finishers, others = _finishers(first), set(named).difference(first.waiters)
+    elsewhere = f"; {phrases.subject(others, 'is', 'are')} stuck elsewhere" if others else ""
+    return stall.finding(
+        meetings,
+        kind="stuck",
+        points_at="hardware",
+        summary=sentence(
+            f"{phrases.subject(first.waiters, 'has', 'have')} not finished the"
+            f" {phrases.waited_in(first.operation)} that {name_ranks(finishers)} finished{elsewhere}"
+        ),
+        advice=f"Check the device and links of {name_ranks(named)}: dmesg for Xid errors, dcgmi diag."
+        if certain
+        else "Check the network between the hosts. If it is back, this may close by itself.",
+        culprits=named if certain else (),
+        suspects=() if certain else named,
+        focus=first.operation,
+        sides=(Side(first.waiters, first.operation), Side(finishers, first.attendance.present[finishers[0]])),
+        notes=() if certain else ("A host went silent at the same time, so messages may have been lost.",),
+    )
+
+
 def _is_stuck(stall: Stall, meeting: Meeting) -> bool:
     if meeting.attendance.missing or meeting.is_any_source:
         return False
-    # The clock starts when the last member arrived, or got through what it had queued before.
-    arrivals = [op.started_at for op in meeting.attendance.present.values() if op]
+    return stall.judged_at - _last_moved_at(stall, meeting) >= stall.moment.job.stall_after
+
+
+def _last_moved_at(stall: Stall, meeting: Meeting) -> float:
+    """When the last member arrived, finished, or got through what it had queued before."""
+    present, ranks = meeting.attendance.present, stall.moment.job.ranks
+    times = [op.started_at for op in present.values() if op]
     if not stall.gave_up:
-        ranks = stall.moment.job.ranks
-        arrivals += [ranks[number].active_at[wait.operation.flow] for number, wait in meeting.waits.items()]
-        arrivals += [op.ended_at for op in meeting.attendance.present.values() if op and op.ended_at]
-    return stall.judged_at - max(arrivals, default=stall.judged_at) >= stall.moment.job.stall_after
+        times += [ranks[number].active_at[wait.operation.flow] for number, wait in meeting.waits.items()]
+        times += [op.ended_at for op in present.values() if op and op.ended_at]
+        # A member whose end is not known may have finished a moment ago, with the waiters, whose
+        # reports are only older.
+        untimed = [number for number, op in present.items() if op is None or op.state is State.UNOBSERVED]
+        flows = {wait.operation.flow for wait in meeting.waits.values()}
+        times += [ranks[number].active_at[flow] for number in untimed for flow in flows]
+    return max(times, default=stall.judged_at)
+
+
+def _stopped_in_a_silence(stall: Stall, meeting: Meeting) -> bool:
+    """A link that fails in the middle of a collective lets some members finish and not others."""
+    moment, present = stall.moment, meeting.attendance.present
+    members = [moment.job.ranks[number] for number in present]
+    lasting = [(r.heard_until, moment.now) for r in members if not moment.hears(r) and r.departure is None]
+    earliest = max(op.started_at for op in present.values() if op)
+    latest = _last_moved_at(stall, meeting) + _IN_FLIGHT_SECONDS
+    return any(since <= latest and earliest <= until for since, until in [*moment.job.silences, *lasting])
 
 
 def _finishers(meeting: Meeting) -> tuple[int, ...]:

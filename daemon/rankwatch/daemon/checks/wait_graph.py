@@ -14,7 +14,7 @@ import networkx
 
 from rankwatch.daemon.checks.finding import Link, Ranks
 from rankwatch.daemon.checks.moment import Moment
-from rankwatch.daemon.checks.waits import Attendance, Firmness, Wait, attendance
+from rankwatch.daemon.checks.waits import Attendance, Firmness, Wait, attendance, is_finished_by_a_peer
 from rankwatch.daemon.snapshot import ChannelKind, Operation, State
 from rankwatch.proto.failures import FailureCode
 
@@ -154,7 +154,9 @@ class WaitGraph:
             return not self._moment.hears(rank) or any(track.has_unknown_pending for track in rank.tracks)
         if theirs.state in (State.FINISHED, State.UNOBSERVED):
             return False
-        earlier = any(wait.operation.queued_at < theirs.queued_at for wait in self.waits.get(member, ()))
+        earlier = not is_finished_by_a_peer(theirs) and any(
+            wait.operation.queued_at < theirs.queued_at for wait in self.waits.get(member, ())
+        )
         return earlier or (theirs.state is State.PENDING and (rank.stopped or not self._moment.hears(rank)))
 
 

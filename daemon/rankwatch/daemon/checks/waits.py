@@ -147,12 +147,20 @@ def left_behind(rank: Rank) -> Operation | None:
     """The rank's oldest unfinished collective that a peer has finished, which shows that it did its part."""
     found = []
     for track in rank.tracks:
-        if track.channel.kind is ChannelKind.COLLECTIVE and track.channel.aligned and track.channel.is_nccl:
-            needing = (op for op in track.pending.values() if op.signature and op.signature.needs_everyone)
-            oldest = next(needing, None)
-            if oldest and not may_be_over(oldest) and not _is_overtaken(rank, oldest):
-                found.append(oldest)
-    return min((op for op in found if op.sequence <= op.channel.finished), key=_started_at, default=None)
+        needing = (op for op in track.pending.values() if op.signature and op.signature.needs_everyone)
+        oldest = next(needing, None)
+        if oldest and not may_be_over(oldest) and not _is_overtaken(rank, oldest):
+            found.append(oldest)
+    return min(filter(is_finished_by_a_peer, found), key=_started_at, default=None)
+
+
+def is_finished_by_a_peer(operation: Operation) -> bool:
+    """Then all members have done their part. Only a device runs a group's collectives strictly in order."""
+    channel, signature = operation.channel, operation.signature
+    in_order = channel.kind is ChannelKind.COLLECTIVE and channel.aligned and channel.is_nccl
+    return (
+        bool(in_order and signature and signature.needs_everyone) and operation.sequence <= channel.finished
+    )
 
 
 def _unfinished(job: Job, rank: Rank) -> Iterator[Operation]:

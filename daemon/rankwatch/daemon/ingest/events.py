@@ -54,8 +54,9 @@ def apply_events(
     times.on_host(host_ends)
 
 
-def lose_events(rank: Rank) -> None:
+def lose_events(rank: Rank, until: float) -> None:
     """Any pending operation may have ended among the lost events, and any other may have begun."""
+    rank.active_at = [until, until]
     for track in rank.tracks:
         for operation in track.pending.values():
             operation.state = State.UNOBSERVED

@@ -75,7 +75,7 @@ class Feed:
         self.definitions.take(batch)
         if batch.dropped_events:
             self.tally.dropped_events += batch.dropped_events
-            events.lose_events(rank)
+            events.lose_events(rank, clock.at(batch.events.times_ns[0]) if batch.events.kinds else now)
         if batch.events.kinds:
             events.apply_events(batch.events, clock.offset, self.definitions, self.tally, self._times)
             pending = sum(len(track.pending) for track in rank.tracks)

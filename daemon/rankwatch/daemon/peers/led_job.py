@@ -18,6 +18,7 @@ from rankwatch.daemon.timing.ledger import Ledger
 from rankwatch.proto.v1 import peer_pb2 as peer
 
 MAX_CHANNELS_PER_HOST = 65_536
+MAX_SILENCES = 16
 # Operations after the oldest unfinished one that the details hold, and so can be compared.
 COMPARED_IN_DETAILS = 4
 
@@ -70,6 +71,7 @@ class LedJob:
         require(told.world_size == self.job.world_size, "the world size is not that of the job")
         member = short(told.member)
         if earlier := self.hosts.pop(member, None):
+            self._note_silence(earlier, now)
             earlier.connected = False
             earlier.wake()
             self._host_channels -= len(earlier.channels)
@@ -104,6 +106,7 @@ class LedJob:
         ):
             host.epoch = next(self._epochs)
         host.offset = min(host.offset, now - summary.sent_at)
+        self._note_silence(host, now)
         host.heard_at, host.troubled, host.done = now, summary.troubled, summary.done
         host.ripe = summary.ripe
         if summary.placements or summary.channels:
@@ -175,6 +178,15 @@ class LedJob:
     def ask_for_stacks(self, number: int) -> None:
         self._owners[number].inspect.append(number)
         self._owners[number].wake()
+
+    def _note_silence(self, host: Host, now: float) -> None:
+        """Those that overlap count as one."""
+        since, silences = host.heard_at, self.job.silences
+        if now - since > self.job.silent_after:
+            while silences and silences[-1][1] >= since:
+                since = min(since, silences.pop()[0])
+            silences.append((since, now))
+            del silences[:-MAX_SILENCES]
 
     def _take_definitions(self, host: Host, summary: peer.Summary, now: float) -> None:
         for told in summary.placements:

@@ -4,11 +4,14 @@ import dataclasses
 import random
 from pathlib import Path
 
+import pytest
+
 from rankwatch.daemon.checks.agreement import MAX_COMPARED
 from rankwatch.daemon.ingest import stretches
 from rankwatch.daemon.runs import Runs
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.snapshot import Operation
+from rankwatch.daemon.timing.meetings import MAX_INCOMPLETE
 from rankwatch.proto import ring
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from support.sim import Host, Sim
@@ -177,3 +180,66 @@ def test_stretches_are_forgotten_also_where_a_peer_never_catches_up():
         sim.advance(0.1)
     (track,) = sim[0].feed.rank.tracks
     assert MAX_COMPARED <= len(list(track.operations())) <= MAX_COMPARED + 2_000 and track.operation(1)
+
+
+def meetings_of(seed):
+    """Of four ranks in pairs and all together, whose relays cut their batches at different places."""
+    chance, groups = random.Random(seed), {"0": [0, 1, 2, 3], "low": [0, 1], "high": [2, 3]}
+    sim, met = Sim(4, groups=groups, host=Host(stall_after=600)), []
+    for group, members in groups.items():
+        for rank in members:
+            sim[rank].use(group)
+    meetings = sim.advance(0.2)[0].run.ledger.meetings
+    for _ in range(600):
+        group = chance.choice(list(groups))
+        for rank in groups[group]:
+            operation = sim[rank].start(group=group, flags=None, raced=chance.random() < 0.002)
+            sim.host.now += chance.choice([0.0001] * 20 + [0.002])
+            operation.end(ring.WAITED * (chance.random() > 0.01))
+            if chance.random() < 0.01:
+                sim[rank].flush()
+        if chance.random() < 0.02:
+            met += meetings.take_complete()
+    for relay in sim.relays.values():
+        relay.flush()
+    found = [
+        (
+            each.channel.group.name,
+            sorted(timing._replace(signature=None) for timing in each.timings),
+            stands_for,
+        )
+        for each, stands_for in [*met, *meetings.take_complete()]
+    ]
+    return sorted(found)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_members_meet_in_stretches_as_they_do_one_operation_at_a_time(seed, monkeypatch):
+    monkeypatch.setattr("rankwatch.daemon.timing.meetings._LONGEST_PERIOD", 1)
+    quick = meetings_of(seed)
+    monkeypatch.setattr(stretches, "SHORTEST_STRETCH", 10**6)
+    assert len(quick) == 600 and quick == meetings_of(seed)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_only_brief_meetings_are_sampled_from_stretches(seed, monkeypatch):
+    def not_brief(found):
+        return [each for each in found if any(timing.seconds > 0.001 or timing.polled for timing in each[1])]
+
+    sampled = meetings_of(seed)
+    monkeypatch.setattr("rankwatch.daemon.timing.meetings._LONGEST_PERIOD", 1)
+    assert len(sampled) < 500 and not_brief(sampled) == not_brief(meetings_of(seed)) != []
+
+
+def test_durations_that_wait_for_a_member_are_bounded():
+    sim = Sim(2, host=Host(stall_after=600)).advance(0.2)
+    sim[1].use("0")
+    for rank in (0, 1):
+        for _ in range(8):
+            for _ in range(1_000):
+                operation = sim[rank].start(flags=None)
+                sim.host.now += 0.001 * (1 + (rank == 0))
+                operation.end(ring.WAITED)
+            sim.advance(0.1)
+    charged = sim[0].run.ledger.waited[0] / 0.001
+    assert MAX_INCOMPLETE <= round(charged) <= MAX_INCOMPLETE + 1_000

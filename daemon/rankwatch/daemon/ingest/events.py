@@ -9,7 +9,8 @@ from rankwatch.daemon.ingest.stretches import Columns, take_stretches
 from rankwatch.daemon.ingest.tally import RankTally
 from rankwatch.daemon.ingest.validation import require
 from rankwatch.daemon.snapshot import LONG_WAIT_SECONDS, MAIN, Failure, Operation, Rank, Signature, State
-from rankwatch.daemon.timing.meetings import HostEnd, RankTimes
+from rankwatch.daemon.timing.meetings import TimedStretch
+from rankwatch.daemon.timing.rank_times import HostEnd, RankTimes
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode
 from rankwatch.proto.ring import COARSE, END, START
@@ -31,7 +32,8 @@ def apply_events(
     require(lanes.keys() >= set(columns.lanes), "an event names an undefined lane")
     require(all(START <= kind <= layout.TIMED for kind in set(columns.kinds)), "an event has no known kind")
     host_ends: list[HostEnd] = []
-    columns = take_stretches(columns, offset, definitions, host_ends)
+    timed: list[TimedStretch] = []
+    columns = take_stretches(columns, offset, definitions, timed)
     for kind, lane_id, sequence, time_ns, reference, detail, flags in zip(*columns, strict=True):
         lane, at = lanes[lane_id], time_ns * 1e-9 + offset
         if kind == START:
@@ -51,7 +53,7 @@ def apply_events(
             _fail(lane, sequence, at, detail, failure)
         else:
             _refuse(lane, sequence)
-    times.on_host(host_ends)
+    times.on_host(host_ends, timed)
 
 
 def lose_events(rank: Rank, until: float) -> None:

@@ -10,7 +10,8 @@ from rankwatch.daemon.ingest.definitions import Definitions, placement_from, sho
 from rankwatch.daemon.ingest.tally import RankTally
 from rankwatch.daemon.ingest.validation import require, validate_batch, within
 from rankwatch.daemon.snapshot import Job, Rank
-from rankwatch.daemon.timing.meetings import Meetings, RankTimes
+from rankwatch.daemon.timing.meetings import Meetings
+from rankwatch.daemon.timing.rank_times import RankTimes
 from rankwatch.daemon.upkeep import forget_old
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 

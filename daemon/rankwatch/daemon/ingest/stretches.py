@@ -8,13 +8,12 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import repeat
 from operator import gt, itemgetter, sub
 from typing import NamedTuple
 
 from rankwatch.daemon.ingest.definitions import Definitions, Lane
 from rankwatch.daemon.snapshot import BACKGROUND, LONG_WAIT_SECONDS, MAIN, Stretch
-from rankwatch.daemon.timing.meetings import HostEnd
+from rankwatch.daemon.timing.meetings import TimedStretch
 from rankwatch.proto.ring import COARSE, END, FAILED, PENDING, START
 
 SHORTEST_STRETCH = 16
@@ -33,7 +32,7 @@ class Columns(NamedTuple):
 
 
 def take_stretches(
-    events: Columns, offset: float, definitions: Definitions, host_ends: list[HostEnd]
+    events: Columns, offset: float, definitions: Definitions, timed: list[TimedStretch]
 ) -> Columns:
     """Returns the events that are left."""
     if len(events.kinds) < 2 * SHORTEST_STRETCH or FAILED in events.kinds:
@@ -54,7 +53,7 @@ def take_stretches(
             first_end, count = whole
             own_ends = slice(first_end, first_end + count)
             if _is_plain(events, starts[: count + 1], definitions) and _take(
-                lane, events, starts[:count], ends[own_ends], offset, definitions, host_ends
+                lane, events, starts[:count], ends[own_ends], offset, definitions, timed
             ):
                 del starts[:count], ends[own_ends]
     left = sorted(place for at in places.values() for place in at)
@@ -92,7 +91,7 @@ def _take(
     ends: list[int],
     offset: float,
     definitions: Definitions,
-    host_ends: list[HostEnd],
+    timed: list[TimedStretch],
 ) -> bool:
     of_starts, of_ends, track = itemgetter(*starts), itemgetter(*ends), lane.track
     began = [time_ns * 1e-9 + offset for time_ns in of_starts(events.times_ns)]
@@ -103,7 +102,8 @@ def _take(
         return False
     signatures = list(map(definitions.signatures.__getitem__, of_starts(events.references)))
     first, steps = events.sequences[starts[0]], of_starts(events.details)
-    track.stretches += (Stretch(first, signatures, began, ended, steps, of_ends(events.details)),)
+    stretch = Stretch(first, signatures, began, ended, steps, of_ends(events.details))
+    track.stretches += (stretch,)
 
     by_op: defaultdict[str, list[float]] = defaultdict(list)
     for signature, each in zip(signatures, seconds, strict=True):
@@ -114,6 +114,5 @@ def _take(
     for signature, uses in Counter(signatures).items():
         lane.tallies[signature.op].bytes += uses * signature.bytes
     if COARSE not in coarseness and lane.involves_others and track.channel.group:
-        sequences = range(first, first + len(starts))
-        host_ends += zip(ended, began, repeat(track), sequences, steps, signatures, flags, strict=False)
+        timed.append(TimedStretch(track, stretch, seconds, flags, range(first, stretch.last + 1)))
     return True

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import random
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise, product
 from operator import itemgetter
 from typing import NamedTuple
 
-from rankwatch.daemon.snapshot import Channel, Operation, Signature, Track
+from rankwatch.daemon.snapshot import Channel, Signature, Stretch, Track
 from rankwatch.proto.ring import WAITED
 
 MAX_INCOMPLETE = 4_096  # for each channel
 MAX_INCOMPLETE_AFAR = 64  # where some members report by way of other hosts, or not at all
 MAX_UNSETTLED = 65_536
 
-_RATE_SECONDS = 5.0
 _BRIEF_SECONDS = 0.001
 _UNSAMPLED = 25  # meetings between two checks
 _LONGEST_PERIOD = 32
@@ -39,8 +38,43 @@ class Timing(NamedTuple):
 
 # A Timing's fields. A plain tuple takes a tenth of the time to make, and most are never looked at.
 Row = tuple[int, float, float, bool, int, Signature, bool, int]
-# When it ended and began, its track, sequence number, step and signature, and its END's flags.
-HostEnd = tuple[float, float, Track, int, int, Signature, int]
+
+
+@dataclass(slots=True, eq=False)
+class TimedStretch:
+    """One rank's timings of consecutive operations, as columns. Only those that are charged become rows."""
+
+    track: Track
+    operations: Stretch
+    seconds: Sequence[float]
+    flags: Sequence[int]
+    left: range  # the sequence numbers that have not met the other members' yet
+    elsewhere: Sequence[float] = ()
+
+    def row(self, sequence: int) -> Row:
+        at, operations = sequence - self.operations.first, self.operations
+        blocking, step, signature = (
+            self.flags[at] & WAITED != 0,
+            operations.steps[at],
+            operations.signatures[at],
+        )
+        rank = self.track.rank.number
+        return rank, self.seconds[at], self.elsewhere[at], blocking, step, signature, not blocking, 1
+
+    def ended_at(self, sequence: int) -> float:
+        return self.operations.ended_at[sequence - self.operations.first]
+
+    def not_brief(self, sequences: range) -> list[int]:
+        part = slice(sequences.start - self.operations.first, sequences.stop - self.operations.first)
+        return [
+            sequence
+            for sequence, seconds, flags in zip(sequences, self.seconds[part], self.flags[part], strict=True)
+            if seconds >= _BRIEF_SECONDS or not flags & WAITED
+        ]
+
+
+# Sequence numbers that every member has in a stretch, and those stretches.
+_Overlap = tuple[Channel, range, list[TimedStretch]]
 
 
 @dataclass(slots=True)
@@ -54,6 +88,7 @@ class Meetings:
         self.copies: deque[tuple[Channel, int, Timing]] | None = None  # for the job's lead
         self._complete: deque[tuple[float, Channel, dict[int, Row]]] = deque(maxlen=MAX_UNSETTLED)
         self._incomplete: defaultdict[Channel, dict[int, dict[int, Row]]] = defaultdict(dict)
+        self._stretches: dict[Channel, list[TimedStretch]] = {}
 
     def add(self, channel: Channel, sequence: int, timing: Row, at: float) -> None:
         # The last to arrive could be any member, so all must be seen.
@@ -71,68 +106,70 @@ class Meetings:
         if len(timings) == len(channel.members):
             self._complete.append((at, channel, waiting.pop(sequence)))
 
+    def add_stretch(self, stretch: TimedStretch) -> bool:
+        """False if its rows must be added singly, as where other hosts have a part in the job."""
+        channel = stretch.track.channel
+        if not channel.aligned or self.copies is not None or len(channel.tracks) != len(channel.members):
+            return False
+        self._stretches[channel] = [*_within(self._stretches.get(channel, ()), MAX_UNSETTLED), stretch]
+        return True
+
     def take_complete(self) -> Iterator[tuple[Meeting, int]]:
         """Each with the number that it stands for. Of very many, the brief ones are sampled."""
-        complete = sorted(self._complete, key=itemgetter(0))
-        self._complete.clear()
-        period = min(len(complete) // _UNSAMPLED + 1, _LONGEST_PERIOD)
-        for _, channel, by_rank in complete:
+        overlaps = [overlap for channel in list(self._stretches) for overlap in self._line_up(channel)]
+        count = len(self._complete) + sum(len(sequences) for _, sequences, _ in overlaps)
+        period = min(count // _UNSAMPLED + 1, _LONGEST_PERIOD)
+        chosen: list[tuple[float, Channel, Collection[Row], int]] = []
+        for at, channel, by_rank in self._complete:
             rows = by_rank.values()
             brief = period > 1 and max(map(_SECONDS, rows)) < _BRIEF_SECONDS and all(map(_BLOCKING, rows))
             if not brief or random.random() * period < 1:
-                yield Meeting(channel, list(map(Timing._make, rows))), period if brief else 1
+                chosen.append((at, channel, rows, period if brief else 1))
+        self._complete.clear()
+        for channel, sequences, stretches in overlaps:
+            not_brief = {sequence for each in stretches for sequence in each.not_brief(sequences)}
+            chosen += [
+                (
+                    stretches[0].ended_at(n),
+                    channel,
+                    [s.row(n) for s in stretches],
+                    1 if n in not_brief else period,
+                )
+                for n in sequences
+                if n in not_brief or random.random() * period < 1
+            ]
+        for _, channel, timings, stands_for in sorted(chosen, key=itemgetter(0)):
+            yield Meeting(channel, list(map(Timing._make, timings))), stands_for
+
+    def _line_up(self, channel: Channel) -> Iterator[_Overlap]:
+        """Goes as far as all members have finished. What only some have in a stretch is added singly."""
+        stretches = self._stretches.pop(channel)
+        until = min((track.finished for track in channel.tracks.values()), default=0) + 1
+        cuts = {min(cut, until) for each in stretches for cut in (each.left.start, each.left.stop)}
+        for first, stop in pairwise(sorted(cuts)):
+            by_rank = {each.track.rank.number: each for each in stretches if first in each.left}
+            if len(by_rank) == len(channel.members):
+                yield channel, range(first, stop), list(by_rank.values())
+            else:
+                for each, sequence in product(by_rank.values(), range(first, stop)):
+                    self.add(channel, sequence, each.row(sequence), each.ended_at(sequence))
+        for each in stretches:
+            each.left = range(max(each.left.start, until), each.left.stop)
+        if waiting := _within(stretches, MAX_INCOMPLETE):
+            self._stretches[channel] = waiting
+
+
+def _within(stretches: Iterable[TimedStretch], limit: int) -> list[TimedStretch]:
+    """Those with something left among the latest operations of a track that has not been replaced."""
+    return [
+        each
+        for each in stretches
+        if each.left
+        and each.left.stop > each.track.finished - limit
+        and each.track.channel.tracks.get(each.track.rank.number) is each.track
+    ]
 
 
 def _make_room(channel: Channel, waiting: dict[int, dict[int, Row]]) -> None:
     if len(waiting) > MAX_INCOMPLETE or len(channel.tracks) != len(channel.members):
         del waiting[next(iter(waiting))]
-
-
-class RankTimes:
-    """Turns one rank's durations into timings."""
-
-    def __init__(self, meetings: Meetings, sampling_period: int) -> None:
-        self._meetings = meetings
-        self._period = max(sampling_period, 1)
-        self._busy = 0.0
-        self._busy_until = -math.inf
-        self._busy_at_last: dict[Track, float] = {}
-        # Seconds and samples, both fading, and the time of the last.
-        self._recent: dict[Track, tuple[float, float, float]] = {}
-
-    def on_host(self, ends: list[HostEnd]) -> None:
-        busy, busy_until, busy_at_last, add = (
-            self._busy,
-            self._busy_until,
-            self._busy_at_last,
-            self._meetings.add,
-        )
-        for ended_at, began, track, sequence, step, signature, flags in sorted(ends, key=itemgetter(0)):
-            elsewhere = busy - busy_at_last.get(track, busy)
-            if ended_at > busy_until:
-                busy += ended_at - (began if began > busy_until else busy_until)
-                busy_until = ended_at
-            busy_at_last[track] = busy
-            blocking = flags & WAITED != 0
-            row = track.rank.number, ended_at - began, elsewhere, blocking, step, signature, not blocking, 1
-            add(track.channel, sequence, row, ended_at)
-        self._busy, self._busy_until = busy, busy_until
-
-    def on_device(self, operation: Operation, signature: Signature, seconds: float, blocking: bool) -> None:
-        """Most operations are not timed, so the time spent elsewhere is an estimate from those that are."""
-        track, at = operation.track, operation.started_at
-        spent, samples, last_at = self._recent.get(track, (0.0, 0.0, at))
-        spent, samples = spent * _decay(at - last_at) + seconds, samples * _decay(at - last_at) + 1
-        self._recent[track] = spent, samples, at
-        others = sum(
-            s * _decay(at - when) for other, (s, _, when) in self._recent.items() if other is not track
-        )
-        number = track.rank.number
-        timing = Timing(
-            number, seconds, others / samples, blocking, operation.step, signature, weight=self._period
-        )
-        self._meetings.add(track.channel, operation.sequence, timing, at)
-
-
-def _decay(seconds: float) -> float:
-    return math.exp(-max(seconds, 0.0) / _RATE_SECONDS)

@@ -74,6 +74,16 @@ def test_calls_that_differ_in_one_thing_are_told_apart(on_both):
     assert calls_in_python(jobs) == {"python": 13, "native": 0}
 
 
+def test_calls_whose_sizes_are_new_need_no_python(on_both):
+    seen, jobs = on_both("conformance.sizes_change", size=3)
+    # A call is learnt once it has been taken, and an old Gloo takes no all-to-all of lists.
+    never_taken = sum(each.ending == "REFUSED" for each in seen["native"][-28:-14])
+    assert calls_in_python(jobs) == {"python": 14, "native": never_taken} and never_taken <= 1
+    last_round = [each.signature for each in seen["native"][-14:]]
+    assert last_round[4].parts == [ROUNDS, ROUNDS + 1, ROUNDS]
+    assert last_round[10].send_splits == [2 * ROUNDS**2, 0, 4 * ROUNDS**2]
+
+
 def test_a_new_thread_is_not_taken_for_an_old_one(on_both):
     seen, _ = on_both("conformance.threads_come_and_go")
     assert [each.signature.thread for each in seen["native"]] == [f"saver-{n // 3}" for n in range(45)]
@@ -126,8 +136,15 @@ def test_a_known_call_fails_with_its_code_and_text(on_both, where):
 
 
 def test_signatures_that_are_forgotten_are_defined_again(on_both):
-    seen, _ = on_both("conformance.never_repeats_a_size", size=1)
-    assert [each.signature.elements for each in seen["native"][::2]] == list(range(1, 9_000))
+    def keep_up(ranks, wire):
+        """Flat out, a trainer can overwrite signatures before its relay has started."""
+        for elements in (5_000, 10_000):
+            until(lambda: sum(len(each.signatures) for each in wire.batches[0]) > elements, "the relay")  # noqa: B023
+            ranks.allow(f"read-{elements}")
+        ranks.succeed()
+
+    seen, _ = on_both("conformance.never_repeats_a_size", size=1, finish=keep_up)
+    assert [each.signature.elements for each in seen["native"][::2]] == list(range(1, 15_000))
     assert len({each.signature.id for each in seen["native"][1::2]}) > 1
 
 
@@ -145,6 +162,14 @@ def test_collectives_on_a_device(on_both, standin, env):
     assert calls_in_python(jobs) == {"python": 4, "native": 0}
     if "FLAVOUR" in env:
         assert all(each.seconds > 0.5 and each.pending for each in seen["native"][-4:])
+
+
+def test_new_sizes_on_a_device(on_both, standin):
+    seen, jobs = on_both("conformance_on_device.sizes_change", finish=let_go, STANDIN=standin)
+    assert [(each.signature.elements, each.ending) for each in seen["native"]] == [
+        (1 + n, "END") for n in range(ROUNDS)
+    ]
+    assert calls_in_python(jobs) == {"python": 1, "native": 0}
 
 
 def test_the_same_operations_are_timed_on_the_device(on_both, standin):

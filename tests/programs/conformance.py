@@ -5,6 +5,7 @@ Each reports how many calls Python recorded in its last round.
 
 import contextlib
 import functools
+import itertools
 import os
 import signal
 import threading
@@ -67,6 +68,39 @@ def every_operation(rank):
         if rank > 0:
             dist.broadcast(ones(1), src=2, group=pair)
         optimizer.step()
+
+    in_rounds(one_round)
+
+
+def sizes_change(rank):
+    """Gloo refuses two of these in the last round, which shows their signatures all the same."""
+    rounds, world = itertools.count(1), dist.group.WORLD
+
+    def one_round(last):
+        n = next(rounds)
+        rows = [n, 0, 2 * n]
+        for call in (
+            lambda: dist.all_reduce(ones(n, 3, dtype=torch.int64), op=dist.ReduceOp.MAX),
+            lambda: world.allreduce_coalesced([ones(n), ones(2)]).wait(),
+            lambda: dist.broadcast(ones(n - 1), src=2),
+            lambda: dist.all_gather([ones(n) for _ in range(3)], ones(n)),
+            lambda: dist.all_gather([ones(n), ones(n + last), ones(n)], ones(n)),
+            lambda: world.allgather_coalesced(
+                [[ones(n), ones(1)] for _ in range(3)], [ones(n), ones(1)]
+            ).wait(),
+            lambda: dist.all_gather_into_tensor(ones(3 * n), ones(n)),
+            lambda: dist.reduce_scatter_tensor(ones(n), ones(3 * n)),
+            lambda: dist.scatter(ones(n), [ones(n) for _ in range(3)] if rank == 1 else None, src=1),
+            lambda: dist.all_to_all_single(ones(3 * n, 2), ones(3 * n, 2)),
+            lambda: dist.all_to_all_single(
+                ones(3 * rows[rank], 2, n), ones(3 * n, 2, n), [rows[rank]] * 3, rows
+            ),
+            lambda: dist.all_to_all_single(ones(3 * n), ones(3 * n), [n] * 3, [-1 if last else n, n, n]),
+            lambda: dist.all_to_all([ones(n) for _ in range(3)], [ones(n) for _ in range(3)]),
+            lambda: rank < 2 and (dist.send if rank else dist.recv)(ones(n), 1 - rank),
+        ):
+            with contextlib.suppress(RuntimeError, ValueError):
+                call()
 
     in_rounds(one_round)
 
@@ -210,8 +244,10 @@ def forks(rank):
 
 
 def never_repeats_a_size(rank):
-    """Long enough for signatures to be forgotten, while one call stays the same."""
-    for elements in range(1, 9_000):
+    """Long enough for signatures to be forgotten and overwritten, while one call stays the same."""
+    for elements in range(1, 15_000):
         dist.all_reduce(ones(elements))
         dist.broadcast(ones(1), 0)
+        if elements % 5_000 == 0:
+            kit.pause(f"read-{elements}")
     kit.line_up("done")

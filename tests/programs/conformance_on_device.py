@@ -1,5 +1,6 @@
 """As `conformance`, on the stand-in for NCCL."""
 
+import itertools
 import time
 
 import kit
@@ -22,6 +23,18 @@ def collectives(rank):
         all_reduce(2)
         all_reduce(async_op=True).wait()
         dist.broadcast(tensor(3), 1)
+        if last:
+            _settle()
+
+    in_rounds(one_round)
+
+
+@on_device()
+def sizes_change(rank):
+    sizes = itertools.count(1)
+
+    def one_round(last):
+        dist.broadcast(tensor(next(sizes)), 1)
         if last:
             _settle()
 

@@ -19,6 +19,7 @@ from rankwatch.proto import ring as layout
         (3, None, False),
         (3_000, None, False),
         (100, lambda recorder, trainer: recorder.blind_spot("a reason"), False),
+        (100, lambda recorder, trainer: recorder.define_signature(1, {"parts": [1] * 150_000}), False),
         (100, lambda recorder, trainer: setattr(trainer, "stop_signal_ns", 5), False),
         (100, lambda recorder, trainer: setattr(trainer, "end", object()), False),
     ],

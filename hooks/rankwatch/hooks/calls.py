@@ -36,7 +36,15 @@ _OPS = {
     "recv_any_source_": ("RECV", "tensors"),
 }
 _LANE_KINDS = {"send": "SEND", "recv_": "RECEIVE", "recv_any_source_": "RECEIVE_ANY"}
+# What an all-to-all sends and the rows for each member, then the same of what it receives.
+_SPLITS = {
+    "alltoall_": ("input_tensors", None, "output_tensors", None),
+    "alltoall_base_": ("input", "input_split_sizes", "output", "output_split_sizes"),
+}
 _REDUCE_OPS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[call-overload]
+
+# The native tap writes these itself, in sizes.h.
+SIZE_FIELDS = ("elements", "parts", "send_splits", "receive_splits")
 
 Counts = tuple[int, ...]
 # dtype, elements, parts, root, reduce op, send splits, receive splits
@@ -55,15 +63,16 @@ class CallReader:
         self.group_at = at["process_group"]
         self.peer_at = at.get("dst", at.get("src"))
         self.tag_at = at.get("tag")
-        self._at = at
-        self._payload_at = at[payload]
+        self.payload_at = at[payload]
+        self.splits_at = tuple(None if each is None else at[each] for each in _SPLITS.get(name, (None,) * 4))
+        self.has_parts = name != "allgather_coalesced_"  # whose rows are ranks
         self._root_at = at.get("root_rank")
         self.reduce_op_at = at.get("reduce_op")
         self._read_reduce_op = reduce_ops.reader()
 
     def first_tensor(self, args: Sequence[Any]) -> torch.Tensor | None:
         """None for an empty list, which the backend is about to refuse."""
-        value = args[self._payload_at]
+        value = args[self.payload_at]
         while type(value) is list:
             if not value:
                 return None
@@ -72,7 +81,7 @@ class CallReader:
         return tensor
 
     def shape(self, args: Sequence[Any], tensor: torch.Tensor, members: Sequence[int]) -> Shape:
-        payload = args[self._payload_at]
+        payload = args[self.payload_at]
         parts: Counts = ()
         if type(payload) is not list or (len(payload) == 1 and payload[0] is tensor):
             elements = tensor.numel()
@@ -81,7 +90,7 @@ class CallReader:
         else:
             rows = [_counts(row) for row in payload]
             elements = sum(map(sum, rows))
-            if self.name != "allgather_coalesced_" and len(set(rows[0])) > 1:
+            if self.has_parts and len(set(rows[0])) > 1:
                 parts = rows[0]
         root = None
         if self._root_at is not None and 0 <= args[self._root_at] < len(members):
@@ -109,13 +118,8 @@ class CallReader:
         return {name: value for name, value in fields.items() if value not in (None, ())}
 
     def _splits(self, args: Sequence[Any], size: int) -> tuple[Counts, Counts]:
-        at = self._at
-        if self.name == "alltoall_":
-            return _counts(args[at["input_tensors"]]), _counts(args[at["output_tensors"]])
-        return (
-            _split_counts(args[at["input"]], args[at["input_split_sizes"]], size),
-            _split_counts(args[at["output"]], args[at["output_split_sizes"]], size),
-        )
+        sent, sent_rows, received, received_rows = (at if at is None else args[at] for at in self.splits_at)
+        return _split_counts(sent, sent_rows, size), _split_counts(received, received_rows, size)
 
 
 def call_readers() -> Iterator[CallReader]:
@@ -142,7 +146,10 @@ def _counts(tensors: Sequence[torch.Tensor]) -> Counts:
     return tuple([tensor.numel() for tensor in tensors])
 
 
-def _split_counts(tensor: torch.Tensor, rows: Sequence[int], size: int) -> Counts:
+def _split_counts(tensor: Any, rows: Sequence[int] | None, size: int) -> Counts:
+    """Without `rows`, there is a tensor for each member."""
+    if rows is None:
+        return _counts(tensor)
     if not rows:
         return (tensor.numel() // size,)
     row_elements = tensor.shape[1:].numel()

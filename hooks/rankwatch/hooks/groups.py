@@ -22,16 +22,17 @@ class Backend:
     """One backend of one group."""
 
     def __init__(
-        self, recorder: Recorder, group_id: int, native: Any, completion: Completion, watched_from_start: bool
+        self, recorder: Recorder, group: Group, native: Any, completion: Completion, watched_from_start: bool
     ) -> None:
         name = printable(native.name(), MAX_NAME_CHARS)
         self.native = native
+        self.members = len(group.members)
         self.watched_from_start = watched_from_start
         self.completion = completion
         self.batch: list[Operation] | None = None  # while calls are being coalesced
         self.own_counter = torch_internals.backend_counter(native)
         self._recorder = recorder
-        self._fields: dict[str, Any] = {"group": group_id, "backend": name}
+        self._fields: dict[str, Any] = {"group": group.id, "backend": name}
         self._peer_lanes: dict[tuple[str, int, int | None], Lane | None] = {}
         self._lock = threading.RLock()
         known = watched_from_start or self.own_counter is not None
@@ -152,7 +153,7 @@ class Groups:
             if backend.name() not in by_name:
                 completion = self._completion(backend, watched_from_start)
                 by_name[backend.name()] = Backend(
-                    self._recorder, group.id, backend, completion, watched_from_start
+                    self._recorder, group, backend, completion, watched_from_start
                 )
             group.backends[device_type] = by_name[backend.name()]
         return group

@@ -79,7 +79,7 @@ class Recorder:
         """Write what is rare, yet has no end to its number. It is overwritten in time, as definitions are."""
         with self._lock:
             self._forget_signatures_if_due()
-            self.ring.definitions.append(self.ring.definitions.encode(kind, fields))
+            self._append_definition(self.ring.definitions.encode(kind, fields))
 
     def next_sequence(self, lane: Lane) -> int:
         return self._words[lane.word] + 1
@@ -151,12 +151,19 @@ class Recorder:
         definitions = self.ring.definitions
         with self._lock:
             self._forget_signatures_if_due()
-            self._last_id = self._last_id % 0xFFFF_FFFF + 1
-            line = definitions.encode(kind, {"id": self._last_id, **fields})
+            number = self._next_id()
+            line = definitions.encode(kind, {"id": number, **fields})
             if len(line) > definitions.max_line:
                 return 0  # the sidecar reads this as "not known"
-            definitions.append(line)
-            return self._last_id
+            self._append_definition(line)
+            return number
+
+    def _next_id(self) -> int:
+        self._last_id = self._last_id % 0xFFFF_FFFF + 1
+        return self._last_id
+
+    def _append_definition(self, line: bytes) -> None:
+        self.ring.definitions.append(line)
 
     def _forget_signatures_if_due(self) -> None:
         """Forgetting early keeps every signature in use within what the log still holds."""

@@ -100,11 +100,15 @@ class Log:
     """Lines of JSON in a circle of bytes. Positions count all bytes ever written."""
 
     def __init__(self, memory: memoryview, words: memoryview, head_word: int) -> None:
-        self._memory = memory
+        self.memory = memory
         self._words = words
         self._head_word = head_word
         self.capacity = len(memory)
-        self.max_line = self.capacity // 4
+        self.max_line = self.max_line_of(self.capacity)
+
+    @staticmethod
+    def max_line_of(capacity: int) -> int:
+        return capacity // 4
 
     @property
     def head(self) -> int:
@@ -119,15 +123,15 @@ class Log:
             raise ValueError(f"a line of {len(line)} bytes does not fit the ring")
         start = self.head % self.capacity
         first = line[: self.capacity - start]
-        self._memory[start : start + len(first)] = first
-        self._memory[: len(line) - len(first)] = line[len(first) :]
+        self.memory[start : start + len(first)] = first
+        self.memory[: len(line) - len(first)] = line[len(first) :]
         self._words[self._head_word] += len(line)
 
     def read(self, position: int) -> tuple[list[Entry], int]:
         """Return the entries from `position` on that still exist, and the next position."""
         head = self.head
         start = max(position, head - self.capacity)
-        data = _copy(self._memory, start, head)
+        data = _copy(self.memory, start, head)
         # A line being written lies beyond the head, and has already overwritten older bytes.
         intact = max(start, self.head + self.max_line - self.capacity)
         if intact > position:

@@ -46,6 +46,7 @@ class BatchReader:
         return (
             self._seen - seen >= _FLOWING_EVENTS
             and self._seen - self._events < MAX_EVENTS_PER_BATCH // 2
+            and self._ring.definitions.head - self._definitions < layout.DEFINITIONS_BYTES // 8
             and self._ring.facts.head == self._facts
             and not news
         )

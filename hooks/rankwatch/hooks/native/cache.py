@@ -87,6 +87,9 @@ def definitions() -> dict[str, int]:
     return {
         **{f"RING_{name}": getattr(layout, name) for name in _RING_NAMES},
         "RING_EVENT_BYTES": layout.EVENT.size,
+        "RING_DEFINITIONS_HEAD": layout.DEFINITIONS_HEAD,
+        "RING_DEFINITIONS_BYTES": layout.DEFINITIONS_BYTES,
+        "RING_MAX_DEFINITION_BYTES": layout.Log.max_line_of(layout.DEFINITIONS_BYTES),
         "RING_MAX_LANES": MAX_LANES_PER_RANK,
         "RANKWATCH_MAX_DEPTH": origins.MAX_DEPTH,
         "RANKWATCH_MAX_IN_FLIGHT": in_flight.MAX_IN_FLIGHT,

@@ -1,13 +1,15 @@
-"""With the native tap, all events go through its lock, whichever side writes them."""
+"""With the native tap, all events and definitions go through its lock, whichever side writes them."""
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from types import CodeType, FrameType
 from typing import Any
 
+from rankwatch.hooks.calls import SIZE_FIELDS
 from rankwatch.hooks.recorder import COUNT_IS_OFF, Lane, Recorder
 from rankwatch.proto import ring as layout
-from rankwatch.proto.ring import Ring
+from rankwatch.proto.ring import Log, Ring
 
 MAX_PINNED_CODES = 16_384
 
@@ -17,6 +19,20 @@ class NativeRecorder(Recorder):
         super().__init__(ring)
         self._session = session
         self._pinned: dict[int, CodeType] = {}
+        self._fields: dict[int, dict[str, Any]] = {}  # by signature
+
+    def define_signature(self, key: Hashable, fields: dict[str, Any]) -> int:
+        signature = super().define_signature(key, fields)
+        self._fields[signature] = fields
+        return signature
+
+    def opening(self, signature: int) -> bytes:
+        """Its line without the sizes, the id and the closing brackets. Nothing if it has no sizes."""
+        fields = self._fields.get(signature, {})
+        if fields.keys().isdisjoint(SIZE_FIELDS):
+            return b""
+        rest = {name: value for name, value in fields.items() if name not in SIZE_FIELDS}
+        return Log.encode("signature", rest).removesuffix(b"}]\n")
 
     def start(self, lane: Lane, signature: int, flags: int = 0) -> int:
         sequence: int = self._session.start(lane.id, signature, flags)
@@ -45,7 +61,8 @@ class NativeRecorder(Recorder):
 
     def forget_signatures(self) -> None:
         super().forget_signatures()
-        self._session.forget()
+        self._fields.clear()
+        self._session.forget_signatures()
 
     def pin_stack(self, frame: FrameType | None) -> None:
         """The kernel knows a call by addresses in the stack's code, which no other code may then get."""
@@ -55,3 +72,10 @@ class NativeRecorder(Recorder):
         while frame is not None:
             self._pinned[id(frame.f_code)] = frame.f_code
             frame = frame.f_back
+
+    def _next_id(self) -> int:
+        number: int = self._session.next_definition_id()
+        return number
+
+    def _append_definition(self, line: bytes) -> None:
+        self._session.append_definition(line)

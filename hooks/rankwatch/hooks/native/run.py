@@ -12,6 +12,8 @@ from rankwatch.hooks.native.recorder import NativeRecorder
 from rankwatch.hooks.run import OnError, Run, Started
 from rankwatch.proto.ring import Ring
 
+Fingerprint = tuple[int, int]  # as in fingerprint.h
+
 
 class NativeRun(Run):
     recorder: NativeRecorder
@@ -34,7 +36,7 @@ class NativeRun(Run):
             self.in_flight.catch_up(started[1])
         super().issued(started, result)
 
-    def teach(self, started: Started, fingerprint: int, generation: int) -> None:
+    def teach(self, started: Started, fingerprint: Fingerprint, generation: int) -> None:
         operation, backend, signature = started
         way = backend.completion.native_way(operation.message)
         # A checkpoint's phase is part of a signature, and the kernel cannot see it.
@@ -44,7 +46,10 @@ class NativeRun(Run):
         self.in_flight.lanes[operation.lane.id] = operation.lane, backend, operation.message
         counter = backend.native if backend.own_counter else None
         period = self._timing_period if backend.completion.runs_on_device and not operation.message else 0
-        self.session.remember(fingerprint, generation, operation.lane.id, signature, way, counter, period)
+        known = operation.lane.id, signature, way, counter, period
+        self.session.remember(
+            *fingerprint, generation, *known, self.recorder.opening(signature), backend.members
+        )
         self.calls_taught += 1
 
     def begin_batch(self, native_group: Any, device: Any) -> None:

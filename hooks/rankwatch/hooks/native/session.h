@@ -3,11 +3,14 @@
 #pragma once
 
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <optional>
+#include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
-#include "hash.h"
+#include "definitions.h"
+#include "fingerprint.h"
 #include "pending.h"
 
 namespace rankwatch {
@@ -23,6 +26,13 @@ struct Known {
   uint32_t timing_period;  // 0 if no call is timed
 };
 
+// Calls that differ from one that Python has taught only in their sizes.
+struct Family {
+  Known known;
+  std::string opening;  // of a signature's line: all but its sizes and its id
+  int64_t members;
+};
+
 struct Call {
   Known known;
   uint64_t sequence;
@@ -31,7 +41,7 @@ struct Call {
 
 class Session {
  public:
-  Session(uint64_t* words, Event* events) : state_(std::in_place, words, events) {}
+  Session(uint64_t* words, Event* events, char* definitions) : state_(std::in_place, words, events, definitions) {}
 
   // Runs `action` on the events, unless the session is closed.
   template <typename Action>
@@ -54,6 +64,26 @@ class Session {
     }
     int64_t now = now_ns();
     return Call{known, state_->events.start(known.lane, known.signature, 0, now), now};
+  }
+
+  // Null unless the call is new, and the kernel may define its signature.
+  std::shared_ptr<const Family> family_of_new(const Fingerprint& print) {
+    std::lock_guard lock(mutex_);
+    if (!state_ || state_->known.count(print.call)) return nullptr;
+    auto found = state_->families.find(print.family);
+    if (found == state_->families.end() || (found->second->known.way != Way::kOnHost && diverted)) return nullptr;
+    return found->second;
+  }
+
+  // `line` lacks only its id. `generation` is from before the family was found.
+  void define(const Fingerprint& print, uint64_t generation, Known known, std::string& line) {
+    std::lock_guard lock(mutex_);
+    if (!state_ || generation != generation_ || !state_->definitions.has_room()) return;
+    known.signature = state_->definitions.next_id();
+    line.append(",\"id\":").append(std::to_string(known.signature)).append("}]\n");
+    if (line.size() > RING_MAX_DEFINITION_BYTES) return;
+    state_->definitions.append(line);
+    keep(state_->known, print.call, known);
   }
 
   // `result` is the op's last return value: a Work, which may be null, unless the op has none.
@@ -97,17 +127,40 @@ class Session {
   uint64_t generation() const { return generation_; }
 
   // `generation` is from before the call was recorded, since which its signature or group may have been forgotten.
-  void remember(uint64_t fingerprint, uint64_t generation, const Known& known) {
+  void remember(const Fingerprint& print, uint64_t generation, Family family) {
     std::lock_guard lock(mutex_);
     if (!state_ || generation != generation_) return;
-    if (state_->known.size() >= RANKWATCH_MAX_KNOWN_CALLS) state_->known.clear();
-    state_->known.insert_or_assign(fingerprint, known);
+    keep(state_->known, print.call, family.known);
+    if (family.opening.empty()) return;
+    keep(state_->families, print.family, std::make_shared<const Family>(std::move(family)));
+  }
+
+  uint32_t next_definition_id() {
+    std::lock_guard lock(mutex_);
+    return state_ ? state_->definitions.next_id() : 0;
+  }
+
+  void append_definition(std::string_view line) {
+    TORCH_CHECK_VALUE(line.size() <= RING_MAX_DEFINITION_BYTES, "a line of ", line.size(), " bytes does not fit the ring");
+    std::lock_guard lock(mutex_);
+    if (state_) state_->definitions.append(line);
+  }
+
+  // Families name no signature, so they stay.
+  void forget_signatures() {
+    std::lock_guard lock(mutex_);
+    generation_++;
+    if (!state_) return;
+    state_->known.clear();
+    state_->definitions.forgotten();
   }
 
   void forget() {
     std::lock_guard lock(mutex_);
     generation_++;
-    if (state_) state_->known.clear();
+    if (!state_) return;
+    state_->known.clear();
+    state_->families.clear();
   }
 
   std::atomic<bool> diverted{false};  // calls on a device are being coalesced or captured
@@ -182,11 +235,19 @@ class Session {
   }
 
  private:
+  template <typename Value>
+  static void keep(std::unordered_map<uint64_t, Value>& table, uint64_t key, Value value) {
+    if (table.size() >= RANKWATCH_MAX_KNOWN_CALLS) table.clear();
+    table.insert_or_assign(key, std::move(value));
+  }
+
   struct State {
-    State(uint64_t* words, Event* records) : events(words, records) {}
+    State(uint64_t* words, Event* records, char* lines) : events(words, records), definitions(words, lines) {}
 
     Events events;
+    Definitions definitions;
     std::unordered_map<uint64_t, Known> known;
+    std::unordered_map<uint64_t, std::shared_ptr<const Family>> families;
     HostOperations on_host;
     std::unordered_map<uint16_t, DeviceQueue> queues;
   };

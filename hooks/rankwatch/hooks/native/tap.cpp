@@ -1,6 +1,7 @@
 // The native tap: a kernel on each c10d op, a wrapper of `Work.wait`, and their ties to Python.
 //
 // A call that the session does not know is recorded by the Python tap, which then teaches it to the session.
+// One that differs from those only in its sizes needs no Python.
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
 #include <torch/csrc/jit/python/pybind_utils.h>
@@ -8,6 +9,7 @@
 
 #include "fingerprint.h"
 #include "session.h"
+#include "sizes.h"
 
 namespace rankwatch {
 namespace {
@@ -15,6 +17,7 @@ namespace {
 namespace py = pybind11;
 
 constexpr c10::DispatchKeySet kKeysAfterTap(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+constexpr size_t kUsualSizesBytes = 256;
 
 // The Python objects are touched only with the GIL.
 struct Run : Session {
@@ -61,14 +64,16 @@ struct Held {
 
 class Kernel : public c10::OperatorKernel {
  public:
-  Kernel(size_t index, size_t reduce_op_at) : index_(index), reduce_op_at_(reduce_op_at) {}
+  Kernel(size_t index, const Layout& layout) : index_(index), layout_(layout) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     Run* run = current_run.load(std::memory_order_acquire);
     if (!run) return op.redispatchBoxed(keys & kKeysAfterTap, stack);
     const c10::FunctionSchema& schema = op.schema();
-    auto print = fingerprint(index_, reduce_op_at_, torch::jit::last(*stack, schema.arguments().size()));
-    auto call = print ? run->start(*print) : std::nullopt;
+    auto arguments = torch::jit::last(*stack, schema.arguments().size());
+    auto print = fingerprint(index_, layout_.reduce_op, arguments);
+    auto call = print ? run->start(print->call) : std::nullopt;
+    if (print && !call) call = start_with_new_sizes(*run, *print, arguments);
     if (!call) return through_python(*run, print, op, keys, stack);
     try {
       op.redispatchBoxed(keys & kKeysAfterTap, stack);
@@ -82,7 +87,19 @@ class Kernel : public c10::OperatorKernel {
   }
 
  private:
-  void through_python(Run& run, std::optional<uint64_t> print, const c10::OperatorHandle& op,
+  std::optional<Call> start_with_new_sizes(Run& run, const Fingerprint& print, c10::ArrayRef<c10::IValue> arguments) {
+    uint64_t generation = run.generation();
+    auto family = run.family_of_new(print);
+    if (!family) return std::nullopt;
+    // Outside the lock, since a tensor subclass may answer from Python.
+    std::string line;
+    line.reserve(family->opening.size() + kUsualSizesBytes);
+    if (!write_sizes(line.append(family->opening), layout_, arguments, family->members)) return std::nullopt;
+    run.define(print, generation, family->known, line);
+    return run.start(print.call);
+  }
+
+  void through_python(Run& run, std::optional<Fingerprint> print, const c10::OperatorHandle& op,
                       c10::DispatchKeySet keys, torch::jit::Stack* stack) {
     uint64_t generation = run.generation();
     Held started;
@@ -108,19 +125,29 @@ class Kernel : public c10::OperatorKernel {
     }
     py::gil_scoped_acquire gil;
     py::object result = op.schema().returns().empty() ? py::none() : torch::jit::toPyObject(stack->back());
-    tell(run, "issued", py::object(std::move(started.object)), result, print, generation);
+    py::object prints = print ? py::object(py::make_tuple(print->family, print->call)) : py::none();
+    tell(run, "issued", py::object(std::move(started.object)), result, prints, generation);
   }
 
-  size_t index_, reduce_op_at_;
+  size_t index_;
+  Layout layout_;
 };
 
-// Each op by its name and the place of its reduce op, or -1.
-void attach(const std::vector<std::pair<std::string, int>>& ops) {
+// Of a CallReader of calls.py.
+Layout layout_of(py::handle reader) {
+  auto place = [](py::handle at) { return at.is_none() ? -1 : at.cast<int>(); };
+  py::tuple splits = reader.attr("splits_at");
+  return {place(reader.attr("reduce_op_at")), place(reader.attr("payload_at")), place(splits[0]), place(splits[1]),
+          place(splits[2]), place(splits[3]), reader.attr("has_parts").cast<bool>()};
+}
+
+void attach(const py::list& readers) {
   auto made = std::make_unique<torch::Library>(torch::Library::IMPL, "c10d", c10::DispatchKey::BackendSelect,
                                                __FILE__, __LINE__);
-  for (size_t index = 0; index < ops.size(); index++) {
-    auto kernel = std::make_unique<Kernel>(index, ops[index].second);
-    made->impl(ops[index].first.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+  for (size_t index = 0; index < readers.size(); index++) {
+    auto kernel = std::make_unique<Kernel>(index, layout_of(readers[index]));
+    auto name = readers[index].attr("name").cast<std::string>();
+    made->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
   }
   library = made.release();
 }
@@ -184,8 +211,9 @@ size_t hand_over(Run& run, Operations operations, const py::function& adopt) {
 int64_t nanoseconds(double seconds) { return static_cast<int64_t>(seconds * 1e9); }
 
 Run* open_run(py::object ring) {
-  auto address = [&](const char* name) { return ring.attr(name).cast<py::buffer>().request(true).ptr; };
-  auto* run = new Run(static_cast<uint64_t*>(address("words")), static_cast<Event*>(address("events")));
+  auto address = [](py::object memory) { return memory.cast<py::buffer>().request(true).ptr; };
+  auto* run = new Run(static_cast<uint64_t*>(address(ring.attr("words"))), static_cast<Event*>(address(ring.attr("events"))),
+                      static_cast<char*>(address(ring.attr("definitions").attr("memory"))));
   run->ring = std::move(ring);
   return run;
 }
@@ -227,10 +255,14 @@ void bind_calls(py::class_<Run>& run) {
            })
       .def("close", [](Run& self) { self.close(), self.ring = py::object(); })
       .def("remember",
-           [](Run& self, uint64_t print, uint64_t generation, uint16_t lane, uint32_t signature, int way,
-              c10d::Backend* counter, uint32_t timing_period) {
-             self.remember(print, generation, {lane, signature, static_cast<Way>(way), counter, timing_period});
+           [](Run& self, uint64_t family, uint64_t call, uint64_t generation, uint16_t lane, uint32_t signature, int way,
+              c10d::Backend* counter, uint32_t timing_period, std::string opening, int64_t members) {
+             Known known{lane, signature, static_cast<Way>(way), counter, timing_period};
+             self.remember({family, call}, generation, {known, std::move(opening), members});
            })
+      .def("next_definition_id", [](Run& self) { return self.next_definition_id(); })
+      .def("append_definition", [](Run& self, const std::string& line) { self.append_definition(line); })
+      .def("forget_signatures", [](Run& self) { self.forget_signatures(); })
       .def("forget", [](Run& self) { self.forget(); })
       .def("divert", [](Run& self, bool diverted) { self.diverted = diverted; });
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from rankwatch.hooks.calls import CallReader
 from rankwatch.hooks.native import cache
-from rankwatch.hooks.native.run import NativeRun
+from rankwatch.hooks.native.run import Fingerprint, NativeRun
 from rankwatch.hooks.patches import Function
 from rankwatch.hooks.recorder import Lane
 from rankwatch.hooks.run import OnError, Started
@@ -64,9 +64,7 @@ class NativeTap(Tap):
 
     def _register(self, readers: Sequence[CallReader]) -> None:
         self._readers = readers
-        self._module.attach(
-            [(each.name, -1 if each.reduce_op_at is None else each.reduce_op_at) for each in readers]
-        )
+        self._module.attach(list(readers))
 
     def _wait(self, native_wait: Function) -> Function:
         wrapper: Function = self._module.wrap_wait(native_wait, super()._wait(native_wait))
@@ -104,7 +102,7 @@ class _Callbacks:
         return self._run.start(self._readers[op], args) if self._tap.run is self._run else None
 
     @_callback
-    def issued(self, started: Started, result: Any, fingerprint: int | None, generation: int) -> None:
+    def issued(self, started: Started, result: Any, fingerprint: Fingerprint | None, generation: int) -> None:
         self._run.issued(started, result)
         if fingerprint is not None:
             self._run.teach(started, fingerprint, generation)

@@ -45,8 +45,11 @@ def try_out(library: Path) -> None:
     pairs = list(zip(events["kinds"], events["references"], strict=True))
     signatures = [reference for kind, reference in pairs if kind == layout.START]
     ends = sum(kind == layout.END for kind, _ in pairs)
-    if (signatures, ends, run.calls_taught) != ([1, 2, 3, 4] * _ROUNDS, 4 * _ROUNDS, 4):
+    if (signatures, ends, run.calls_taught) != ([1, 2, 3, 4] * _ROUNDS, 4 * _ROUNDS, 3):
         sys.exit(f"it recorded {signatures} with {ends} ends, and was taught {run.calls_taught} calls")
+    (_, taught), (_, resized), *_ = ring.definitions.read(0)[0]
+    if resized != taught | {"id": 2, "elements": 2}:
+        sys.exit(f"it defined {resized} after {taught}")
 
 
 if __name__ == "__main__":

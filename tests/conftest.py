@@ -10,6 +10,7 @@ import pytest
 from support.cluster import Cluster
 from support.ranks import Nursery, Ranks
 from support.sidecar import SidecarProcess
+from support.turns import Turns
 from support.wiretap import Wiretap
 
 for name in [name for name in os.environ if name.startswith("RANKWATCH")]:
@@ -19,6 +20,11 @@ os.environ["RANKWATCH_CACHE_DIR"] = str(Path(__file__).parents[1] / ".tools" / "
 
 def pytest_addoption(parser):
     parser.addoption("--tap", choices=["python", "native"], default="python", help="of tests that run on one")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        config.pluginmanager.register(Turns())
 
 
 def _needs_a_compiler(what):

@@ -20,7 +20,7 @@ from support.waiting import until
         ("faults.raises", [0, 1, 1], ("exited", [1], [])),
         ("faults.reorders_groups", [0, 1, 2], ("deadlock", [1], [])),
         ("checkpoints.writer_raises", [0, 1, 1], ("failed", [1], [])),
-        ("timing.spreads", [0, 1, 1, 2], ("straggler", [1], [])),
+        pytest.param("timing.spreads", [0, 1, 1, 2], ("straggler", [1], []), marks=pytest.mark.alone),
     ],
 )
 def test_every_sidecar_shows_the_verdict_and_only_the_lead_exports_it(cluster, program, host_of, expected):
@@ -76,6 +76,7 @@ def test_a_frozen_host_is_unreachable_and_its_ranks_are_not_absent(cluster):
     assert "absent" not in cluster[0].log
 
 
+@pytest.mark.alone
 def test_a_restarted_lead_has_the_whole_picture_within_five_seconds(cluster):
     ranks = cluster.start("faults.stalls_when_told", [0, 1, 2])
     cluster.hears(0, 3)

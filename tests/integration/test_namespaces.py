@@ -101,6 +101,7 @@ def nodes(folder):
         yield made
 
 
+@pytest.mark.alone
 def test_two_nodes_through_a_cut_link_and_a_killed_lead(nodes, folder):
     first, second = nodes
     for node in nodes:

@@ -5,6 +5,8 @@ import pytest
 from support.sidecar import verdict
 from support.waiting import until
 
+pytestmark = pytest.mark.alone
+
 
 def charged(sidecar, ranks):
     ranks.allow("end")

@@ -16,6 +16,8 @@ from support.ranks import Ranks
 from support.sidecar import SidecarProcess
 from support.waiting import until
 
+pytestmark = pytest.mark.alone
+
 # The job that the job dashboard shows for a panel, where it is not the slow one.
 SHOWN_FOR = {
     "Since the last save": "saves",

@@ -1,5 +1,6 @@
 """Builds the stand-in for NCCL, once for each source, torch and Python. As a script, prints the path."""
 
+import fcntl
 import hashlib
 import os
 import sys
@@ -36,4 +37,6 @@ def build():
 
 
 if __name__ == "__main__":
-    print(build())
+    with SOURCE.open() as source:
+        fcntl.flock(source, fcntl.LOCK_EX)  # two tests may ask at once
+        print(build())

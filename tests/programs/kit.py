@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from collections import deque
 from pathlib import Path
 
 import torch
@@ -10,6 +11,8 @@ import torch.distributed as dist
 
 FOLDER = Path(os.environ["JOB_FOLDER"])
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+# torch 2.6 deadlocks if a Gloo thread frees a tensor while its group is being destroyed.
+_kept = deque(maxlen=8)
 
 
 def initialises_itself(program):
@@ -43,7 +46,8 @@ def report(result):
 
 def all_reduce(times=1, **options):
     for _ in range(times):
-        dist.all_reduce(torch.ones(8), **options)
+        _kept.append(torch.ones(8))
+        dist.all_reduce(_kept[-1], **options)
 
 
 def warm_up():

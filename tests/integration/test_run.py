@@ -11,9 +11,10 @@ import psutil
 import pytest
 
 from rankwatch.client import Client
+from support.ports import reserve_port
 from support.ranks import PROGRAMS, QUIET_TORCH
 from support.sidecar import RANKWATCH, describe, rankwatch
-from support.waiting import free_port, until
+from support.waiting import until
 
 COUNTS_SIGNALS = """
 import signal, sys, time
@@ -64,7 +65,7 @@ def torchrun(program, ranks=3):
         "--",
         *launcher,
         "--master-addr=127.0.0.1",
-        f"--master-port={free_port()}",
+        f"--master-port={reserve_port()}",
         PROGRAMS / "main.py",
         program,
     ]

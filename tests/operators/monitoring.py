@@ -12,7 +12,8 @@ import urllib.request
 import yaml
 
 from operators.tools import RULES, serving
-from support.waiting import free_port, until
+from support.ports import reserve_port
+from support.waiting import until
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -87,7 +88,7 @@ class Monitoring:
 
 
 def _serve(stack, folder, name, config, flags):
-    address, path, log = f"127.0.0.1:{free_port()}", folder / f"{name}.yaml", folder / f"{name}.log"
+    address, path, log = f"127.0.0.1:{reserve_port()}", folder / f"{name}.yaml", folder / f"{name}.log"
     path.write_text(yaml.dump(config))
     stack.enter_context(
         serving(name, f"--config.file={path}", f"--web.listen-address={address}", *flags, log=log)

@@ -10,7 +10,8 @@ import yaml
 
 from operators.boards import BOARDS, load
 from operators.tools import ROOT, RULES, output_of, run, serving
-from support.waiting import free_port, until
+from support.ports import reserve_port
+from support.waiting import until
 
 CHART, EXAMPLES = ROOT / "deploy" / "helm" / "rankwatch", ROOT / "deploy" / "kubernetes"
 EVERYTHING = (
@@ -88,7 +89,8 @@ def test_the_init_container_opens_the_folders_without_any_capability(folder):
 def cluster(tmp_path_factory):
     """The environment in which kubectl and helm reach a kube-apiserver of the test's own."""
     folder, token = tmp_path_factory.mktemp("cluster"), secrets.token_hex()
-    etcd, peers, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
+    etcd, peers = f"http://127.0.0.1:{reserve_port()}", f"http://127.0.0.1:{reserve_port()}"
+    port = reserve_port()
     (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
     output_of("openssl", "genrsa", "-out", folder / "key", 2048)
     server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(folder / "apiserver.crt")}

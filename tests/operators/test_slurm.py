@@ -11,8 +11,9 @@ import pytest
 
 from operators.tools import ROOT, output_of, run, serving
 from rankwatch.cli import demo_job
+from support.ports import reserve_port
 from support.ranks import QUIET_TORCH
-from support.waiting import free_port, until
+from support.waiting import until
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +42,7 @@ def sbatch(folder):
     folder.chmod(0o755)
     host, log = socket.gethostname().partition(".")[0], folder / "slurm.log"
     (folder / "slurm.conf").write_text(
-        CONFIG.format(host=host, folder=folder, ports=(free_port(), free_port()))
+        CONFIG.format(host=host, folder=folder, ports=(reserve_port(), reserve_port()))
     )
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))

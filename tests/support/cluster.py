@@ -1,7 +1,8 @@
 """Several real sidecars on loopback, each standing for a host."""
 
+from support.ports import reserve_port
 from support.sidecar import SidecarProcess
-from support.waiting import free_port, until
+from support.waiting import until
 
 
 class Cluster:
@@ -16,7 +17,7 @@ class Cluster:
         name = f"host{len(self.sidecars)}"
         (self._folder / name).mkdir()
         self.sidecars.append(SidecarProcess(self._folder / name))
-        self._flags.append((f"--peer-listen=127.0.0.1:{free_port()}", f"--host-name={name}", *flags))
+        self._flags.append((f"--peer-listen=127.0.0.1:{reserve_port()}", f"--host-name={name}", *flags))
         return self.restart(-1, **options)
 
     def restart(self, host, **options):

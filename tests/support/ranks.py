@@ -10,7 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from support.waiting import free_port, until
+from support.ports import reserve_port
+from support.waiting import until
 
 PROGRAMS = Path(__file__).parent.parent / "programs"
 QUIET_TORCH = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
@@ -37,7 +38,7 @@ class Ranks:
     def __init__(self, nursery, folder, socket, program, size=3, env=None, own=None):
         folder.mkdir()
         self._nursery, self.folder, self.size = nursery, folder, size
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "JOB_FOLDER": str(folder)}
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port()), "JOB_FOLDER": str(folder)}
         shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "RANKWATCH_JOB": "train"}
         shared |= {"RANKWATCH": "1", "RANKWATCH_SOCKET": str(socket), **(env or {})}
         self.pids = [

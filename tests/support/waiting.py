@@ -1,4 +1,3 @@
-import socket
 import time
 
 
@@ -9,8 +8,3 @@ def until(condition, what, seconds=60):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what}"
         time.sleep(0.03)
     return value
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]

@@ -31,9 +31,16 @@ def run_demo(case: str, sidecar_socket: Path, state_dir: Path) -> str | None:
     if importlib.util.find_spec("torch") is None:
         return "the demo trains a model, so it needs torch: pip install torch"
     say(f"training a small model with DDP on {RANKS} CPU ranks. {_STORIES[case]}.")
-    with tempfile.TemporaryDirectory(prefix="rankwatch-demo-") as folder, open(f"{folder}/log", "w+b") as log:
+    with (
+        tempfile.TemporaryDirectory(prefix="rankwatch-demo-") as folder,
+        open(f"{folder}/log", "w+b") as log,
+        socket.socket() as holder,
+    ):
+        # Bound until the end, so that the kernel gives the port to nobody else while torchrun starts.
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
         command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
-        command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={holder.getsockname()[1]}"]
         outcome = launch(
             Launch(
                 command=[*command, "-m", "rankwatch.cli.demo_job", case, folder],
@@ -57,8 +64,3 @@ def run_demo(case: str, sidecar_socket: Path, state_dir: Path) -> str | None:
         log.seek(0)
         sys.stderr.write("".join(log.read().decode(errors="replace").splitlines(True)[-_LOG_LINES_SHOWN:]))
         return "the demo did not go as planned; the end of the job's log is above"
-
-
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])

@@ -88,18 +88,38 @@ def test_a_signal_to_the_whole_job_blames_nobody(sidecar, start, number):
     assert sidecar.incidents() == []
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_that_the_relays_read_late_blames_nobody(unstarted_sidecar, start, number):
+def states(sidecar):
+    return [rank["state"] for rank in sidecar.jobs()[0]["ranks"]]
+
+
+@pytest.mark.parametrize("one_by_one", [False, True])
+@pytest.mark.parametrize(
+    ("program", "number"),
+    [
+        ("exits_when_told", signal.SIGINT),
+        ("exits_when_told", signal.SIGTERM),
+        ("idles", signal.SIGTERM),
+        ("idles", signal.SIGKILL),
+    ],
+)
+def test_a_signal_that_the_relays_read_late_blames_nobody(
+    unstarted_sidecar, start, program, number, one_by_one
+):
     sidecar = unstarted_sidecar.start(stall_after="10m")
-    ranks = start("healthy.exits_when_told").reach("ready")
+    ranks = start(f"healthy.{program}").reach("ready")
     until(lambda: len(sidecar.by_rank("last_started_sequence")) == 3, "all ranks")
-    relays = ranks.relays()
+    relays = sorted(ranks.relays(), key=lambda relay: relay.environ()["RANK"])
     try:
         for relay in relays:
             relay.suspend()
         ranks.signal(number)
         assert 0 not in ranks.wait()
-        until(lambda: {rank["state"] for rank in sidecar.jobs()[0]["ranks"]} == {"silent"}, "the silence")
+        until(lambda: set(states(sidecar)) == {"silent"}, "the silence")
+        while one_by_one and len(relays) > 1:
+            relays.pop(0).resume()
+            until(lambda: states(sidecar).count("silent") == len(relays), "the relay's last words")
+            with pytest.raises(AssertionError, match="gave up"):
+                until(sidecar.incidents, "an incident that must not come", seconds=0.6)
     finally:
         for relay in relays:
             relay.resume()

@@ -31,6 +31,12 @@ def exits_when_told(rank):
     all_reduce() if rank else kit.hang()
 
 
+def idles(rank):
+    kit.warm_up()
+    kit.line_up("ready")
+    kit.hang()
+
+
 def trains_in_bursts(rank):
     kit.warm_up()
     kit.pause("burst")

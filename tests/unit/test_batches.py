@@ -1,14 +1,38 @@
-"""When a relay may keep events back for its next batch."""
+"""What a relay may keep back for its next batch, and what it may not."""
 
 import os
-from types import SimpleNamespace
+import signal
+import time
 
 import pytest
 
 from rankwatch.client.relay.batches import BatchReader
+from rankwatch.client.relay.trainer import Trainer
 from rankwatch.hooks.recorder import Recorder
 from rankwatch.hooks.relay_process import make_ring
 from rankwatch.proto import ring as layout
+
+
+@pytest.fixture
+def ring():
+    made, fd = make_ring()
+    os.close(fd)
+    return made
+
+
+@pytest.fixture
+def signal_pipe():
+    ends = os.pipe2(os.O_NONBLOCK)
+    yield ends
+    for fd in ends:
+        os.close(fd)
+
+
+@pytest.fixture
+def trainer(ring, signal_pipe, monkeypatch):
+    """The thread that watches it never gets a turn."""
+    monkeypatch.setattr("rankwatch.client.relay.trainer.start_thread", lambda name, work: None)
+    return Trainer(os.getpid(), ring, signal_pipe[0], -1)
 
 
 @pytest.mark.parametrize(
@@ -24,10 +48,8 @@ from rankwatch.proto import ring as layout
         (100, lambda recorder, trainer: setattr(trainer, "end", object()), False),
     ],
 )
-def test_only_a_rank_that_is_busy_and_has_no_other_news_is_flowing(calls, news, flowing):
-    ring, fd = make_ring()
-    os.close(fd)
-    recorder, trainer = Recorder(ring), SimpleNamespace(end=None, stop_signal_ns=0, usage=lambda: None)
+def test_only_a_rank_that_is_busy_and_has_no_other_news_is_flowing(ring, trainer, calls, news, flowing):
+    recorder = Recorder(ring)
     lane, reader = recorder.new_lane("COLLECTIVE"), BatchReader(ring, trainer)
     reader.next_batch()
     for _ in range(calls):
@@ -35,3 +57,12 @@ def test_only_a_rank_that_is_busy_and_has_no_other_news_is_flowing(calls, news, 
     if news:
         news(recorder, trainer)
     assert (reader.is_flowing(), reader.is_flowing()) == (flowing, False)
+
+
+def test_a_batch_is_not_complete_without_a_signal_that_came_before_it(ring, trainer, signal_pipe):
+    reader = BatchReader(ring, trainer)
+    assert reader.next_batch().stop_signal_ns == 0
+    os.write(signal_pipe[1], bytes([signal.SIGTERM]))
+    left_at = ring.words[layout.SIGNAL_UNREAD_NS] = time.monotonic_ns()
+    batch = reader.next_batch()
+    assert batch.stop_signal_ns == left_at < batch.complete_until_ns

@@ -92,6 +92,28 @@ def test_a_rank_that_alone_was_signalled_is_named():
     assert sim.advance(1.2).verdict == ("exited", [1], [])
 
 
+@pytest.mark.parametrize("others_were_signalled", [True, False])
+def test_a_signalled_rank_is_not_named_while_most_of_the_job_is_silent(others_were_signalled):
+    sim = Sim().together()
+    for rank in range(1, 4):
+        sim[rank].silent = True
+    for rank in range(4 if others_were_signalled else 1):
+        sim[rank].signal()
+        sim[rank].raise_and_exit("KeyboardInterrupt: ")
+    assert sim.advance(5).incidents == []
+    for rank in range(1, 4):
+        sim[rank].silent = False
+    assert [each.culprits for each in sim.advance(2).incidents] == ([] if others_were_signalled else [[0]])
+
+
+def test_a_signalled_rank_is_named_although_a_few_others_are_silent():
+    sim = Sim(5).together()
+    sim[4].silent = True
+    sim[0].signal()
+    sim[0].raise_and_exit("KeyboardInterrupt: ")
+    assert sim.advance(5).verdict == ("exited", [0], [])
+
+
 def test_uninstalling_is_not_leaving():
     sim = Sim().together()
     sim[1].leave("UNWATCHED")

@@ -53,7 +53,10 @@ class BatchReader:
 
     def next_batch(self) -> Batch:
         # Read in this order, each thing is preceded by all that it depends on.
-        end, now = self._trainer.end, time.monotonic_ns()
+        now = time.monotonic_ns()
+        self._trainer.look()
+        if end := self._trainer.end:
+            now = time.monotonic_ns()
         polled, head = self._ring.words[layout.POLLED_NS], self._ring.words[layout.EVENTS_HEAD]
         events = self._ring.read_events(self._events, MAX_EVENTS_PER_BATCH)
         definitions, self._definitions = self._ring.definitions.read(self._definitions)

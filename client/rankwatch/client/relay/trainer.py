@@ -25,6 +25,9 @@ LINGER_SECONDS = 2.5
 
 _LOOK_SECONDS = 0.25
 _LOOK_SECONDS_WITHOUT_PIDFD = 0.02
+# A relay that has not looked for longer was starved or frozen.
+_LATE_NS = 300_000_000
+_BETWEEN_HEARTBEATS_NS = 50_000_000
 _STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 # The pipe carries signal numbers as bytes, and this text from faulthandler for an unhandled SIGTERM.
 _STOP_MARKS = (*(bytes([number]) for number in _STOP_SIGNALS), b"Stack (", b"<no Python frame>")
@@ -51,7 +54,10 @@ class Trainer:
         self._ring = ring
         self._signals_fd = signals_fd
         self._signals_read_ns = 0
+        self._signals_closed = False
         self._process_fd = process_fd
+        self._looking = threading.Lock()
+        self._alive_ns = time.monotonic_ns()
         self._oom_kills_before = cgroup.oom_kills()
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
@@ -69,50 +75,60 @@ class Trainer:
                 return sum(process.cpu_times()[:2]), process.memory_info().rss, stopped
         return None
 
+    def look(self) -> None:
+        """Bring `stop_signal_ns` and `end` up to date. Any thread may: the one that watches can be behind."""
+        with self._looking:
+            if self.end:
+                return
+            began, gone = time.monotonic_ns(), self._is_gone()
+            self._read_signals()
+            if gone or self._ring.words[layout.RETIRED]:
+                self._record_end(gone)
+            self._alive_ns = began
+
     def _watch(self) -> None:
-        # poll, not select: a trainer's descriptors can be past select's limit of 1024.
-        news = select.poll()
-        news.register(self._signals_fd, select.POLLIN)
         has_pidfd = self._process_fd >= 0
-        if has_pidfd:
-            news.register(self._process_fd, select.POLLIN)
-        gone = False
-        while not gone and not self._ring.words[layout.RETIRED]:
-            ready = dict(news.poll(1000 * (_LOOK_SECONDS if has_pidfd else _LOOK_SECONDS_WITHOUT_PIDFD)))
-            gone = self._process_fd in ready if has_pidfd else not self._is_running()
-            if (self._signals_fd in ready or gone) and not self._read_signals():
-                news.unregister(self._signals_fd)
-                self._signals_fd = -1
-        now = time.monotonic_ns()
-        status = self._exit_status() if gone else None
-        if status is not None and -status in _STOP_SIGNALS:
-            self.stop_signal_ns = self.stop_signal_ns or now
-        self.end = End(now, not gone, status, self.oom_kills())
-        self.wake.set()
+        while not self.end:
+            signals_fd = -1 if self._signals_closed else self._signals_fd
+            _readable(
+                _LOOK_SECONDS if has_pidfd else _LOOK_SECONDS_WITHOUT_PIDFD, signals_fd, self._process_fd
+            )
+            self.look()
         time.sleep(LINGER_SECONDS)
         os._exit(0)
 
-    def _read_signals(self) -> bool:
-        """False once the pipe is closed."""
+    def _record_end(self, gone: bool) -> None:
+        at = time.monotonic_ns()
+        if gone and at - self._alive_ns > _LATE_NS:
+            # Dated now, this rank would seem to have outlived those that were killed along with it.
+            at = min(at, max(self._alive_ns, self._ring.words[layout.POLLED_NS]) + _BETWEEN_HEARTBEATS_NS)
+        status = self._exit_status() if gone else None
+        if self.stop_signal_ns or (status is not None and -status in _STOP_SIGNALS):
+            self.stop_signal_ns = min(self.stop_signal_ns or at, at)
+        self.end = End(at, not gone, status, self.oom_kills())
+        self.wake.set()
+
+    def _read_signals(self) -> None:
         if self._signals_fd < 0:
-            return True
+            return
         try:
             data = os.read(self._signals_fd, 65_536)
         except BlockingIOError:
-            return True
+            return
         now, left_at = time.monotonic_ns(), self._ring.words[layout.SIGNAL_UNREAD_NS]
         if any(mark in data for mark in _STOP_MARKS):
             # Once a signal is dated by the leaving, a launcher's second one must not move it.
             came_before_it_left = left_at > self._signals_read_ns or 0 < left_at == self.stop_signal_ns
             self.stop_signal_ns = left_at if came_before_it_left else now
-        self._signals_read_ns = now
-        return bool(data)
+        self._signals_read_ns, self._signals_closed = now, not data
 
-    def _is_running(self) -> bool:
+    def _is_gone(self) -> bool:
+        if self._process_fd >= 0:
+            return _readable(0, self._process_fd)
         with contextlib.suppress(psutil.Error):
             process = self._process
-            return bool(process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-        return False
+            return not (process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+        return True
 
     def _exit_status(self) -> int | None:
         """From the zombie if its parent has not reaped it yet, else from a recent kernel's pidfd."""
@@ -127,3 +143,12 @@ class Trainer:
             if known & _PIDFD_INFO_EXIT:
                 return os.waitstatus_to_exitcode(status)
         return None
+
+
+def _readable(seconds: float, *fds: int) -> bool:
+    # poll, not select: a trainer's descriptors can be past select's limit of 1024.
+    news = select.poll()
+    for fd in fds:
+        if fd >= 0:
+            news.register(fd, select.POLLIN)
+    return bool(news.poll(1000 * seconds))

@@ -54,6 +54,8 @@ def check_exited(moment: Moment) -> Verdict:
     grace = SIGNAL_SECONDS if was_told_to_stop(first.rank) else SETTLE_SECONDS
     if moment.horizon < first.departure.left_at + grace:
         return UNDECIDED
+    if was_told_to_stop(first.rank) and moment.may_be_cancelled(first.rank.stop_signal_at or 0):
+        return UNDECIDED
     fallen = [leaver for leaver in leavers if _fell_with(moment, leaver, first)]
     return (
         _finding(moment, sorted(fallen, key=lambda leaver: leaver.departure.left_at), needs, waits)

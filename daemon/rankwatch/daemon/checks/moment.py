@@ -89,5 +89,13 @@ class Moment:
         there = [r for r in self.ranks if r.stop_signal_at or not r.departure or r.departure.left_at >= first]
         return first if 2 * len(times) > len(there) else None
 
+    def may_be_cancelled(self, signalled_at: float) -> bool:
+        """It would be, if the ranks that have been silent since were told to stop too."""
+        known_until = signalled_at + SIGNAL_SECONDS
+        there = [r for r in self.ranks if not r.departure or r.departure.left_at >= signalled_at - RELAY_LAG]
+        silent = [r for r in there if not r.departure and r.heard_until < known_until]
+        stopped = {*(r.number for r in silent), *(r.number for r in there if r.stop_signal_at is not None)}
+        return bool(silent) and 2 * len(stopped) > len(there)
+
     def is_cancelled(self, at: float) -> bool:
         return self.cancelled_at is not None and 0 <= at - self.cancelled_at <= CANCELLATION_SECONDS

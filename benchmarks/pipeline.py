@@ -20,16 +20,20 @@ FLAT_OUT_ROUNDS, FLAT_OUT_BATCHES, FLAT_OUT_OPERATIONS = 8, 12, 4_000
 CULPRIT = 5
 
 
-def relay() -> None:
+def _relayed(workload: str) -> list[str]:
     with running_sidecar() as (_, client), entered([NATIVE], 1, client.socket) as (trainers,):
-        trainers.run("gloo", 2 * RATE, RATE)
+        trainers.run(workload, 2 * RATE, RATE)
         process, shares = trainers.relay(), []
         for _ in range(WINDOWS):
             before = cpu_seconds(process)
-            trainers.run("gloo", WINDOW_SECONDS * RATE, RATE)
+            trainers.run(workload, WINDOW_SECONDS * RATE, RATE)
             shares.append(100 * (cpu_seconds(process) - before) / WINDOW_SECONDS)
-        row = [with_spread(shares, 2), f"{peak_bytes(process) / 1e6:.0f} MB"]
-    print_table(f"A relay at {RATE:,} operations a second", ["% of a core", "Peak memory"], [row])
+        return [workload, with_spread(shares, 2), f"{peak_bytes(process) / 1e6:.0f} MB"]
+
+
+def relay() -> None:
+    rows = [_relayed(workload) for workload in ("gloo", "new_sizes")]
+    print_table(f"A relay at {RATE:,} operations a second", ["Calls", "% of a core", "Peak memory"], rows)
 
 
 def _paced(backend: str) -> list[str]:

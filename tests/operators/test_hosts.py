@@ -20,6 +20,7 @@ UNIT = (DEPLOY / "systemd" / "rankwatch.service").read_text()
 # Python may lie where other users cannot read it, so it imports before it changes its user.
 ASK_AS_NOBODY = """
 import os
+import grpc._channel  # gRPC imports it late, when this user may be unable to read the checkout
 from rankwatch.client import Client
 os.setgroups([]), os.setgid(65534), os.setuid(65534)
 print(Client().sidecar().pid)

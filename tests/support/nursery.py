@@ -4,6 +4,7 @@ Importing torch takes seconds, which every rank of every test would otherwise pa
 script as `__main__` and leaves through the interpreter's usual exit.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -56,4 +57,6 @@ def become_trainer(request):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+# Otherwise each trainer's collector walks and copies all of torch, which takes a second at every exit.
+gc.freeze()
 become_trainer(serve())

@@ -136,7 +136,8 @@ class Log:
         intact = max(start, self.head + self.max_line - self.capacity)
         if intact > position:
             data = data[intact - start :].partition(b"\n")[2]
-        return [tuple(json.loads(line)) for line in data.splitlines()], head
+        # As one document, since each call of the parser costs more than a short line does.
+        return list(map(tuple, json.loads(b"[%b]" % b",".join(data.splitlines())))), head
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """How a test's ranks keep in step with each other and with the test, without communicating."""
 
+import contextlib
 import json
 import os
+import threading
 import time
 from collections import deque
 from pathlib import Path
@@ -64,6 +66,17 @@ def train_until(point):
         steps += 1
         time.sleep(0.005)
     return steps
+
+
+def let_gloo_settle():
+    """On torch 2.6, waits until no other thread can run, since its Gloo threads have no names."""
+    if torch.__version__ >= "2.7":
+        return
+    for thread in set(os.listdir("/proc/self/task")) - {str(threading.get_native_id())}:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has ended
+            # Reading releases the GIL, which wakes a thread that needs it to free a tensor.
+            while "State:\tR" in Path(f"/proc/self/task/{thread}/status").read_text():
+                time.sleep(0.001)
 
 
 def hang():

@@ -15,4 +15,5 @@ if __name__ == "__main__":  # a process that is spawned from here imports this f
         dist.init_process_group("gloo")
     program(int(os.environ["RANK"]))
     if dist.is_initialized():
+        kit.let_gloo_settle()
         dist.destroy_process_group()

@@ -186,7 +186,9 @@ def _sample_checkpoints(samples: _Samples, job: str, feed: Feed, now: float) -> 
 
 def _sample_process(samples: _Samples, job: str, feed: Feed) -> None:
     rank, tally, where = str(feed.rank.number), feed.tally, feed.rank.placement
-    backends = ",".join(sorted({track.channel.backend for track in feed.rank.tracks} - {""})[:4])
+    backends = ",".join(
+        sorted({track.channel.backend for track in feed.rank.tracks if not track.channel.is_setup})[:4]
+    )
     samples.put(
         "rank_info",
         1,
@@ -212,7 +214,7 @@ def _sample_lanes(samples: _Samples, job: str, feed: Feed, now: float) -> None:
     tracks: defaultdict[tuple[str, str], list[Track]] = defaultdict(list)
     for lane in feed.definitions.lanes.values():
         track, group = lane.track, lane.track.channel.group
-        if group is None or track.closed_at is not None:
+        if group is None or lane.is_setup or track.closed_at is not None:
             continue
         key = group.name, track.channel.backend
         if key not in tracks and len(tracks) >= MAX_GROUPS_PER_RANK:

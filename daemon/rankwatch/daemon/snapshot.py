@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.ring import SETUP_BACKEND
 
 NEVER = -math.inf
 # A relay reports at least twice a second. One that has been quiet for this long is not waited for.
@@ -40,6 +41,7 @@ class Signature:
     call_site: str = ""
     caller: str = ""
     checkpoint_phase: str = ""
+    needs_all_ranks: bool = False  # a new group that is split from the default one
     # What must be equal on all members of a collective.
     agreement: tuple[object, ...] = field(init=False)
     bytes: int = field(init=False)
@@ -195,6 +197,18 @@ class Track:
         return max(self.started, self.counter_started)
 
     @property
+    def first_not_started_everywhere(self) -> Operation | None:
+        """If its end is not seen. Only the lead can tell whether the rank waits in it."""
+        channel = self.channel
+        if channel.confirmed is None or channel.kind is not ChannelKind.COLLECTIVE or self.closed_at:
+            return None
+        found = self.operation(channel.started_everywhere + 1)
+        unseen = found and (
+            found.state is State.UNOBSERVED or (found.state is State.PENDING and found.end_hidden)
+        )
+        return found if unseen else None
+
+    @property
     def settled_until(self) -> int:
         """The last sequence number before any that is pending or has failed."""
         failed = self.rank.failed
@@ -243,6 +257,7 @@ class Channel:
     disagreed_since: float | None = None
     disagreed_at: int = 0
     confirmed: int | None = None  # where other hosts have members: the lead has compared up to here
+    started_everywhere: int = 0  # there too: the lead has heard all hosts start up to here
     variant: str = ""  # tells apart channels that are otherwise alike
     partings: list[Parting] = field(default_factory=list)
     step_offsets: tuple[int, ...] = ()
@@ -250,6 +265,11 @@ class Channel:
     @property
     def is_nccl(self) -> bool:
         return self.backend.startswith("nccl")
+
+    @property
+    def is_setup(self) -> bool:
+        """Its operations make groups or communicators, on the host, and move no data."""
+        return self.group is None or self.backend == SETUP_BACKEND
 
 
 @dataclass(frozen=True, slots=True)
@@ -273,7 +293,7 @@ class Departure:
 
     @property
     def vanished(self) -> bool:
-        """The process ended without a word."""
+        """The process ended without Python's knowing. An exception is then the C++ one that aborted it."""
         return not self.destroyed and not self.raised and self.exited_at is None
 
 

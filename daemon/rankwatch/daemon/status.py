@@ -103,6 +103,7 @@ def collective_channels(run: Run) -> list[Channel]:
         channel
         for channel in run.job.channels.values()
         if channel.kind is ChannelKind.COLLECTIVE
+        and not channel.is_setup
         and any(t.closed_at is None for t in channel.tracks.values())
     ]
 
@@ -132,7 +133,7 @@ def _rank(run: Run, reporter: Reporter | None, feed: Feed, now: float) -> query.
     return query.RankStatus(
         placement=placement_of(run.job, rank.number),
         state=next((state for state, holds in states.items() if holds), "running"),
-        operations=min(sum(max(t.reached - t.base, 0) for t in rank.tracks if t.channel.group), 2**63),
+        operations=min(sum(max(t.reached - t.base, 0) for t in rank.tracks if not t.channel.is_setup), 2**63),
         dropped_events=min(feed.tally.dropped_events, 2**63),
         oldest_pending_seconds=waited,
         torch_version=feed.torch_version,

@@ -110,7 +110,8 @@ def _compare(job: Job, channel: Channel, now: float) -> None:
             return
         if sequence <= reached_by_all:
             channel.agreed = sequence
-            if channel.kind is ChannelKind.COLLECTIVE and len(operations) == len(tracks):
+            moves_data = channel.kind is ChannelKind.COLLECTIVE and not channel.is_setup
+            if moves_data and len(operations) == len(tracks):
                 _note_partings(channel, operations)
 
 

@@ -107,6 +107,10 @@ def _longest_wait(moment: Moment) -> float:
     """Or 0, if none is long enough to trouble the lead with."""
     waiting = (r for r in moment.ranks if may_have_waited(moment, r, _TROUBLED_AT * moment.job.stall_after))
     waits = (wait for rank in waiting for wait in waits_of(moment, rank))
-    return max(
-        (w.seconds(moment.horizon) for w in waits if w.firmness is not Firmness.OVERTAKEN), default=0.0
+    sure = (wait.seconds(moment.horizon) for wait in waits if wait.firmness is not Firmness.OVERTAKEN)
+    possible = (
+        moment.horizon - max(rank.active_at)
+        for rank in moment.ranks
+        if rank.departure is None and any(track.first_not_started_everywhere for track in rank.tracks)
     )
+    return max((*sure, *possible), default=0.0)

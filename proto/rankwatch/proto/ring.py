@@ -1,6 +1,6 @@
 """The shared memory between a trainer and its relay. Standard library only.
 
-    header | lane counters | notice | stacks | facts | definitions | events
+    header | lane counters | notice | abort message | stacks | facts | definitions | events
 
 The trainer writes and the relay reads, except where a header word says otherwise. Events and
 definitions wrap around and overwrite. Facts (identity, groups, lanes, leaving) never do, so the
@@ -22,7 +22,7 @@ from typing import Any, Final
 
 from rankwatch.proto.limits import MAX_LANES_PER_RANK
 
-LAYOUT_VERSION: Final = 0x52_57_00_01
+LAYOUT_VERSION: Final = 0x52_57_00_02
 
 # Header words.
 VERSION: Final = 0
@@ -59,10 +59,14 @@ BATCHED: Final = 32
 COARSE: Final = 64
 BEING_TIMED: Final = 128
 
+# The backend of the lanes that count the making of a group's communicators.
+SETUP_BACKEND: Final = "communicator"
+
 # time_ns, sequence, detail, reference, lane, kind, flags
 EVENT: Final = struct.Struct("=QQQIHBB")
 EVENT_CAPACITY: Final = 65_536
 NOTICE_BYTES: Final = 1_024
+ABORT_MESSAGE_BYTES: Final = 4_096
 STACKS_BYTES: Final = 512 * 1024
 FACTS_BYTES: Final = 2 * 1024 * 1024
 DEFINITIONS_BYTES: Final = 2 * 1024 * 1024
@@ -70,6 +74,7 @@ DEFINITIONS_BYTES: Final = 2 * 1024 * 1024
 _REGION_BYTES = (
     8 * (HEADER_WORDS + 2 * MAX_LANES_PER_RANK),
     NOTICE_BYTES,
+    ABORT_MESSAGE_BYTES,
     STACKS_BYTES,
     FACTS_BYTES,
     DEFINITIONS_BYTES,
@@ -84,6 +89,7 @@ class Slot:
     """One piece of text, replaced whole."""
 
     def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
         self._length = memory[:8].cast("Q")
         self._data = memory[8:]
 
@@ -173,10 +179,11 @@ class Ring:
         for size in _REGION_BYTES:
             regions.append(memory[start : start + size])
             start += size
-        words, notice, stacks, facts, definitions, self.events = regions
+        words, notice, abort_message, stacks, facts, definitions, self.events = regions
         # An item of this view is stored in one instruction, which struct.pack_into does not promise.
         self.words = words.cast("Q")
         self.notice = Slot(notice)  # the relay's complaint, for the trainer to print
+        self.abort_message = Slot(abort_message)  # a C++ exception's type, a newline and its text
         self.stacks = Slot(stacks)
         self.facts = Log(facts, self.words, FACTS_HEAD)
         self.definitions = Log(definitions, self.words, DEFINITIONS_HEAD)

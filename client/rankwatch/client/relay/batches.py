@@ -8,8 +8,10 @@ from typing import Any
 
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.proto import ring as layout
-from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH
+from rankwatch.proto.failures import classify_exception, read_abort_message
+from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH, MAX_NAME_CHARS, MAX_TEXT_CHARS
 from rankwatch.proto.ring import Entry, Ring, unpack_ranks
+from rankwatch.proto.text import printable
 from rankwatch.proto.v1.ingest_pb2 import Batch, Events, Membership, ProcessEnd, ProcessUsage
 
 _USAGE_EVERY_NS = 450_000_000
@@ -91,7 +93,15 @@ class BatchReader:
             )
         if end and caught_up:
             batch.end.CopyFrom(ProcessEnd(**dataclasses.asdict(end)))
+            self._add_abort_message(batch.end)
         return batch
+
+    def _add_abort_message(self, end: ProcessEnd) -> None:
+        type_name, text = read_abort_message(self._ring.abort_message.read())
+        if type_name and not end.still_running:
+            end.exception.type = printable(type_name, MAX_NAME_CHARS)
+            end.exception.text = printable(text, MAX_TEXT_CHARS)
+            end.code = int(classify_exception(type_name, text))  # type: ignore[assignment]
 
     def _add(self, batch: Batch, kind: str, fields: dict[str, Any]) -> None:
         if "members" in fields:

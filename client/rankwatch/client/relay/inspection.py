@@ -149,8 +149,15 @@ def _find_sibling(rank: int) -> psutil.Process:
 def _thread_stack(thread: dict[str, Any]) -> ThreadStack:
     name = printable(thread.get("thread_name") or "unnamed", MAX_NAME_CHARS)
     theirs = [frame for frame in thread["frames"] if "/rankwatch/hooks/" not in frame["filename"]]
+    # The Python tap calls NCCL from a copy of its caller's frame.
+    if len(theirs) > 1 and theirs[1] is not thread["frames"][1] and _place(theirs[0]) == _place(theirs[1]):
+        del theirs[0]
     stack = map(_frame, theirs[:MAX_FRAMES_PER_THREAD])
     return ThreadStack(name=name, frames=stack, holds_gil=thread.get("owns_gil", False))
+
+
+def _place(frame: dict[str, Any]) -> tuple[str, int]:
+    return frame["filename"], frame["line"]
 
 
 def _frame(frame: dict[str, Any]) -> Frame:

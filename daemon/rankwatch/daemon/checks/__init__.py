@@ -9,6 +9,7 @@ from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
 from rankwatch.daemon.checks.mismatch import check_mismatch
 from rankwatch.daemon.checks.moment import Moment, is_gathering
 from rankwatch.daemon.checks.shared_gpu import check_shared_gpu
+from rankwatch.daemon.checks.shutdown import check_shutdown
 from rankwatch.daemon.checks.stalls import check_stalls
 from rankwatch.daemon.checks.unreachable import check_unreachable
 from rankwatch.daemon.snapshot import Job
@@ -24,6 +25,7 @@ _CHECKS = (
     check_own_failure,
     check_stalls,
     check_failed,
+    check_shutdown,
 )
 
 

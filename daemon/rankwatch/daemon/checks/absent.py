@@ -32,7 +32,7 @@ def find_absent(stall: Stall) -> Finding | None:
     if not named:
         return None
     meetings = list(dict.fromkeys(m for number in named for m in stall.graph.awaiting(number)))
-    meeting = max(meetings, key=lambda meeting: len(meeting.waits))
+    meeting = min(meetings, key=Meeting.order)
     last_seen = phrases.call_site(meeting.operation)
     doubted = {
         doubt: [n for n in doubts if doubts[n] == doubt] for doubt in sorted(set(doubts.values()) - {""})
@@ -45,6 +45,7 @@ def find_absent(stall: Stall) -> Finding | None:
         certain=bool(culprits),
         advice=f"Find out what keeps {name_ranks(named)} from getting"
         + (f" to the call that the others make at {last_seen}." if last_seen else " there.")
+        + phrases.why_all_must_come(meeting.operation)
         + " If that is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
         notes=[f"Not sure of {name_ranks(numbers)}: {doubt}." for doubt, numbers in doubted.items()],
     )
@@ -61,7 +62,7 @@ def find_unheard(stall: Stall) -> Finding | None:
     ]
     if not meetings:
         return None
-    meeting = max(meetings, key=lambda meeting: len(meeting.waits))
+    meeting = min(meetings, key=Meeting.order)
     unheard = {number for each in meetings for number in each.attendance.unheard}
     if phrases.op_name(meeting.operation) != "init_process_group":
         return _finding(

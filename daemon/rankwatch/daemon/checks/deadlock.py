@@ -28,6 +28,7 @@ def find_deadlock(stall: Stall) -> Finding | None:
     knots = [_camps(end) for end in stall.ends if len(end) > 1 and _is_locked(stall, end)]
     if not knots:
         return None
+    knots.sort(key=lambda camps: camps[0].meeting.order())
     decided = [camps for camps in knots if _has_clear_minority(camps)]
     blamed = [camps[0] for camps in decided] or [camp for camps in knots for camp in _doubtful(camps)]
     named = tuple(sorted({number for camp in blamed for number in camp.in_cycle}))
@@ -53,7 +54,7 @@ def find_deadlock(stall: Stall) -> Finding | None:
 def _camps(knot: set[Node]) -> list[_Camp]:
     """The smallest first."""
     camps = [_Camp(m, tuple(n for n in m.waiters if n in knot)) for m in meetings_among(knot)]
-    return sorted(camps, key=lambda camp: (camp.size(), camp.in_cycle))
+    return sorted(camps, key=lambda camp: (camp.size(), camp.in_cycle, camp.meeting.order()))
 
 
 def _is_locked(stall: Stall, knot: set[Node]) -> bool:
@@ -88,4 +89,5 @@ def _advice(sides: list[Meeting], who: str) -> str:
         return "Pair each send with a receive in the same order, or post both with batch_isend_irecv."
     site = phrases.call_site(sides[0].operation)
     where = f" Look for what {who or 'one side'} skipped or reordered before {site}." if site else ""
-    return f"All ranks must use their groups in the same order.{where}"
+    why = "".join(dict.fromkeys(phrases.why_all_must_come(meeting.operation) for meeting in sides))
+    return f"All ranks must use their groups in the same order.{why}{where}"

@@ -7,12 +7,12 @@ import signal
 from collections import defaultdict
 from dataclasses import dataclass
 
-from rankwatch.daemon.checks import phrases
+from rankwatch.daemon.checks import gpu_errors, phrases
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, SIGNAL_SECONDS, Moment, was_told_to_stop
 from rankwatch.daemon.checks.waits import Firmness, Wait, attendance, members_of, waits_of
 from rankwatch.daemon.snapshot import Channel, ChannelKind, Departure, Operation, Rank, State
-from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.failures import FailureCode, is_gpu_error
 from rankwatch.proto.text import name_ranks, sentence
 
 # A rank that lives this much longer than another was not killed along with it.
@@ -183,6 +183,8 @@ def _may_have_been_aborted(moment: Moment, leaver: _Leaver) -> bool:
     """Gloo aborts a rank that is sent too much, and the sender may be one that we do not hear."""
     if not leaver.departure.vanished or leaver.departure.exit_status not in (None, -signal.SIGABRT):
         return False
+    if leaver.departure.exception and is_gpu_error(leaver.departure.exception.text):
+        return False
     for track in leaver.rank.tracks:
         if track.has_unknown_pending:
             return True
@@ -236,11 +238,10 @@ def _next_step(leaver: _Leaver, focus: Operation | None) -> tuple[str, str]:
     departure, who = leaver.departure, f"rank {leaver.rank.number}"
     if was_told_to_stop(leaver.rank):
         return "neither", f"Find out who signalled {who} alone: a person, a scheduler or a memory watchdog."
-    if departure.code is FailureCode.DEVICE:
-        return (
-            "hardware",
-            f"Check the GPU of {who}: dmesg for Xid errors, and dcgmi diag. A bad kernel does this too.",
-        )
+    if departure.exception and (step := gpu_errors.next_step(departure.code, departure.exception.text, who)):
+        return step
+    if departure.exception and departure.vanished:
+        return "neither", f"A thread in C++ threw this. The rest is at the end of the log of {who}."
     if departure.exception:
         where = f" at {departure.exception.call_site}" if departure.exception.call_site else ""
         return "code", f"Fix the {departure.exception.type}{where}. Its traceback is in the log of {who}."

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.checks import phrases
+from rankwatch.daemon.checks import gpu_errors, phrases
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
 from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, Moment, Trouble, was_told_to_stop
 from rankwatch.daemon.checks.waits import attendance
-from rankwatch.proto.failures import FailureCode
+from rankwatch.daemon.snapshot import Failure
+from rankwatch.proto.failures import FailureCode, is_gpu_error
 from rankwatch.proto.text import name_ranks, sentence
 
 # A lost peer is usually one that is dying or was signalled, and that news takes a moment.
 _EXPLANATION_SECONDS = 1.0
 
-# Errors that arise on the rank that reports them.
-_OWN = (FailureCode.DEVICE, FailureCode.OUT_OF_MEMORY)
 _WHAT_TO_DO = {
-    FailureCode.DEVICE: (
-        "hardware",
-        "Check that GPU: dmesg for Xid errors, and dcgmi diag. A bad kernel does this too.",
-    ),
     FailureCode.OUT_OF_MEMORY: ("code", "Leave more GPU memory free. NCCL allocates outside torch's cache."),
     FailureCode.NETWORK: ("hardware", "Check the links and switches between the hosts of this group."),
     FailureCode.SYSTEM: (
@@ -48,7 +43,14 @@ _OTHERWISE = "neither", "Read the error in the log of the first rank that report
 
 def check_own_failure(moment: Moment) -> Verdict:
     first = moment.first_trouble
-    return check_failed(moment) if first and first.failure.code in _OWN else None
+    return check_failed(moment) if first and _is_own(first.failure) else None
+
+
+def _is_own(failure: Failure) -> bool:
+    """It arose on the rank that reports it."""
+    if failure.code is FailureCode.INVALID_USE:
+        return is_gpu_error(failure.text)
+    return failure.code in (FailureCode.DEVICE, FailureCode.OUT_OF_MEMORY)
 
 
 def check_failed(moment: Moment) -> Verdict:
@@ -64,14 +66,17 @@ def check_failed(moment: Moment) -> Verdict:
         sorted(number for number, trouble in moment.troubles.items() if trouble.failure.code is code)
     )
     operation = first.operation
+    culprits: Ranks = ()
     suspects: Ranks = ()
-    if code in (FailureCode.SYSTEM, FailureCode.INVALID_USE, FailureCode.OTHER):
+    if _is_own(first.failure):
+        culprits = tuple(number for number in alike if _is_own(moment.troubles[number].failure))
+    elif code in (FailureCode.SYSTEM, FailureCode.INVALID_USE, FailureCode.OTHER):
         suspects = alike
     elif code is FailureCode.PEER_LOST and operation:
         suspects = tuple(attendance(moment.job, operation).unheard)
-    culprits = alike if code in _OWN else ()
     what = phrases.waited_in(operation) if operation else "communication"
-    points_at, advice = _WHAT_TO_DO.get(code, _OTHERWISE)
+    on_gpu = gpu_errors.next_step(code, first.failure.text, name_ranks(culprits or alike))
+    points_at, advice = on_gpu or _WHAT_TO_DO.get(code, _OTHERWISE)
     return Finding(
         kind="failed",
         summary=sentence(

@@ -11,6 +11,11 @@ from rankwatch.proto.text import name_ranks, printable, ranges
 
 _MAX_SPLITS_SHOWN = 8
 _MAX_QUOTED_CHARS = 160
+_WHY_ALL_MUST_COME = {
+    "split_group": " Every member of the parent group must call split_group.",
+    "init_communicator": " A group's first sends make its NCCL communicator, which takes every member:"
+    " call barrier on the group before them, or pass device_id to init_process_group.",
+}
 
 
 def op_name(operation: Operation) -> str:
@@ -50,10 +55,10 @@ def position(operation: Operation) -> str:
         return f"message {number} from rank {channel.members[0]} to rank {channel.members[-1]}{tag}"
     if channel.kind is ChannelKind.ANY_SOURCE:
         return f"a message from any rank to rank {operation.rank}{tag}"
-    if channel.kind is ChannelKind.COLLECTIVE:
+    if not channel.is_setup:
         return f"collective {number}"
-    if op_name(operation) == "init_process_group":
-        return "init_process_group"
+    if channel.group or op_name(operation) == "init_process_group":
+        return op_name(operation)
     return f"new_group call {number - 1}" if channel.aligned else "new_group"
 
 
@@ -66,6 +71,13 @@ def waited_in(operation: Operation) -> str:
 def call_site(operation: Operation | None) -> str:
     """Such as `train.py:212`."""
     return operation.signature.call_site.partition(" in ")[0] if operation and operation.signature else ""
+
+
+def why_all_must_come(operation: Operation) -> str:
+    """A sentence with a space before it, for the operations that wait for ranks with no part in them."""
+    if operation.signature and operation.signature.needs_all_ranks:
+        return " With a device_id, every rank must call new_group, also those outside the group."
+    return _WHY_ALL_MUST_COME.get(op_name(operation), "")
 
 
 def subject(ranks: Iterable[int], singular: str, plural: str) -> str:
@@ -88,6 +100,7 @@ def how_it_left(rank: Rank) -> str:
         return "was told to stop by a signal"
     if exception:
         verb = "raised" if departure.raised else "destroyed its groups while handling"
+        verb = "was aborted by" if departure.vanished else verb
         return f"{verb} {exception.type}" + (f": {quote(exception.text)}" if exception.text else "")
     if departure.destroyed:
         return "destroyed its groups"

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 
 from rankwatch.daemon.checks import phrases
 from rankwatch.daemon.checks.finding import Finding, Side, Verdict
 from rankwatch.daemon.checks.moment import Moment
 from rankwatch.daemon.snapshot import Channel, ChannelKind, Operation
+from rankwatch.proto.failures import SHARED_GPU
 from rankwatch.proto.text import name_ranks, sentence
 
 _ADVICE = "Give each rank its own GPU: call torch.cuda.set_device(local_rank) before the first collective."
-_NCCLS_WORDS = "Duplicate GPU detected"
 
 
 def check_shared_gpu(moment: Moment) -> Verdict:
@@ -27,7 +28,7 @@ def check_shared_gpu(moment: Moment) -> Verdict:
     told = [
         rank.number
         for rank in moment.ranks
-        if rank.failed and rank.failed.failure and _NCCLS_WORDS in rank.failed.failure.text
+        if rank.failed and rank.failed.failure and re.search(SHARED_GPU, rank.failed.failure.text)
     ]
     if told and (operation := moment.job.ranks[told[0]].failed):
         return _finding(

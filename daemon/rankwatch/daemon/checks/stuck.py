@@ -15,6 +15,7 @@ _IN_FLIGHT_SECONDS = 1.0
 
 def find_stuck(stall: Stall) -> Finding | None:
     meetings = [m for end in stall.ends if len(end) == 1 for m in meetings_among(end) if _is_stuck(stall, m)]
+    meetings.sort(key=Meeting.order)
     if behind := [meeting for meeting in meetings if _finishers(meeting)]:
         sure = [meeting for meeting in behind if not _stopped_in_a_silence(stall, meeting)]
         return _left_behind(stall, sure or behind, certain=bool(sure))

@@ -31,6 +31,11 @@ class Meeting:
     def waiters(self) -> Ranks:
         return tuple(sorted(self.waits))
 
+    def order(self) -> tuple[int, int, float]:
+        """The most waited in first. Ties are broken, or a summary would name now one and now another."""
+        first = min(self.waits)
+        return -len(self.waits), first, self.waits[first].operation.started_at
+
     @property
     def is_any_source(self) -> bool:
         return self.operation.channel.kind is ChannelKind.ANY_SOURCE
@@ -63,7 +68,7 @@ class WaitGraph:
         meetings: dict[object, Meeting] = {}
         self._not_waited_in: set[Wait] = set()
         self._meeting_of: dict[Operation, Meeting] = {}
-        for rank, own in waits.items():
+        for rank, own in sorted(waits.items()):  # so that a meeting is named after its lowest rank's call
             for wait in own:
                 operation = wait.operation
                 key = operation.channel, operation.sequence if operation.channel.aligned else 0
@@ -122,7 +127,9 @@ class WaitGraph:
                 meeting.waiters, self.awaited(meeting) or tuple(meeting.attendance.unheard), meeting.operation
             )
             for layer in reversed(layers)
-            for meeting in sorted(meetings_among(layer), key=lambda meeting: meeting.waiters)
+            for meeting in sorted(
+                meetings_among(layer), key=lambda meeting: (meeting.waiters, meeting.order())
+            )
         )
 
     def _narrow_batch(self, rank: int, batch: list[Wait]) -> None:

@@ -65,7 +65,7 @@ def timeout_of(operation: Operation) -> float | None:
 def members_of(operation: Operation) -> Sequence[int]:
     """The ranks without which it cannot finish."""
     channel, signature = operation.channel, operation.signature
-    if channel.kind is ChannelKind.CREATION and signature and signature.members:
+    if signature and signature.members and not signature.needs_all_ranks:
         return signature.members if operation.rank in signature.members else ()
     return channel.members
 
@@ -178,8 +178,8 @@ def _unfinished(job: Job, rank: Rank) -> Iterator[Operation]:
 
 
 def _wait_in(job: Job, rank: Rank, operation: Operation, until: float | None) -> Wait | None:
-    kind, signature = operation.channel.kind, operation.signature
-    waited = operation.waited_at is not None
+    kind = operation.channel.kind
+    waited = operation.waited_at is not None or operation.blocking
     is_message = kind in (ChannelKind.PAIR, ChannelKind.ANY_SOURCE)
     if is_message and not waited and operation.posted and operation.taken:
         return None
@@ -189,12 +189,22 @@ def _wait_in(job: Job, rank: Rank, operation: Operation, until: float | None) ->
     maybe_earlier = not operation.blocking and any(track.has_unknown_pending for track in rank.tracks)
     firmness = Firmness.POSTED if operation.posted or maybe_earlier else Firmness.FIRM
     # A root can finish its part, and a send can be buffered, without the others.
-    one_sided = is_message or kind is ChannelKind.CREATION or (signature and signature.is_rooted)
+    one_sided = is_message or kind is ChannelKind.CREATION or _may_finish_without_all(operation)
     # Nobody holds the handle of such a message, so only C++ could be waiting on it.
     unseen = operation.state is State.UNOBSERVED or operation.end_hidden or (is_message and operation.taken)
     if not waited and (_is_overtaken(rank, operation) or (one_sided and unseen)):
         firmness = Firmness.OVERTAKEN
     return Wait(operation, _since(rank, operation), firmness, until)
+
+
+def _may_finish_without_all(operation: Operation) -> bool:
+    signature, channel = operation.signature, operation.channel
+    if not signature or not signature.is_rooted:
+        return False
+    if signature.op in ("reduce", "gather"):
+        return signature.root != operation.rank
+    source = channel.tracks.get(signature.root) if signature.root is not None else None
+    return not (source and source.rank.watched and channel.aligned and source.reached < operation.sequence)
 
 
 def _is_overtaken(rank: Rank, operation: Operation) -> bool:

@@ -42,6 +42,7 @@ _FAILURE_CODES = {int(code): code for code in FailureCode}
 class Lane:
     track: Track
     involves_others: bool
+    is_setup: bool
     tallies: defaultdict[str, OpTally] = field(default_factory=lambda: defaultdict(OpTally))
     being_timed: dict[int, Operation] = field(default_factory=dict)
 
@@ -140,7 +141,7 @@ class Definitions:
         if channel.disagreed_since is None:
             channel.agreed = min(channel.agreed, message.base)
         rank.tracks.append(track)
-        self.lanes[message.id] = Lane(track, involves_others=len(channel.members) > 1 and not to_itself)
+        self.lanes[message.id] = Lane(track, len(channel.members) > 1 and not to_itself, channel.is_setup)
 
     def _channel(self, lane: ingest.Lane) -> Channel:
         own, backend, group = self._rank.number, short(lane.backend), None
@@ -206,4 +207,5 @@ def signature_of(message: ingest.Signature) -> Signature:
         call_site=short(message.call_site),
         caller=short(message.caller),
         checkpoint_phase=short(message.checkpoint_phase),
+        needs_all_ranks=message.needs_all_ranks,
     )

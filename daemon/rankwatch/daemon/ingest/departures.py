@@ -49,3 +49,5 @@ def apply_end(rank: Rank, end: ingest.ProcessEnd, at: float) -> None:
     departure = rank.departure = rank.departure or Departure(at)
     departure.ended_at, departure.oom_kills = at, end.oom_kills
     departure.exit_status = end.exit_status if end.HasField("exit_status") else None
+    if end.HasField("exception") and departure.vanished:
+        departure.exception, departure.code = raised_exception(end.exception), failure_code(end.code)

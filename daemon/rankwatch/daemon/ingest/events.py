@@ -124,7 +124,8 @@ def _finish(
         rank.active_at[flow] = at
         if seconds > LONG_WAIT_SECONDS:
             rank.active_at = [at, at]
-        if began > rank.overtaken_before[flow]:
+        # A host makes groups whatever its GPU still waits in.
+        if began > rank.overtaken_before[flow] and not lane.is_setup:
             rank.overtaken_before[flow] = began
         if rank.failed and began >= (rank.failed.ended_at or at):
             rank.recovered = True

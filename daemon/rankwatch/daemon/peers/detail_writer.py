@@ -126,8 +126,8 @@ class DetailWriter:
         wanted = list(range(before - self._recent, before))
         if (focus := self._focuses.get(track.channel)) is not None:
             wanted += range(focus - FOCUS_CONTEXT, focus + 1)
-        if track.last_end_unobserved and track.channel.confirmed is not None:  # the first that a peer lacks
-            wanted.append(track.channel.confirmed + 1)
+        if track.last_end_unobserved or track.first_not_started_everywhere:
+            wanted.append(track.channel.started_everywhere + 1)
         chosen += filter(None, map(track.operation, wanted))
         return sorted(set(chosen), key=lambda operation: operation.sequence)
 

@@ -130,6 +130,7 @@ class Reporter:
                 "a stretch is malformed",
             )
             self._stretches[number] = after, until, parts
+            channel.started_everywhere = max(channel.started_everywhere, until)
             channel.confirmed = min(after, self._focuses.get(channel, until) - 1)
         for number, waited, caused in zip(
             orders.ranks, orders.waited_seconds, orders.caused_wait_seconds, strict=False
@@ -185,8 +186,9 @@ class Reporter:
         for number, feed in self.run.feeds.items():
             rank = feed.rank
             version = feed, feed.changes, rank.watched, rank.stopped, rank.failed, rank.stop_signal_at
-            if self._versions.get(number) != version:
-                self._versions[number] = version
+            unseen = [track.first_not_started_everywhere for track in rank.tracks]
+            if self._versions.get(number) != (version, unseen):
+                self._versions[number] = version, unseen
                 writer.add(rank)
 
     def _mirror(self, data: bytes) -> None:

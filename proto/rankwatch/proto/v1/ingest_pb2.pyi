@@ -71,6 +71,10 @@ class _OpEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWra
     OP_RECV: _Op.ValueType  # 12
     OP_INIT_PROCESS_GROUP: _Op.ValueType  # 13
     OP_NEW_GROUP: _Op.ValueType  # 14
+    OP_SPLIT_GROUP: _Op.ValueType  # 15
+    OP_SHRINK_GROUP: _Op.ValueType  # 16
+    OP_INIT_COMMUNICATOR: _Op.ValueType  # 17
+    """The first use of a group whose NCCL communicator is made only then."""
 
 class Op(_Op, metaclass=_OpEnumTypeWrapper):
     """The type of an operation. Variants over lists, tensors and coalesced batches share a type."""
@@ -90,6 +94,10 @@ OP_SEND: Op.ValueType  # 11
 OP_RECV: Op.ValueType  # 12
 OP_INIT_PROCESS_GROUP: Op.ValueType  # 13
 OP_NEW_GROUP: Op.ValueType  # 14
+OP_SPLIT_GROUP: Op.ValueType  # 15
+OP_SHRINK_GROUP: Op.ValueType  # 16
+OP_INIT_COMMUNICATOR: Op.ValueType  # 17
+"""The first use of a group whose NCCL communicator is made only then."""
 global___Op = Op
 
 class _FailureCode:
@@ -190,11 +198,11 @@ class _EventFlagEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_FLAG_WAITED: _EventFlag.ValueType  # 2
     """PENDING: the rank has called wait on it. END and TIMED: it did nothing else from start to end."""
     EVENT_FLAG_BLOCKING: _EventFlag.ValueType  # 4
-    """PENDING: a thread is blocked in that wait."""
+    """PENDING: a thread is blocked in that wait, in its batch's launch, or in its group's shutdown."""
     EVENT_FLAG_POSTED: _EventFlag.ValueType  # 8
     """PENDING: the user's code holds the handle and has not waited on it."""
     EVENT_FLAG_END_HIDDEN: _EventFlag.ValueType  # 16
-    """PENDING: the end shows only when the rank waits, so it may be over already."""
+    """PENDING: its end would not show now, so it may be over already."""
     EVENT_FLAG_BATCHED: _EventFlag.ValueType  # 32
     """PENDING: it was coalesced with the rank's operation before it on this group, and they end together."""
     EVENT_FLAG_COARSE: _EventFlag.ValueType  # 64
@@ -211,11 +219,11 @@ EVENT_FLAG_RACED: EventFlag.ValueType  # 1
 EVENT_FLAG_WAITED: EventFlag.ValueType  # 2
 """PENDING: the rank has called wait on it. END and TIMED: it did nothing else from start to end."""
 EVENT_FLAG_BLOCKING: EventFlag.ValueType  # 4
-"""PENDING: a thread is blocked in that wait."""
+"""PENDING: a thread is blocked in that wait, in its batch's launch, or in its group's shutdown."""
 EVENT_FLAG_POSTED: EventFlag.ValueType  # 8
 """PENDING: the user's code holds the handle and has not waited on it."""
 EVENT_FLAG_END_HIDDEN: EventFlag.ValueType  # 16
-"""PENDING: the end shows only when the rank waits, so it may be over already."""
+"""PENDING: its end would not show now, so it may be over already."""
 EVENT_FLAG_BATCHED: EventFlag.ValueType  # 32
 """PENDING: it was coalesced with the rank's operation before it on this group, and they end together."""
 EVENT_FLAG_COARSE: EventFlag.ValueType  # 64
@@ -708,6 +716,7 @@ class Lane(google.protobuf.message.Message):
     group: builtins.int
     """The Group.id. Not used by LANE_KIND_GROUP_CREATION."""
     backend: builtins.str
+    """"communicator" on a lane of collectives that counts the making of the group's NCCL communicators."""
     peer: builtins.int
     """The other end of a send or receive."""
     tag: builtins.int
@@ -782,6 +791,7 @@ class Signature(google.protobuf.message.Message):
     CALL_SITE_FIELD_NUMBER: builtins.int
     CALLER_FIELD_NUMBER: builtins.int
     CHECKPOINT_PHASE_FIELD_NUMBER: builtins.int
+    NEEDS_ALL_RANKS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the stream; from 1."""
     op: global___Op.ValueType
@@ -807,6 +817,8 @@ class Signature(google.protobuf.message.Message):
     """The user's frame that led there."""
     checkpoint_phase: builtins.str
     """Such as "save:global_plan", for a call that is part of a checkpoint."""
+    needs_all_ranks: builtins.bool
+    """The group is split from the default one, so the ranks outside it must take part too."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Elements for each member, where an all-gather or reduce-scatter is uneven."""
@@ -843,9 +855,10 @@ class Signature(google.protobuf.message.Message):
         call_site: builtins.str = ...,
         caller: builtins.str = ...,
         checkpoint_phase: builtins.str = ...,
+        needs_all_ranks: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_root", b"_root", "root", b"root"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_root", b"_root", "background", b"background", "call_site", b"call_site", "caller", b"caller", "checkpoint_phase", b"checkpoint_phase", "device", b"device", "dtype", b"dtype", "element_size", b"element_size", "elements", b"elements", "id", b"id", "members", b"members", "op", b"op", "parts", b"parts", "receive_splits", b"receive_splits", "reduce_op", b"reduce_op", "root", b"root", "send_splits", b"send_splits", "thread", b"thread"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_root", b"_root", "background", b"background", "call_site", b"call_site", "caller", b"caller", "checkpoint_phase", b"checkpoint_phase", "device", b"device", "dtype", b"dtype", "element_size", b"element_size", "elements", b"elements", "id", b"id", "members", b"members", "needs_all_ranks", b"needs_all_ranks", "op", b"op", "parts", b"parts", "receive_splits", b"receive_splits", "reduce_op", b"reduce_op", "root", b"root", "send_splits", b"send_splits", "thread", b"thread"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_root", b"_root"]) -> typing.Literal["root"] | None: ...
 
 global___Signature = Signature
@@ -1002,6 +1015,8 @@ class ProcessEnd(google.protobuf.message.Message):
     STILL_RUNNING_FIELD_NUMBER: builtins.int
     EXIT_STATUS_FIELD_NUMBER: builtins.int
     OOM_KILLS_FIELD_NUMBER: builtins.int
+    EXCEPTION_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
     time_ns: builtins.int
     still_running: builtins.bool
     """The process lives on, in a new run or unwatched."""
@@ -1009,6 +1024,11 @@ class ProcessEnd(google.protobuf.message.Message):
     """The exit code, or minus the signal. Known only if the relay looked before the parent did."""
     oom_kills: builtins.int
     """Out-of-memory kills in the rank's cgroup since the rank joined."""
+    code: global___FailureCode.ValueType
+    @property
+    def exception(self) -> rankwatch.proto.v1.process_pb2.RaisedException:
+        """The C++ exception that aborted the process, and its class. Only the native tap sees it."""
+
     def __init__(
         self,
         *,
@@ -1016,9 +1036,11 @@ class ProcessEnd(google.protobuf.message.Message):
         still_running: builtins.bool = ...,
         exit_status: builtins.int | None = ...,
         oom_kills: builtins.int = ...,
+        exception: rankwatch.proto.v1.process_pb2.RaisedException | None = ...,
+        code: global___FailureCode.ValueType = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "oom_kills", b"oom_kills", "still_running", b"still_running", "time_ns", b"time_ns"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exception", b"exception", "exit_status", b"exit_status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "code", b"code", "exception", b"exception", "exit_status", b"exit_status", "oom_kills", b"oom_kills", "still_running", b"still_running", "time_ns", b"time_ns"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___ProcessEnd = ProcessEnd

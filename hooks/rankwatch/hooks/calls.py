@@ -41,6 +41,8 @@ _SPLITS = {
     "alltoall_": ("input_tensors", None, "output_tensors", None),
     "alltoall_base_": ("input", "input_split_sizes", "output", "output_split_sizes"),
 }
+# ProcessGroupNCCL runs these as a coalesced batch when their parts differ in shape.
+_MAY_BE_UNEVEN = ("allgather_", "reduce_scatter_")
 _REDUCE_OPS = {int(op): name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}  # type: ignore[call-overload]
 
 # The native tap writes these itself, in sizes.h.
@@ -66,6 +68,8 @@ class CallReader:
         self.payload_at = at[payload]
         self.splits_at = tuple(None if each is None else at[each] for each in _SPLITS.get(name, (None,) * 4))
         self.has_parts = name != "allgather_coalesced_"  # whose rows are ranks
+        self.may_be_uneven = name in _MAY_BE_UNEVEN
+        self._async_at = at.get("async_op")
         self._root_at = at.get("root_rank")
         self.reduce_op_at = at.get("reduce_op")
         self._read_reduce_op = reduce_ops.reader()
@@ -79,6 +83,13 @@ class CallReader:
             value = value[0]
         tensor: torch.Tensor = value
         return tensor
+
+    def is_uneven(self, args: Sequence[Any]) -> bool:
+        return self.may_be_uneven and len({part.shape for part in args[self.payload_at][0]}) > 1
+
+    def is_synchronous(self, args: Sequence[Any]) -> bool:
+        """From torch 2.8, such a call runs on the current stream."""
+        return self._async_at is not None and self._async_at < len(args) and not args[self._async_at]
 
     def shape(self, args: Sequence[Any], tensor: torch.Tensor, members: Sequence[int]) -> Shape:
         payload = args[self.payload_at]

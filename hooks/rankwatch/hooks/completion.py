@@ -26,6 +26,7 @@ class Operation:
         "backend_sequence",
         "batch",
         "blocked",
+        "coalesced",
         "completion",
         "future",
         "handed_over",
@@ -35,6 +36,7 @@ class Operation:
         "message",
         "reported_flags",
         "sequence",
+        "status_entry",
         "stopwatch",
         "waited",
         "waited_at_once",
@@ -54,6 +56,8 @@ class Operation:
         self.work_id = 0
         self.future: Any = None
         self.batch: Operation | None = None  # the first of those that were coalesced with it
+        self.coalesced = False  # the backend runs this one call as a batch
+        self.status_entry: Any = None
         self.stopwatch: Any = None
         self.waited = self.waited_at_once = self.blocked = self.handed_over = False
         self.reported_flags = -1
@@ -83,6 +87,7 @@ class Ending:
 
 
 SUCCEEDED = Ending(layout.END)
+FINISHED_LATE = Ending(layout.END, flags=layout.COARSE)
 UNOBSERVED = Ending(layout.UNOBSERVED)
 
 
@@ -103,6 +108,19 @@ class Completion:
     counts_tags = False  # sends and receives pair up by tag
     counts_only_collectives = False  # of the backend's own sequence number
     runs_on_device = False  # a call only enqueues, and can be coalesced or captured into a graph
+    batches_collectives = False  # and not only messages, while calls are being coalesced
+    has_status = False  # some ends show only in Flight Recorder's status
+    is_lazy = False  # the group's communicator is made at its first use
+
+    def shares_communicator(self, batched: bool) -> bool:
+        """Whether a message uses the communicator of the whole group, and not one of its pair."""
+        return False
+
+    def note_captured_message(self) -> None:
+        """A send or a receive is being captured into a graph."""
+
+    def has_failed(self) -> bool:
+        return False
 
     def follow(self, operation: Operation, work: Any) -> Ending | None:
         """On the calling thread, with the backend's Work or None. Returns the ending if it is known."""

@@ -1,21 +1,27 @@
-"""Wraps what a device backend does past the dispatcher: coalescing, graph capture and abort."""
+"""Wraps the calls that bypass the dispatcher: coalescing, capture, splitting, shutdown and abort."""
 
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from rankwatch.hooks import torch_internals
+from rankwatch.hooks.communicators import Creation
+from rankwatch.hooks.nccl_dump import STATUS_DUMP
 from rankwatch.hooks.patches import Function, Patches
 from rankwatch.hooks.run import Run
 from rankwatch.hooks.warn import optional_feature
 
 Contained = Callable[..., None]
+# Is given what the call returned, and what it raised.
+After = Callable[[Any, BaseException | None], None]
+# Is given the run and the call's arguments.
+Before = Callable[..., After | None]
+
+_SHRINK_ABORT = 1
 
 
 class DeviceCalls:
@@ -25,67 +31,108 @@ class DeviceCalls:
 
     def attach(self, patches: Patches) -> bool:
         """False if some of it cannot be seen. A Work from there would look pending for ever."""
+
+        def wrap(places: Sequence[tuple[object, str]], before: Before) -> None:
+            for owner, name in places:
+                patches.wrap(owner, name, functools.partial(self.around, before))
+
         with optional_feature("aborts of a group"):
-            for owner in torch_internals.classes_with_abort():
-                patches.wrap(owner, "abort", self._abort)
+            wrap(torch_internals.backend_methods("abort"), _abort)
+        with optional_feature("waits in split_group and shrink_group"):
+            wrap(torch_internals.split_entries(), _split)
+            wrap(torch_internals.backend_methods("shrink"), _shrink)
         with optional_feature("the ends of NCCL operations"):
-            patches.wrap(dist.ProcessGroup, torch_internals.START_COALESCING, self._start_coalescing)
-            patches.wrap(dist.ProcessGroup, torch_internals.END_COALESCING, self._end_coalescing)
-            patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._capture_begin)
-            patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._capture_end)
+            wrap(torch_internals.backend_methods(*torch_internals.SHUTDOWN_METHODS), _shut_down)
+            wrap([(dist.ProcessGroup, torch_internals.START_COALESCING)], _start_coalescing)
+            wrap([(dist.ProcessGroup, torch_internals.END_COALESCING)], _end_coalescing)
+            for graph in torch_internals.graph_classes():
+                wrap([(graph, "capture_begin")], _capture_begin)
+                wrap([(graph, "capture_end")], _capture_end)
             return True
         return False
 
-    def _tell(self, news: Callable[[Run], None]) -> None:
-        if run := self._current_run():
-            self._contained(news, run)
-
-    def _start_coalescing(self, original: Function) -> Function:
+    def around(self, before: Before, original: Function) -> Function:
         @torch_internals.never_inline
         @functools.wraps(original)
-        def start_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(group, *args, **kwargs)
-            self._tell(lambda run: run.begin_batch(group, *args, *kwargs.values()))
-            return result
-
-        return start_coalescing
-
-    def _end_coalescing(self, original: Function) -> Function:
-        @torch_internals.never_inline
-        @functools.wraps(original)
-        def end_coalescing(group: Any, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            afters: list[After | None] = []
+            if run := self._current_run():
+                self._contained(lambda: afters.append(before(run, *args, **kwargs)))
+            if not afters or afters[0] is None:
+                return original(*args, **kwargs)
             try:
-                work = original(group, *args, **kwargs)
+                result = original(*args, **kwargs)
             except BaseException as error:
-                self._tell(operator.methodcaller("end_batch", group, None, error))
+                self._contained(afters[0], None, error)
                 raise
-            self._tell(lambda run: run.end_batch(group, work, None))
-            return work
-
-        return end_coalescing
-
-    def _capture_begin(self, original: Function) -> Function:
-        @functools.wraps(original)
-        def capture_begin(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            self._tell(lambda run: run.set_capturing(True))
+            self._contained(afters[0], result, None)
             return result
 
-        return capture_begin
+        return wrapper
 
-    def _capture_end(self, original: Function) -> Function:
-        @functools.wraps(original)
-        def capture_end(*args: Any, **kwargs: Any) -> Any:
-            self._tell(lambda run: run.set_capturing(False))
-            return original(*args, **kwargs)
 
-        return capture_end
+def functional_batch(run: Run, _keys: Any, *args: Any, **kwargs: Any) -> After | None:
+    """`batch_p2p_ops` coalesces in C++, and keeps the Work of the batch to itself."""
+    *_, tensors, name = *args, *kwargs.values()
+    if not tensors or tensors[0].is_meta:
+        return None
+    group = torch_internals.resolve_group(name)
+    run.begin_batch(group, tensors[0].device)
+    return lambda _, error: run.end_batch(group, None, error)
 
-    def _abort(self, original: Function) -> Function:
-        @functools.wraps(original)
-        def abort(aborted: Any, *args: Any, **kwargs: Any) -> Any:
-            # Before the call, after which the watchdog takes the cancelled kernels for finished ones.
-            self._tell(lambda run: run.abort(aborted))
-            return original(aborted, *args, **kwargs)
 
-        return abort
+def _start_coalescing(run: Run, group: Any, *args: Any, **kwargs: Any) -> After:
+    return lambda _, error: None if error else run.begin_batch(group, *args, *kwargs.values())
+
+
+def _end_coalescing(run: Run, group: Any, *_: Any, **__: Any) -> After:
+    run.launch_batch(group)
+    return functools.partial(run.end_batch, group)
+
+
+def _capture_begin(run: Run, *_: Any, **__: Any) -> After:
+    return lambda _, error: None if error else run.set_capturing(True)
+
+
+def _capture_end(run: Run, *_: Any, **__: Any) -> None:
+    run.set_capturing(False)
+
+
+def _abort(run: Run, aborted: Any, *_: Any, **__: Any) -> None:
+    """Before the call, after which the watchdog takes the cancelled kernels for finished ones."""
+    run.abort(aborted)
+
+
+def _shut_down(run: Run, native: Any, *_: Any, **__: Any) -> After:
+    backends = [each for each in run.groups.backends_of(native) if each.completion.runs_on_device]
+    lanes = {lane for backend in backends for lane in backend.lane_ids()}
+    run.in_flight.begin_drain(lanes)
+    return lambda _, error: run.in_flight.end_drain(
+        lanes, finished=error is None and not any(each.completion.has_failed() for each in backends)
+    )
+
+
+def _split(run: Run, parent_pg: Any = None, *_: Any, **__: Any) -> After | None:
+    parent = run.groups.find(parent_pg or dist.group.WORLD)
+    if parent is None or not any(each.completion.runs_on_device for each in parent.backends.values()):
+        return None  # on Gloo, only those who join the same part wait for each other
+    return _making(run, run.creations.start_split(parent))
+
+
+def _shrink(
+    run: Run, native: Any, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, *_: Any, **__: Any
+) -> After | None:
+    if shrink_flags & _SHRINK_ABORT:
+        run.abort(native)
+    group = run.groups.group_of(native)
+    return _making(run, run.creations.start_shrink(group, group.without(ranks_to_exclude))) if group else None
+
+
+def _making(run: Run, creation: Creation | None) -> After:
+    def after(_: Any, error: BaseException | None) -> None:
+        STATUS_DUMP.resume()
+        if creation:
+            run.creations.end(creation, error)
+
+    STATUS_DUMP.suspend()
+    return after

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import signal
 import sys
 import threading
@@ -11,12 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankwatch.proto import frames
-from rankwatch.proto.failures import FailureCode, classify
+from rankwatch.proto.failures import FailureCode, classify_exception, without_boilerplate
 from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
 from rankwatch.proto.text import printable
 
 _MAX_CHAIN = 8
-_FROM_A_BACKEND = re.compile(r"gloo|nccl|c10d|^Dist\w*Error|monitoredBarrier", re.IGNORECASE)
 
 
 def leaving_fields(error: BaseException | None, rank: int) -> dict[str, Any]:
@@ -38,7 +36,7 @@ def exception_fields(error: BaseException) -> dict[str, str]:
     """The fields of the RaisedException message."""
     return {
         "type": printable(type(error).__name__, MAX_NAME_CHARS),
-        "text": printable(_text(error), MAX_TEXT_CHARS),
+        "text": printable(without_boilerplate(_text(error)), MAX_TEXT_CHARS),
         "call_site": _user_call_site(error),
     }
 
@@ -80,12 +78,7 @@ def _code(error: BaseException, rank: int) -> FailureCode:
         return FailureCode.ABORTED
     if type(error).__name__ == "CheckpointException":  # raised on every rank, whichever failed
         return FailureCode.OTHER if _own_checkpoint_error(error, rank) else FailureCode.REMOTE
-    text = f"{type(error).__name__}: {_text(error)}"
-    code = classify(text)
-    # A dataset's lost connection to its server has the same words as a lost peer, but is this rank's own.
-    if code.comes_from_elsewhere and not _FROM_A_BACKEND.search(text) and not _passed_through_c10d(error):
-        return FailureCode.OTHER
-    return code
+    return classify_exception(type(error).__name__, _text(error), _passed_through_c10d(error))
 
 
 def _passed_through_c10d(error: BaseException) -> bool:

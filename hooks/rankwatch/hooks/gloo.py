@@ -4,11 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankwatch.hooks.completion import SUCCEEDED, UNOBSERVED, Completion, Ending, Operation, Way
+from rankwatch.hooks.completion import (
+    FINISHED_LATE,
+    SUCCEEDED,
+    UNOBSERVED,
+    Completion,
+    Ending,
+    Operation,
+    Way,
+)
 from rankwatch.proto import ring as layout
 
 _SUCCEEDED_IN_WAIT = Ending(layout.END, flags=layout.WAITED)
-_SUCCEEDED_EARLIER = Ending(layout.END, flags=layout.COARSE)
 
 
 class GlooCompletion(Completion):
@@ -50,7 +57,7 @@ class GlooCompletion(Completion):
         if error is None:
             if operation.waited_at_once:
                 return _SUCCEEDED_IN_WAIT
-            return SUCCEEDED if _future(operation) else _SUCCEEDED_EARLIER
+            return SUCCEEDED if _future(operation) else FINISHED_LATE
         future = _future(operation)
         # A `wait(timeout)` that runs out leaves the collective going.
         return None if future and not future.done() else Ending(layout.FAILED, str(error))

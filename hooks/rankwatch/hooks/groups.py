@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable, Collection
 from time import monotonic_ns
 from typing import Any
 
@@ -11,7 +12,7 @@ from rankwatch.hooks.completion import Completion, Operation
 from rankwatch.hooks.gloo import GlooCompletion
 from rankwatch.hooks.recorder import Lane, Recorder
 from rankwatch.proto.limits import MAX_GROUPS_PER_RANK, MAX_NAME_CHARS
-from rankwatch.proto.ring import pack_ranks
+from rankwatch.proto.ring import SETUP_BACKEND, pack_ranks
 from rankwatch.proto.text import printable
 
 # Past this many, a group's further tags share one lane for each peer, whose numbers are not compared.
@@ -30,6 +31,8 @@ class Backend:
         self.watched_from_start = watched_from_start
         self.completion = completion
         self.batch: list[Operation] | None = None  # while calls are being coalesced
+        self.lacks_communicator = completion.is_lazy and watched_from_start and self.members > 1
+        self.uses: set[object] = set()  # kinds of call that cannot be making a communicator any more
         self.own_counter = torch_internals.backend_counter(native)
         self._recorder = recorder
         self._fields: dict[str, Any] = {"group": group.id, "backend": name}
@@ -67,11 +70,25 @@ class Backend:
 
 
 class Group:
-    def __init__(self, group_id: int, name: str, members: list[int], backends: dict[str, Backend]) -> None:
+    def __init__(self, recorder: Recorder, group_id: int, name: str, members: list[int]) -> None:
         self.id = group_id
         self.name = name
         self.members = members
-        self.backends = backends  # by device type
+        self.backends: dict[str, Backend] = {}  # by device type
+        self._recorder = recorder
+        self._setup_lanes: dict[int, Lane | None] = {}
+
+    def setup_lane(self, tag: int) -> Lane | None:
+        """For making communicators. To a sidecar that does not know such lanes, they are one more backend."""
+        if tag not in self._setup_lanes:
+            self._setup_lanes[tag] = self._recorder.new_lane(
+                "COLLECTIVE", group=self.id, backend=SETUP_BACKEND, tag=tag
+            )
+        return self._setup_lanes[tag]
+
+    def without(self, group_ranks: Collection[int]) -> list[int]:
+        excluded = set(group_ranks)
+        return [member for place, member in enumerate(self.members) if place not in excluded]
 
 
 class Groups:
@@ -79,6 +96,7 @@ class Groups:
         self._recorder = recorder
         self._sees_device_calls = sees_device_calls
         self._by_native: dict[Any, Group | None] = {}
+        self.on_nccl_backend: Callable[[Any], None] = lambda _: None
         self._defined = 0
         self._lock = threading.RLock()
 
@@ -88,7 +106,7 @@ class Groups:
             return self._by_native[native]
         except KeyError:
             pass
-        # Splitting and shrinking make groups without passing our wrapper, and this is their first use.
+        # Splitting makes a group without passing our wrapper, and this is its first use.
         if members := torch_internals.known_groups().get(native):
             return self.add(native, members, watched_from_start=True)
         self._recorder.blind_spot("it uses a process group that torch.distributed did not make")
@@ -116,22 +134,32 @@ class Groups:
         backends = [backend for group in groups for backend in group.backends.values()]
         return [each.collectives.id for each in backends if each.collectives and each.watched_from_start]
 
-    def lanes_of(self, native: Any) -> set[int]:
-        """Of a group, or of one of its backends."""
-        backends = [
-            backend
+    def backends_of(self, native: Any) -> list[Backend]:
+        """Of a group, or the one that stands for a backend."""
+        return [backend for _, backend in self._matching(native)]
+
+    def group_of(self, native_backend: Any) -> Group | None:
+        return next((group for group, _ in self._matching(native_backend)), None)
+
+    def _matching(self, native: Any) -> list[tuple[Group, Backend]]:
+        return [
+            (group, backend)
             for group_native, group in list(self._by_native.items())
-            for backend in (group.backends.values() if group else ())
+            if group
+            for backend in group.backends.values()
             if native is group_native or native is backend.native
         ]
-        return {lane for backend in backends for lane in backend.lane_ids()}
 
     def forget_all(self) -> None:
         self._by_native.clear()
 
-    def _completion(self, backend: Any, watched_from_start: bool) -> Completion:
+    def _completion(self, group: Any, backend: Any, watched_from_start: bool) -> Completion:
         if backend.name() in nccl.BACKEND_NAMES:
-            return nccl.NcclCompletion(backend, self._sees_device_calls, watched_from_start)
+            self.on_nccl_backend(backend)
+            abort_message = self._recorder.ring.abort_message
+            return nccl.NcclCompletion(
+                group, backend, self._sees_device_calls, watched_from_start, abort_message
+            )
         return GlooCompletion(backend) if backend.name() == "gloo" else Completion()
 
     def _define(self, native: Any, members: list[int], watched_from_start: bool) -> Group | None:
@@ -146,12 +174,12 @@ class Groups:
         if self._defined == MAX_GROUPS_PER_RANK or not self._recorder.fact("group", fields, routine=True):
             self._recorder.blind_spot(f"it has made more than {MAX_GROUPS_PER_RANK} groups")
             return None
-        group = Group(self._defined, native.group_name, members, {})
+        group = Group(self._recorder, self._defined, native.group_name, members)
         self._defined += 1
         by_name: dict[str, Backend] = {}
         for device_type, backend in natives.items():
             if backend.name() not in by_name:
-                completion = self._completion(backend, watched_from_start)
+                completion = self._completion(native, backend, watched_from_start)
                 by_name[backend.name()] = Backend(
                     self._recorder, group, backend, completion, watched_from_start
                 )

@@ -102,7 +102,8 @@ def gpu(device: torch.device) -> dict[str, Any] | None:
         "device": str(device),
         "uuid": f"GPU-{properties.uuid}",
         "name": printable(properties.name, MAX_NAME_CHARS),
-        "may_be_shared": _variable("NCCL_MULTI_RANK_GPU_ENABLE") not in ("", "0"),
+        "may_be_shared": _variable("NCCL_MULTI_RANK_GPU_ENABLE") not in ("", "0")
+        or bool(_variable("NCCL_HOSTID")),  # NCCL looks for a shared GPU only among ranks of one host
     }
 
 

@@ -7,8 +7,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from rankwatch.hooks.completion import UNOBSERVED, Ending, Operation
+from rankwatch.hooks.completion import FINISHED_LATE, UNOBSERVED, Ending, Operation
 from rankwatch.hooks.exceptions import raised_by_signal_handler
+from rankwatch.hooks.nccl_dump import STATUS_DUMP
 from rankwatch.hooks.recorder import Recorder
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import classify
@@ -23,6 +24,8 @@ class InFlight:
         self._recorder = recorder
         self._operations: dict[Operation, bool] = {}
         self.by_work: dict[int, Sequence[Operation]] = {}
+        self.launching: dict[object, Sequence[Operation]] = {}  # batches that a thread is launching
+        self._draining: list[set[int]] = []  # the lanes of groups that are being shut down
         self._this_thread = threading.local()
         self._polling = threading.RLock()
 
@@ -67,22 +70,53 @@ class InFlight:
 
     def poll(self) -> bool:
         """Record what has changed. True if an end that could be timed well had nobody waiting on it."""
-        found = False
+        STATUS_DUMP.read_if_wanted()  # outside the lock, for which `Work.wait` may be waiting
         with self._polling:
-            operations = sorted(self._operations, key=_ISSUED_AT)
-            for completion in {operation.completion for operation in operations}:
-                completion.refresh()
-            for operation in operations:
-                state = operation.completion.poll(operation) if operation in self._operations else None
-                if isinstance(state, Ending):
-                    found = found or not (operation.blocked or operation.completion.runs_on_device)
-                    self._end(operation, state)
-                elif state is not None and state != operation.reported_flags:
-                    operation.reported_flags = state
-                    self._recorder.note(
-                        layout.PENDING, operation.lane, operation.sequence, operation.backend_sequence, state
-                    )
+            return self._poll()
+
+    def take_over(self) -> None:
+        """Have Python follow every operation from here on."""
+
+    def begin_drain(self, lanes: set[int]) -> None:
+        """While a group's shutdown waits for the GPU, its watchdog retires nothing."""
+        if lanes:
+            self._draining.append(lanes)
+            self.take_over()
+
+    def end_drain(self, lanes: set[int], finished: bool) -> None:
+        if lanes:
+            self.release(lanes, FINISHED_LATE if finished else UNOBSERVED)
+            self._draining.remove(lanes)
+
+    def _poll(self) -> bool:
+        found = False
+        operations = sorted(self._operations, key=_ISSUED_AT)
+        for completion in {operation.completion for operation in operations}:
+            completion.refresh()
+        for operation in operations:
+            state = operation.completion.poll(operation) if operation in self._operations else None
+            if isinstance(state, Ending):
+                found = found or not (operation.blocked or operation.completion.runs_on_device)
+                self._end(operation, state)
+            elif state is not None:
+                self._report(operation, self._while_draining(operation, state) if self._draining else state)
+        # The first use of a connection blocks the launch until the peer comes.
+        for batch in list(self.launching.values()):
+            for operation in batch:
+                self._report(operation, layout.BLOCKING | (0 if operation is batch[0] else layout.BATCHED))
         return found
+
+    def _while_draining(self, operation: Operation, flags: int) -> int:
+        """Other groups' operations are hidden too, since they may be queued behind unseen progress."""
+        if any(operation.lane.id in lanes for lanes in list(self._draining)):
+            flags = flags & layout.BATCHED | layout.WAITED | layout.BLOCKING
+        return flags | layout.END_HIDDEN if operation.completion.runs_on_device else flags
+
+    def _report(self, operation: Operation, flags: int) -> None:
+        if flags != operation.reported_flags:
+            operation.reported_flags = flags
+            position = operation.lane, operation.sequence, operation.backend_sequence
+            self._recorder.note(layout.PENDING, *position, flags)
 
     def release(self, lanes: set[int] | None = None, ending: Ending = UNOBSERVED) -> None:
         """Let go of the Works, which would keep a destroyed group's connections open."""

@@ -20,11 +20,13 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from rankwatch.hooks import identity, nccl, torch_internals
+from rankwatch.hooks.communicators import Creation
 from rankwatch.hooks.exceptions import raised_by_signal_handler
 from rankwatch.hooks.native.tap import choose_tap
+from rankwatch.hooks.nccl_dump import STATUS_DUMP
 from rankwatch.hooks.patches import Function, Patches
 from rankwatch.hooks.relay_process import make_ring, start_relay
-from rankwatch.hooks.run import Creation, Run
+from rankwatch.hooks.run import Run
 from rankwatch.hooks.stop_signals import StopSignals
 from rankwatch.hooks.tap import Tap
 from rankwatch.hooks.warn import optional_feature, warn_once
@@ -61,10 +63,13 @@ class Hooks:
                     distributed_c10d, torch_internals.FORGET_ALL_GROUPS, self._forget_all_groups
                 )
                 self._patches.wrap(distributed_c10d, torch_internals.FORGET_GROUP, self._forget_group)
+            if hasattr(distributed_c10d, "shrink_group"):
+                with optional_feature("shrunk groups"):
+                    self._patches.wrap(distributed_c10d, torch_internals.ADOPT_SHRUNK_GROUP, self._shrunk)
             self._patches.wrap(sys, "excepthook", self._excepthook)
             atexit.register(self._at_exit)
             if dist.is_initialized() and dist.get_backend() != "fake":
-                self._join_late()
+                self._join(torch_internals.known_groups(), torch_internals.default_store(), False)
 
     def uninstall(self) -> None:
         self._installed = self._watching = False
@@ -105,11 +110,14 @@ class Hooks:
             with self._contained():
                 if self._watching:
                     creation, members = self._start_creation(parameters.bind(*args, **kwargs).arguments)
+            STATUS_DUMP.suspend()
             try:
                 made = original(*args, **kwargs)
             except BaseException as error:
                 self._end_creation(creation, error)
                 raise
+            finally:
+                STATUS_DUMP.resume()
             with self._contained():
                 if creation and self._run and isinstance(made[0], dist.ProcessGroup):
                     self._run.groups.add(made[0], members, watched_from_start=True)
@@ -117,6 +125,24 @@ class Hooks:
             return made
 
         return make_group
+
+    def _shrunk(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def adopt_shrunk_group(info: Any, excluded: Any, *args: Any, **kwargs: Any) -> Any:
+            staying: list[int] = []
+            with self._contained():
+                if self._tap.run and (old := self._tap.run.groups.find(info["process_group"])):
+                    staying = old.without(excluded)
+            group = original(info, excluded, *args, **kwargs)
+            with self._contained():
+                if staying and self._tap.run:
+                    self._tap.run.groups.add(group, staying, watched_from_start=True)
+                elif staying and self._watching:  # it is the default group, whose ranks are numbered anew
+                    store = torch_internals.default_store(prefix=f"rankwatch/{group.group_name}")
+                    self._join({group: list(range(len(staying)))}, store, watched_from_start=True)
+            return group
+
+        return adopt_shrunk_group
 
     def _forget_group(self, original: Function) -> Function:
         @functools.wraps(original)
@@ -164,8 +190,7 @@ class Hooks:
         hello = identity.hello(rendezvous, rank, world_size, self._switched_on_by_environment)
         ring, ring_fd = make_ring()
         try:
-            self._run = self._tap.new_run(ring, hello["device_timing_period"])
-            self._run.announce(hello, groups_made)
+            self._run = self._tap.new_run(ring, hello, groups_made)
             start_relay(ring_fd, self._signals.read_fd)
         finally:
             os.close(ring_fd)
@@ -188,15 +213,16 @@ class Hooks:
         rendezvous, run = self._numbered(address, world_size), self._run
         if not run or run.initialised or (run.rendezvous, run.rank) != (rendezvous, rank):
             run = self._begin_run(rendezvous, rank, world_size, groups_made=0)
-        self._initialisation = run.start_creation(None)
+        self._initialisation = run.creations.start_initialisation()
 
-    def _join_late(self) -> None:
-        address, world_size = identity.store_address(torch_internals.default_store()), dist.get_world_size()
+    def _join(self, groups: dict[Any, list[int]], store: Any, watched_from_start: bool) -> None:
+        """Begin a run whose default group exists already."""
+        address, world_size = identity.store_address(store), dist.get_world_size()
         rendezvous = self._numbered(address, world_size)
-        run = self._begin_run(rendezvous, dist.get_rank(), world_size, torch_internals.groups_made())
-        for group, members in torch_internals.known_groups().items():
-            run.groups.add(group, members, watched_from_start=False)
-        run.begin_discovery(torch_internals.default_store())
+        run = self._begin_run(rendezvous, dist.get_rank(), world_size, max(torch_internals.groups_made(), 1))
+        for group, members in groups.items():
+            run.groups.add(group, members, watched_from_start)
+        run.begin_discovery(store)
         run.end_discovery(succeeded=True)
 
     def _start_creation(self, call: dict[str, Any]) -> tuple[Creation | None, list[int]]:
@@ -206,7 +232,9 @@ class Hooks:
             members = list(call["global_ranks_in_group"] or range(call["group_size"]))
             # A group made with use_local_synchronization has a hash for a name, and only members call.
             ordered = call["group_name"].isdigit() and len(call["group_name"]) < 10
-            return self._tap.run.start_creation(members, ordered) if self._tap.run else None, members
+            splits_world = torch_internals.splits_default_group(call)
+            run = self._tap.run
+            return run.creations.start_new_group(members, ordered, splits_world) if run else None, members
         if self._initialisation is None and call["group_size"] > 0:  # the user brought a store
             self._announce(identity.store_address(call["store"]), call["group_rank"], call["group_size"])
         if self._initialisation and self._run:

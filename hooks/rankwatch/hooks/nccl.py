@@ -7,30 +7,36 @@ GIL held, so an end is read from the result future, or from the status dump wher
 from __future__ import annotations
 
 import os
+from time import monotonic
 from typing import Any
 
 from rankwatch.hooks import torch_internals
-from rankwatch.hooks.completion import UNOBSERVED, Completion, Ending, Operation, Way
-from rankwatch.hooks.nccl_status import Status
+from rankwatch.hooks.completion import FINISHED_LATE, UNOBSERVED, Completion, Ending, Operation, Way
+from rankwatch.hooks.nccl_dump import STATUS_DUMP
+from rankwatch.hooks.nccl_status import Message, Status
 from rankwatch.hooks.warn import warn_of_loss
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.failures import FailureCode, classify, read_abort_message
+from rankwatch.proto.ring import Slot
 
 BACKEND_NAMES = ("nccl", "nccl2", "nccl-lazy")
+# Collectives whose ends are hidden wait for a later one to show its end. Past this many they are unobserved.
+MAX_HIDDEN = 16
 
 _BLOCKING_WAIT_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _RECORDER_ENTRIES = "2000"  # torch's own default from 2.11 on
-_REMOTE = 3
+_TIMEOUT, _COMMUNICATION, _REMOTE = 1, 2, 3
 # A few of the watchdog's cycles, which are 100 ms on the first backend and a second on the others.
 _PATIENCE_SECONDS = {"nccl": 0.3}
 _LONG_PATIENCE_SECONDS = 1.5
+# Ranks that issued a collective together reach its timeout within this time of each other.
+_TIMEOUTS_APART_SECONDS = 1.0
 
-_FINISHED = Ending(layout.END, flags=layout.COARSE)
 # By the values of torch's WorkResult and ErrorType, which agree.
 _ERRORS = {
-    1: (FailureCode.TIMEOUT, "the NCCL watchdog caught a timeout"),
-    2: (FailureCode.COMMUNICATION, "the NCCL watchdog caught a communication error"),
+    _TIMEOUT: (FailureCode.TIMEOUT, "the NCCL watchdog caught a timeout"),
+    _COMMUNICATION: (FailureCode.COMMUNICATION, "the NCCL watchdog caught a communication error"),
     _REMOTE: (FailureCode.REMOTE, "the NCCL watchdog heard of an error on another rank"),
 }
 
@@ -49,19 +55,30 @@ def has_watchdog() -> bool:
 class NcclCompletion(Completion):
     runs_on_device = True
 
-    def __init__(self, native: Any, observable: bool, watched_from_start: bool) -> None:
-        self.counts_only_collectives = native.name() == "nccl"
+    def __init__(
+        self, group: Any, native: Any, observable: bool, watched_from_start: bool, abort_message: Slot
+    ) -> None:
+        self.counts_only_collectives = self.batches_collectives = native.name() == "nccl"
+        self.is_lazy = torch_internals.makes_communicator_at_first_use(group, native)
+        self._native = native
         self._observable = observable and has_watchdog()
-        self._status = Status(str(native.uid), watched_from_start) if hasattr(native, "uid") else None
+        self._abort_message = abort_message
+        counter = torch_internals.backend_counter(native) if hasattr(native, "uid") else None
+        self._status = Status(str(native.uid), counter, watched_from_start) if counter else None
+        self.has_status = self._status is not None
         self._get_error = getattr(native, "get_error", None)  # 2.7 on
         self._patience = _PATIENCE_SECONDS.get(native.name(), _LONG_PATIENCE_SECONDS)
+        self._last_batch: tuple[Operation, Message] | None = None
         self._error = 0
         self._error_reported = False
 
+    def shares_communicator(self, batched: bool) -> bool:
+        if self._status:
+            return batched or not (self.is_lazy or torch_internals.PAIRS_ALWAYS_HAVE_COMMUNICATORS)
+        return batched or bool(self._native.name() != "nccl-lazy")
+
     def follow(self, operation: Operation, work: Any) -> Ending | None:
-        status = self._status
-        has_result = work is not None or operation.future is not None
-        if not self._observable or (not has_result and (operation.message or not status)):
+        if not self._observable:
             return UNOBSERVED
         if work is not None:
             try:
@@ -70,19 +87,15 @@ class NcclCompletion(Completion):
                 warn_of_loss("the ends of NCCL operations", error)
                 self._observable = False
                 return UNOBSERVED
-        if not operation.message:
-            if status:
-                status.issued = max(status.issued, operation.backend_sequence)
-            return None
-        # Whether the rank waits for a message shows only on this very object. It is let go in that wait, at
-        # the thread's next call or at the next poll, since it keeps the tensor alive.
-        operation.work = work
-        if status:
-            begins = operation.batch in (None, operation)
-            operation.backend_sequence = (
-                status.add_message(operation.future) if begins else status.last_message
-            )
-        return None
+        if operation.message:
+            return self._follow_message(operation, work)
+        if self._status and (operation.batch or operation.coalesced):
+            self._status.add_batch(operation.backend_sequence)
+        return None if self._status or operation.future is not None else UNOBSERVED
+
+    def note_captured_message(self) -> None:
+        if self._status:
+            self._status.add_uncounted_message(captured=True)
 
     def native_way(self, message: bool) -> Way | None:
         if not self._observable:
@@ -96,41 +109,36 @@ class NcclCompletion(Completion):
         return 0 if self._error else self._patience
 
     @property
-    def progress(self) -> tuple[int, int]:
-        """The collectives known to be over: all up to the first number, synchronous ones up to the second."""
-        return (self._status.finished, self._status.passed_by_a_message) if self._status else (0, 0)
+    def finished(self) -> int:
+        """All collectives up to this number of the backend's are over."""
+        return self._status.finished if self._status else 0
 
-    def hear_of(self, issued: int, finished: int) -> None:
+    def note_finished(self, number: int) -> None:
         if status := self._status:
-            status.issued, status.finished = max(status.issued, issued), max(status.finished, finished)
+            status.finished = max(status.finished, number)
 
     def refresh(self) -> None:
         if self._status:
-            self._status.read(self._has_failed)
+            self._status.update(self.has_failed)
         else:
-            self._has_failed()
+            self.has_failed()
+
+    def has_failed(self) -> bool:
+        self._error = int(self._get_error()) if self._get_error else 0
+        return bool(self._error)
 
     def poll(self, operation: Operation) -> Ending | int:
         if operation.work is not None and (operation.is_held_by_caller() or operation.has_reached_caller()):
             operation.weaken()
-        future, status, number = operation.future, self._status, operation.backend_sequence
+        future = operation.future
         if future and future.done():
-            if result := int(future.value()):
-                return self._failure(operation, result)
-            if status and not operation.message:
-                status.finished = max(status.finished, number)
-            return _FINISHED
-        # One communicator runs its collectives in order.
-        if status and not operation.message and 0 < number <= status.finished:
-            return _FINISHED
-        if status and future is None and 0 < number <= status.passed_by_a_message:
-            return _FINISHED
-        if self._error and not self._error_reported and (future is None or self._error == _REMOTE):
-            return self._failure(operation, self._error)
-        if status and future is None:
-            if status.is_missing(operation.issued_at):
-                return UNOBSERVED
-            return layout.END_HIDDEN if status.may_hide(number, operation.issued_at) else 0
+            return self._ending_of(operation, int(future.value()))
+        if not operation.message and 0 < operation.backend_sequence <= self.finished:
+            return FINISHED_LATE
+        if self._error and not self._error_reported and (failure := self._groups_failure(operation)):
+            return failure
+        if self._status and future is None:
+            return self._poll_status(self._status, operation)
         batched = layout.BATCHED if operation.batch not in (None, operation) else 0
         if operation.waited:
             return batched | layout.WAITED
@@ -139,14 +147,63 @@ class NcclCompletion(Completion):
     def after_wait(self, operation: Operation, error: BaseException | None) -> Ending | None:
         """A wait only orders streams, so returning from it is no end."""
         operation.weaken()
+        if self._status and operation.status_entry:
+            self._status.note_wait(operation.status_entry)
         return Ending(layout.FAILED, str(error)) if error else None
 
-    def _has_failed(self) -> bool:
-        self._error = int(self._get_error()) if self._get_error else 0
-        return bool(self._error)
+    def _follow_message(self, operation: Operation, work: Any) -> Ending | None:
+        if status := self._status:
+            if work is None and not operation.batch:
+                status.add_uncounted_message(captured=False)
+            else:
+                operation.status_entry = self._status_entry(status, operation, work)
+                operation.backend_sequence = operation.status_entry.number
+        # Whether the rank waits for a message shows only on this very object. It is let go in that wait, at
+        # the thread's next call or at the next poll, since it keeps the tensor alive.
+        operation.work = work
+        return UNOBSERVED if work is None else None
+
+    def _status_entry(self, status: Status, operation: Operation, work: Any) -> Message:
+        """The messages of a batch share one number."""
+        if self._last_batch and self._last_batch[0] is operation.batch:
+            return self._last_batch[1]
+        in_order = self.shares_communicator(operation.batch is not None)
+        entry = status.add_message(torch_internals.work_number(work), in_order, operation.future)
+        self._last_batch = (operation.batch, entry) if operation.batch else None
+        return entry
+
+    def _poll_status(self, status: Status, operation: Operation) -> Ending | int:
+        if status.is_missing(operation.issued_at):
+            return UNOBSERVED
+        STATUS_DUMP.wanted = True
+        if status.may_hide(operation.backend_sequence):
+            too_old = operation.backend_sequence <= status.issued() - MAX_HIDDEN
+            return UNOBSERVED if too_old else layout.END_HIDDEN
+        return layout.END_HIDDEN if STATUS_DUMP.is_suspended else 0
+
+    def _ending_of(self, operation: Operation, result: int) -> Ending:
+        if self._status and operation.status_entry:
+            self._status.retire(operation.status_entry)
+        if result:
+            return self._failure(operation, result)
+        if not operation.message:
+            self.note_finished(operation.backend_sequence)
+        return FINISHED_LATE
+
+    def _groups_failure(self, operation: Operation) -> Ending | None:
+        """The group keeps only its first error, which may be a peer's timeout a moment before this rank's."""
+        if self._error != _REMOTE:
+            return self._failure(operation, self._error) if operation.future is None else None
+        left = operation.issued_at + torch_internals.backend_timeout_seconds(self._native) - monotonic()
+        if left > _TIMEOUTS_APART_SECONDS:
+            return self._failure(operation, _REMOTE)
+        return self._failure(operation, _TIMEOUT) if left <= 0 else None
 
     def _failure(self, operation: Operation, result: int) -> Ending:
         self._error_reported = True
         code, text = _ERRORS.get(result, (FailureCode.COMMUNICATION, "the NCCL watchdog failed it"))
+        # NCCL2 reports a CUDA error as one of communication.
+        if result == _COMMUNICATION and (told := read_abort_message(self._abort_message.read())[1]):
+            code, text = classify(told), told
         number = f" (SeqNum={operation.backend_sequence})" if operation.backend_sequence else ""
         return Ending(layout.FAILED, text + number, code)

@@ -5,32 +5,48 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from rankwatch.hooks import identity, torch_internals
 from rankwatch.hooks.calls import CallReader
+from rankwatch.hooks.communicators import Creation, Creations
 from rankwatch.hooks.completion import Ending, Operation
 from rankwatch.hooks.device_timing import DeviceTiming
 from rankwatch.hooks.discovery import Discovery, lead_addresses
 from rankwatch.hooks.exceptions import leaving_fields, raised_by_signal_handler
-from rankwatch.hooks.groups import Backend, Groups
+from rankwatch.hooks.groups import Backend, Group, Groups
 from rankwatch.hooks.in_flight import MAX_IN_FLIGHT, InFlight
-from rankwatch.hooks.origins import current_origin, origin_fields
+from rankwatch.hooks.nccl_dump import STATUS_DUMP
+from rankwatch.hooks.origins import Origin, current_origin, origin_fields
 from rankwatch.hooks.poller import Alarm, Poller
 from rankwatch.hooks.recorder import Lane, Recorder
 from rankwatch.hooks.warn import optional_feature
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode, classify
-from rankwatch.proto.ring import pack_ranks
 
 OnError = Callable[[Exception], None]
-Started = tuple[Operation, Backend, int]  # the last is its signature
-Creation = tuple[Lane, int]
+
+
+class FirstUse(NamedTuple):
+    """A call in which the backend may make a communicator."""
+
+    key: object
+    creation: Creation | None
+
+
+class Started(NamedTuple):
+    operation: Operation
+    backend: Backend
+    signature: int
+    reader: CallReader
+    first_use: FirstUse | None
 
 
 class Run:
+    creations: Creations  # once it is announced
+
     def __init__(
         self,
         recorder: Recorder,
@@ -45,8 +61,6 @@ class Run:
         self.in_flight = in_flight
         self.groups = Groups(recorder, sees_device_calls)
         self._ring = recorder.ring
-        self._ordered_creations: Lane | None = None
-        self._local_creations: Lane | None = None
         self._capturing_threads: set[int] = set()
         self._batching: set[Backend] = set()
         self._devices: set[Any] = set()
@@ -62,10 +76,7 @@ class Run:
         self.initialised = groups_made > 0
         self._spans_hosts = len(hello["local_ranks"]) < hello["world_size"] > 1
         self.recorder.fact("hello", hello)
-        self._ordered_creations = self.recorder.new_lane(
-            "GROUP_CREATION", groups_made, base_is_inexact=groups_made > 1
-        )
-        self._local_creations = self.recorder.new_lane("GROUP_CREATION", uncounted=True)
+        self.creations = Creations(self.recorder, groups_made)
 
     def start(self, reader: CallReader, args: Sequence[Any]) -> Started | None:
         """Record the start of a call. None if it is no communication that can be watched."""
@@ -77,48 +88,84 @@ class Run:
         backend = group and group.backends.get(device.type)
         if not group or not backend:
             return None
-        origin = current_origin()
-        if backend.completion.runs_on_device:
-            # A capture takes in what autograd's threads issue, but not what other threads do.
-            if self._capturing_threads and (
-                not origin[1] or threading.get_ident() in self._capturing_threads
-            ):
-                self.recorder.blind_spot("it replays CUDA graphs, whose operations and ends are unobserved")
-                return None
-            if device not in self._devices:
-                self._describe_device(device)
-        if reader.tag_at is None:
-            lane = backend.collectives
-        else:
-            peer = 0 if reader.peer_at is None else args[reader.peer_at]
-            if not 0 <= peer < len(group.members):
-                return None
-            lane = backend.peer_lane(reader.lane_kind, group.members[peer], args[reader.tag_at])
+        origin, message = current_origin(), reader.tag_at is not None
+        on_device = backend.completion.runs_on_device
+        if on_device and self._capturing_threads and self._is_captured(origin):
+            self.recorder.blind_spot("it replays CUDA graphs, whose operations and ends are unobserved")
+            if message:
+                backend.completion.note_captured_message()
+            return None
+        lane = self._peer_lane(reader, args, group, backend) if message else backend.collectives
         if lane is None:
             return None
+        if on_device and reader.op == "BARRIER":  # NCCL picks its GPU, whichever its dummy tensor is on
+            device = torch.device(device.type)
+        elif on_device and device not in self._devices:
+            self._describe_device(device)
         shape = reader.shape(args, tensor, group.members)
         key = reader, shape, device, origin
         signature = self.recorder.signature_ids.get(key) or self.recorder.define_signature(
             key, {**reader.fields(shape), "device": str(device), **origin_fields(origin)}
         )
-        message = reader.tag_at is not None
-        timing = self._timing if backend.completion.runs_on_device and not self._capturing_threads else None
+        if not on_device:
+            operation = Operation(lane, self.recorder.start(lane, signature), backend.completion, message)
+            return Started(operation, backend, signature, reader, None)
+        first_use = self._begin_first_use(group, backend, (lane, device, backend.batch is None), message)
+        timing = None if self._capturing_threads else self._timing
         if timing:
             timing.read_finished()
-            if not message and backend.batch is None and timing.wants(self.recorder.next_sequence(lane)):
-                sequence = self.recorder.start(lane, signature, layout.BEING_TIMED)
-                operation = Operation(lane, sequence, backend.completion)
-                timing.start(operation, device)
-                return operation, backend, signature
-        sequence = self.recorder.start(lane, signature)
-        return Operation(lane, sequence, backend.completion, message), backend, signature
+        synchronous = timing is not None and reader.is_synchronous(args)
+        timed = (
+            timing
+            and not message
+            and backend.batch is None
+            and device.index is not None
+            and timing.wants(self.recorder.next_sequence(lane), synchronous, backend.completion)
+        )
+        sequence = self.recorder.start(lane, signature, layout.BEING_TIMED if timed else 0)
+        operation = Operation(lane, sequence, backend.completion, message)
+        operation.coalesced = backend.completion.has_status and reader.is_uneven(args)
+        if timing and timed:
+            timing.start(operation, device, synchronous)
+        return Started(operation, backend, signature, reader, first_use)
+
+    def _is_captured(self, origin: Origin) -> bool:
+        """A capture takes in what autograd's threads issue, but not what other threads do."""
+        return not origin[1] or threading.get_ident() in self._capturing_threads
+
+    @staticmethod
+    def _peer_lane(reader: CallReader, args: Sequence[Any], group: Group, backend: Backend) -> Lane | None:
+        peer = 0 if reader.peer_at is None else args[reader.peer_at]
+        if reader.tag_at is None or not 0 <= peer < len(group.members):
+            return None
+        return backend.peer_lane(reader.lane_kind, group.members[peer], args[reader.tag_at])
+
+    def _begin_first_use(self, group: Group, backend: Backend, key: object, message: bool) -> FirstUse | None:
+        if key in backend.uses:
+            return None
+        creation = None
+        of_whole_group = not message or backend.completion.shares_communicator(backend.batch is not None)
+        if backend.lacks_communicator and of_whole_group:
+            creation = self.creations.start_first_use(group, backend, message)
+        STATUS_DUMP.suspend()
+        return FirstUse(key, creation)
+
+    def _end_first_use(self, backend: Backend, first_use: FirstUse, error: BaseException | None) -> None:
+        STATUS_DUMP.resume()
+        if error is None:
+            backend.uses.add(first_use.key)
+        if first_use.creation:
+            self.creations.end(first_use.creation, error)
 
     def issued(self, started: Started, result: Any) -> None:
-        operation, backend, _ = started
+        operation, backend = started.operation, started.backend
+        if started.first_use:
+            self._end_first_use(backend, started.first_use, None)
         self.recorder.issued(operation.lane)
         if backend.own_counter:
             operation.backend_sequence = backend.own_counter()
-        if backend.batch is not None and len(backend.batch) < MAX_IN_FLIGHT:
+        batched = operation.message or backend.completion.batches_collectives
+        if backend.batch is not None and batched and len(backend.batch) < MAX_IN_FLIGHT:
             backend.batch.append(operation)  # its own Work, if it has one, is never enqueued
             operation.batch = backend.batch[0]
         elif result is None:  # monitored_barrier has no Work, and returns when it is over
@@ -137,11 +184,18 @@ class Run:
             backend.batch = []
             self._batching.add(backend)
 
+    def launch_batch(self, native_group: Any) -> None:
+        group = self.groups.find(native_group)
+        for backend in group.backends.values() if group else ():
+            if backend.batch:
+                self.in_flight.launching[backend] = backend.batch
+
     def end_batch(self, native_group: Any, work: Any, error: BaseException | None) -> None:
         group = self.groups.find(native_group)
         for backend in group.backends.values() if group else ():
             operations, backend.batch = backend.batch, None
             self._batching.discard(backend)
+            self.in_flight.launching.pop(backend, None)
             if operations and error is None:
                 self.in_flight.add(operations, work)
             elif operations:
@@ -154,7 +208,8 @@ class Run:
 
     def abort(self, native: Any) -> None:
         ending = Ending(layout.FAILED, "this rank aborted the group", FailureCode.ABORTED)
-        self.in_flight.release(self.groups.lanes_of(native), ending)
+        lanes = {lane for backend in self.groups.backends_of(native) for lane in backend.lane_ids()}
+        self.in_flight.release(lanes, ending)
 
     def _describe_device(self, device: torch.device) -> None:
         self._devices.add(device)
@@ -162,7 +217,12 @@ class Run:
             if fields := identity.gpu(device):
                 self.recorder.fact("device", fields, routine=True)
 
-    def raised(self, lane: Lane, sequence: int, error: BaseException) -> None:
+    def raised(self, started: Started, error: BaseException) -> None:
+        if started.first_use:
+            self._end_first_use(started.backend, started.first_use, error)
+        self.record_error(started.operation.lane, started.operation.sequence, error)
+
+    def record_error(self, lane: Lane, sequence: int, error: BaseException) -> None:
         """The call into the backend raised: either it refused the arguments, or communication failed."""
         self.recorder.issued(lane)
         code = classify(str(error))
@@ -173,34 +233,13 @@ class Run:
         else:
             self.recorder.fail(lane, sequence, 0, code, str(error))
 
-    def start_creation(self, members: Sequence[int] | None, ordered: bool = True) -> Creation | None:
-        """Record a call of `new_group`, or of `init_process_group` if there are no members."""
-        lane = self._ordered_creations if ordered else self._local_creations
-        if lane is None:
-            return None
-        fields = (
-            {"op": "OP_NEW_GROUP", "members": pack_ranks(members)}
-            if members
-            else {"op": "OP_INIT_PROCESS_GROUP"}
-        )
-        signature = self.recorder.define_signature("creation", {**fields, **origin_fields(current_origin())})
-        sequence = self.recorder.start(lane, signature)
-        self.recorder.issued(lane)
-        return lane, sequence
-
     def end_creation(self, creation: Creation, error: BaseException | None) -> None:
-        lane, sequence = creation
+        """Of `init_process_group` or `new_group`."""
+        self.creations.end(creation, error)
         if error is None:
             self.initialised = True
-            self.recorder.end(layout.END, lane, sequence)
-            return
-        text = f"{type(error).__name__}: {error}"
-        if (code := classify(text)) is FailureCode.OTHER:
-            self.recorder.end(layout.UNOBSERVED, lane, sequence)
-        else:
-            self.recorder.fail(lane, sequence, 0, code, text)
-        if not self.initialised:  # a retry must pair with the others' first try
-            self.recorder.give_back(lane, sequence)
+        elif not self.initialised:  # a retry must pair with the others' first try
+            self.recorder.give_back(*creation)
 
     def begin_discovery(self, store: Any) -> None:
         """Before the default group is made."""
@@ -230,6 +269,7 @@ class Run:
             return
         self._left.add(kind)
         # An error that made this rank leave must be on record before the leaving is.
+        self.in_flight.take_over()
         self.in_flight.poll()
         fields = {"kind": f"LEAVING_KIND_{kind}", "time_ns": monotonic_ns()}
         self.recorder.fact("leaving", {**fields, **leaving_fields(error, self.rank)})

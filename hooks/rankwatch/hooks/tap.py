@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,14 +12,16 @@ import torch
 import torch.distributed as dist
 
 from rankwatch.hooks import reduce_ops, torch_internals
+from rankwatch.hooks.caller_frame import forwarder
 from rankwatch.hooks.calls import CallReader, call_readers, unreadable_ops
 from rankwatch.hooks.checkpoints import Checkpoints
-from rankwatch.hooks.device_calls import DeviceCalls
+from rankwatch.hooks.device_calls import DeviceCalls, functional_batch
 from rankwatch.hooks.in_flight import InFlight
 from rankwatch.hooks.patches import Patches
 from rankwatch.hooks.recorder import Recorder
 from rankwatch.hooks.run import OnError, Run
 from rankwatch.hooks.torch_internals import KEYS_AFTER_TAP, DisableTorchFunction, set_eval_frame
+from rankwatch.hooks.unseen_libraries import UnseenLibraries
 from rankwatch.hooks.warn import optional_feature, warn_once
 from rankwatch.proto.ring import Ring
 
@@ -31,6 +34,8 @@ class Tap:
         self.sees_device_calls = False
         self._on_error = on_error
         self._library: torch.library.Library | None = None
+        self._functional_library: torch.library.Library | None = None
+        self._unseen: UnseenLibraries | None = None
         self._step_hook: Any = None
         self._checkpoints: Checkpoints | None = None
         self._patches = Patches()
@@ -47,7 +52,12 @@ class Tap:
             for name, op in unreadable_ops([reader.name for reader in readers]).items():
                 self._implement(name, self._blind_kernel(name, op))
         self._patches.wrap(dist.Work, "wait", self._wait)
-        self.sees_device_calls = DeviceCalls(lambda: self.run, self._contained).attach(self._patches)
+        device_calls = DeviceCalls(lambda: self.run, self._contained)
+        self.sees_device_calls = device_calls.attach(self._patches)
+        with optional_feature("batches of functional sends and receives"):
+            self._wrap_functional_batch(device_calls)
+        with optional_feature("the use of symmetric memory and torchcomms"):
+            self._unseen = UnseenLibraries(lambda: self.run, self._contained)
         self._checkpoints = Checkpoints(lambda: self.run, self._contained)
         with optional_feature("reduce ops"):
             reduce_ops.attach(self._patches)
@@ -59,15 +69,23 @@ class Tap:
     def detach(self) -> None:
         self.run = None
         self._patches.undo()
-        if self._checkpoints is not None:
-            self._checkpoints.detach()
+        for part in (self._checkpoints, self._unseen):
+            if part is not None:
+                part.detach()
         if self._step_hook is not None:
             self._step_hook.remove()
-        if self._library is not None:
-            torch_internals.remove_kernels(self._library)
-        self._library = self._step_hook = self._checkpoints = None
+        for library in filter(None, (self._library, self._functional_library)):
+            torch_internals.remove_kernels(library)
+        self._library = self._functional_library = self._step_hook = self._checkpoints = self._unseen = None
 
-    def new_run(self, ring: Ring, timing_period: int) -> Run:
+    def new_run(self, ring: Ring, hello: dict[str, Any], groups_made: int) -> Run:
+        run = self._new_run(ring, hello["device_timing_period"])
+        run.announce(hello, groups_made)
+        for reason in self._unseen.in_use if self._unseen else ():
+            run.recorder.blind_spot(reason)
+        return run
+
+    def _new_run(self, ring: Ring, timing_period: int) -> Run:
         recorder = Recorder(ring)
         return Run(
             recorder,
@@ -81,6 +99,15 @@ class Tap:
     def _register(self, readers: Sequence[CallReader]) -> None:
         for reader in readers:
             self._implement(reader.name, self._kernel(reader))
+
+    def _wrap_functional_batch(self, device_calls: DeviceCalls) -> None:
+        if op := torch_internals.functional_batch_op():
+            redispatch = torch_internals.hide_from_dynamo(
+                lambda keyset, *args, **kwargs: op.redispatch(keyset & KEYS_AFTER_TAP, *args, **kwargs)
+            )
+            self._functional_library = torch.library.Library(op.namespace, "IMPL")
+            kernel = device_calls.around(functional_batch, redispatch)
+            self._functional_library.impl(op, kernel, "BackendSelect", with_keyset=True)
 
     def _implement(self, name: str, kernel: Callable[..., Any]) -> None:
         assert self._library is not None
@@ -103,10 +130,17 @@ class Tap:
                         self._on_error(error)
                 if run is None or started is None:
                     return redispatch(keyset & KEYS_AFTER_TAP, *args, **kwargs)
+                on_device = started.backend.completion.runs_on_device
                 try:
-                    result = redispatch(keyset & KEYS_AFTER_TAP, *args, **kwargs)
+                    if on_device:
+                        forward = forwarder(sys._getframe().f_back, reader.name)
+                        result = forward(redispatch, keyset & KEYS_AFTER_TAP, *args, **kwargs)
+                    else:
+                        result = redispatch(keyset & KEYS_AFTER_TAP, *args, **kwargs)
                 except BaseException as error:
-                    self._contained(run.raised, started[0].lane, started[0].sequence, error)
+                    if on_device and (traceback := error.__traceback__) and traceback.tb_next:
+                        traceback.tb_next = traceback.tb_next.tb_next  # the caller is not to show twice
+                    self._contained(run.raised, started, error)
                     raise
                 try:
                     run.issued(started, result)

@@ -1,4 +1,4 @@
-"""Every private torch name that the hooks use. Each holds for torch 2.6 to 2.14 unless it says otherwise."""
+"""Every private torch name that the hooks use. Each holds for torch 2.6 to 2.16 unless it says otherwise."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ RENDEZVOUS = "rendezvous"
 MAKE_GROUP = "_new_process_group_helper"
 FORGET_GROUP = "_unregister_process_group"
 FORGET_ALL_GROUPS = "_unregister_all_process_groups"
+ADOPT_SHRUNK_GROUP = "_finalize_shrunk_group"  # 2.10 on
 # Methods of ProcessGroup.
+SHUTDOWN_METHODS = ("shutdown", "_shutdown")  # the second is ProcessGroupNCCL's, on 2.6
 START_COALESCING = "_start_coalescing"
 END_COALESCING = "_end_coalescing"
 REDUCING_METHODS = (  # needed on 2.6 only
@@ -39,10 +41,16 @@ CHECKPOINT_PACKAGE = "torch.distributed.checkpoint"
 CHECKPOINT_STEP_DECORATOR = "_dcp_method_logger"
 CHECKPOINT_PROCESS_MAIN = "_checkpointing_subprocess"  # 2.7 on
 
-_ABORTABLE = ("ProcessGroup", "Backend", "ProcessGroupNCCL")
+TORCHCOMMS = "torchcomms"
+
+_BACKEND_CLASSES = ("ProcessGroup", "Backend", "ProcessGroupNCCL")
+_SYMMETRIC_MEMORY_ENTRIES = ("empty_strided_p2p", "rendezvous", "get_mempool_allocator")
+_TORCHCOMM_METHODS = re.compile(r"send|recv|broadcast|barrier|scatter|gather|reduce|all_|batch_op|new_window")
 _VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 # Synchronous NCCL collectives return no Work from 2.8, and Flight Recorder is off by default before 2.11.
 NULL_WORK_WITHOUT_RECORDER = (2, 8) <= _VERSION < (2, 11)
+# On 2.11 and later, a group with a device_id sends even a single message through its own communicator.
+PAIRS_ALWAYS_HAVE_COMMUNICATORS = _VERSION < (2, 11)
 
 set_eval_frame: Callable[[Any], Any] = _eval_frame.set_eval_frame
 DisableTorchFunction: Any = _native.DisableTorchFunction
@@ -113,8 +121,9 @@ def groups_made() -> int:
     return int(_c10d._world.group_count)
 
 
-def default_store() -> Any:
-    return _c10d._get_default_store()
+def default_store(prefix: str = "") -> Any:
+    store = _c10d._get_default_store()
+    return _c10d.PrefixStore(prefix, store) if prefix else store
 
 
 def innermost_store(store: Any) -> Any:
@@ -134,10 +143,61 @@ def backend_timeout_seconds(backend: Any) -> float:
         return 0.0
 
 
-def classes_with_abort() -> list[type]:
-    """Only ProcessGroupNCCL has the method in 2.6."""
-    classes = (getattr(_native._distributed_c10d, name, object) for name in _ABORTABLE)
-    return [each for each in classes if "abort" in vars(each)]
+def backend_methods(*names: str) -> list[tuple[type, str]]:
+    """Where groups and backends define these, which differs by version."""
+    classes = [getattr(_native._distributed_c10d, name, object) for name in _BACKEND_CLASSES]
+    return [(owner, name) for owner in classes for name in names if name in vars(owner)]
+
+
+def split_entries() -> list[tuple[Any, str]]:
+    """Each takes the parent first. Until the method came, the function did the work itself."""
+    owners = [dist.ProcessGroup] if hasattr(dist.ProcessGroup, "split_group") else [dist, distributed_c10d]
+    return [(owner, "split_group") for owner in owners]
+
+
+def splits_default_group(call: dict[str, Any]) -> bool:
+    """Whether this call of MAKE_GROUP splits the default group's communicator, which takes every rank."""
+    world = _c10d._get_default_group()
+    if not world.bound_device_id or getattr(call.get("backend_options"), "lazy_init", False):
+        return False
+    asked = [call["backend"]][: _c10d._get_split_source.__code__.co_argcount - 1]  # not asked for before 2.15
+    is_member = world.rank() in call["global_ranks_in_group"]
+    return bool(_c10d._get_split_source(world, *asked)) and ("nccl" in call["backend"] or not is_member)
+
+
+def makes_communicator_at_first_use(group: Any, backend: Any) -> bool:
+    # NCCL2 has the option from 2.15, and without it makes its communicator at once.
+    return bool(getattr(getattr(backend, "options", None), "lazy_init", group.bound_device_id is None))
+
+
+def graph_classes() -> list[type]:
+    other = getattr(torch.accelerator, "Graph", None)
+    return [torch.cuda.CUDAGraph, *([other] if other else [])]
+
+
+def functional_batch_op() -> Any | None:
+    packet = getattr(torch.ops._c10d_functional, "batch_p2p_ops", None)
+    return packet and packet.default
+
+
+def resolve_group(name: str) -> Any:
+    return _c10d._resolve_process_group(name)
+
+
+def symmetric_memory_entries() -> list[tuple[type, str]]:
+    """Every tensor of symmetric memory comes from one of these."""
+    owner = getattr(_native._distributed_c10d, "_SymmetricMemory", object)
+    return [(owner, name) for name in _SYMMETRIC_MEMORY_ENTRIES if name in vars(owner)]
+
+
+def torchcomms_entries(module: Any) -> list[tuple[type, str]]:
+    owner = getattr(module, "TorchComm", object)
+    return [(owner, name) for name in vars(owner) if _TORCHCOMM_METHODS.match(name)]
+
+
+def work_number(work: Any) -> int | None:
+    """The backend's own. None before 2.14, or without a Work."""
+    return int(work._get_sequence_number()) if hasattr(work, "_get_sequence_number") else None
 
 
 def result_future(work: Any) -> Any:

@@ -26,7 +26,7 @@ NO_COMPILER = "there is no C++ compiler: install g++, or name one in CXX"
 # An operation on a device that is pending for this long is reported as taken by its backend.
 _REPORT_SECONDS = 0.25
 _RING_NAMES = (
-    *("EVENTS_HEAD", "OPTIMIZER_STEPS", "COUNTERS", "EVENT_CAPACITY"),
+    *("EVENTS_HEAD", "OPTIMIZER_STEPS", "COUNTERS", "EVENT_CAPACITY", "ABORT_MESSAGE_BYTES"),
     *("START", "END", "REFUSED", "UNOBSERVED", "PENDING", "RACED", "WAITED", "COARSE"),
 )
 

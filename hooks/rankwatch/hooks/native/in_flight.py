@@ -9,6 +9,7 @@ from rankwatch.hooks.completion import UNOBSERVED, Ending, Operation
 from rankwatch.hooks.groups import Backend
 from rankwatch.hooks.in_flight import InFlight
 from rankwatch.hooks.nccl import NcclCompletion
+from rankwatch.hooks.nccl_dump import STATUS_DUMP
 from rankwatch.hooks.recorder import Lane, Recorder
 from rankwatch.proto import ring as layout
 
@@ -25,11 +26,10 @@ class NativeInFlight(InFlight):
         with self._polling:  # it may be on its way here
             return super().find(work)
 
-    def poll(self) -> bool:
-        with self._polling:
-            self._session.poll_host(_HOST_PATIENCE_SECONDS, self._adopt)
-            self._poll_queues(patient=True)
-            return super().poll()
+    def _poll(self) -> bool:
+        self._session.poll_host(_HOST_PATIENCE_SECONDS, self._adopt)
+        self._poll_queues(patient=True)
+        return super()._poll()
 
     def take_over(self) -> None:
         with self._polling:
@@ -45,21 +45,18 @@ class NativeInFlight(InFlight):
             for lane in [lane for lane in list(self.lanes) if lanes is None or lane in lanes]:
                 del self.lanes[lane]
 
-    def catch_up(self, backend: Backend) -> None:
-        """Tell the backend's completion of the collectives that only the kernel has seen."""
-        if isinstance(backend.completion, NcclCompletion) and backend.collectives:
-            backend.completion.hear_of(*self._session.progress(backend.collectives.id))
-
     def _poll_queues(self, patient: bool) -> None:
-        for lane in self._session.busy_queues():
+        for lane, needs_status in self._session.busy_queues():
             backend = self.lanes[lane][1] if lane in self.lanes else None
             if backend is None or not isinstance(completion := backend.completion, NcclCompletion):
-                self._session.poll_queue(lane, 0, 0, 0, self._adopt)
+                self._session.poll_queue(lane, 0, 0, self._adopt)
                 continue
             completion.refresh()
+            STATUS_DUMP.wanted |= needs_status and completion.has_status
             patience = completion.patience if patient else 0
-            self._session.poll_queue(lane, *completion.progress, patience, self._adopt)
-            self.catch_up(backend)
+            completion.note_finished(
+                self._session.poll_queue(lane, completion.finished, patience, self._adopt)
+            )
 
     def _adopt(
         self,

@@ -100,17 +100,17 @@ class HostOperations {
 // The collectives of one NCCL backend, which end in order. Each has its result future, or nothing but a number.
 class DeviceQueue {
  public:
-  uint64_t issued = 0, finished = 0;  // the highest of the backend's own numbers
+  uint64_t finished = 0;  // the highest of the backend's own numbers
 
   size_t size() const { return operations_.size(); }
 
-  void add(Operation operation) {
-    issued = operation.backend_sequence;
-    operations_.push_back(std::move(operation));
+  void add(Operation operation) { operations_.push_back(std::move(operation)); }
+
+  bool has_one_without_future() const {
+    return std::any_of(operations_.begin(), operations_.end(), [](const Operation& each) { return !each.future; });
   }
 
-  // `passed` holds only for those that ran on the caller's stream.
-  void retire(uint64_t known_finished, uint64_t passed, Events& events) {
+  void retire(uint64_t known_finished, Events& events) {
     finished = std::max(finished, known_finished);
     for (const Operation& each : operations_) {
       if (has_result(each) && !has_failed(each)) finished = std::max(finished, each.backend_sequence);
@@ -119,7 +119,7 @@ class DeviceQueue {
     for (; !operations_.empty(); operations_.pop_front(), progressed_ns_ = now) {
       const Operation& oldest = operations_.front();
       uint64_t number = oldest.backend_sequence;
-      bool overtaken = number && number <= (oldest.future ? finished : std::max(finished, passed));
+      bool overtaken = number && number <= finished;
       if (has_result(oldest) ? has_failed(oldest) : !overtaken) break;
       events.end(RING_END, oldest.lane, oldest.sequence, number, 0, RING_COARSE);
     }

@@ -31,25 +31,26 @@ class NativeRun(Run):
             recorder, NativeInFlight(recorder, session), sees_device_calls, timing_period, on_error, session
         )
 
-    def issued(self, started: Started, result: Any) -> None:
-        if started[0].message:
-            self.in_flight.catch_up(started[1])
-        super().issued(started, result)
-
     def teach(self, started: Started, fingerprint: Fingerprint, generation: int) -> None:
-        operation, backend, signature = started
+        operation, backend, signature = started[:3]
         way = backend.completion.native_way(operation.message)
         # A checkpoint's phase is part of a signature, and the kernel cannot see it.
-        if way is None or not signature or threading.get_ident() in origins.checkpoint_phases:
+        if (
+            way is None
+            or operation.coalesced
+            or not signature
+            or threading.get_ident() in origins.checkpoint_phases
+        ):
             return
         self.recorder.pin_stack(sys._getframe())
         self.in_flight.lanes[operation.lane.id] = operation.lane, backend, operation.message
         counter = backend.native if backend.own_counter else None
         period = self._timing_period if backend.completion.runs_on_device and not operation.message else 0
         known = operation.lane.id, signature, way, counter, period
-        self.session.remember(
-            *fingerprint, generation, *known, self.recorder.opening(signature), backend.members
-        )
+        # With other sizes the call could be uneven, which only Python can follow.
+        resizable = not (started.reader.may_be_uneven and backend.completion.has_status)
+        opening = self.recorder.opening(signature) if resizable else b""
+        self.session.remember(*fingerprint, generation, *known, opening, backend.members)
         self.calls_taught += 1
 
     def begin_batch(self, native_group: Any, device: Any) -> None:
@@ -63,10 +64,6 @@ class NativeRun(Run):
     def set_capturing(self, capturing: bool) -> None:
         super().set_capturing(capturing)
         self._divert()
-
-    def leave(self, kind: str, error: BaseException | None = None) -> None:
-        self.in_flight.take_over()
-        super().leave(kind, error)
 
     def release(self) -> None:
         self.session.stop_listening()

@@ -199,30 +199,26 @@ class Session {
     return taken;
   }
 
-  std::vector<uint16_t> busy_queues() {
-    std::vector<uint16_t> lanes;
+  // Each lane, and whether one of its ends can show only in the status dump.
+  std::vector<std::pair<uint16_t, bool>> busy_queues() {
+    std::vector<std::pair<uint16_t, bool>> lanes;
     std::lock_guard lock(mutex_);
     if (!state_) return lanes;
     for (const auto& [lane, queue] : state_->queues) {
-      if (queue.size()) lanes.push_back(lane);
+      if (queue.size()) lanes.emplace_back(lane, queue.has_one_without_future());
     }
     return lanes;
   }
 
-  // The backend's own numbers of the last collective issued, and of the highest finished.
-  std::pair<uint64_t, uint64_t> progress(uint16_t lane) {
-    std::lock_guard lock(mutex_);
-    if (!state_) return {};
-    const DeviceQueue& queue = state_->queues[lane];
-    return {queue.issued, queue.finished};
-  }
-
-  Operations retire(uint16_t lane, uint64_t finished, uint64_t passed, int64_t patience_ns) {
+  // Raises `finished` to what the queue knows.
+  Operations retire(uint16_t lane, uint64_t& finished, int64_t patience_ns) {
     Operations taken;
     std::lock_guard lock(mutex_);
     if (state_) {
-      state_->queues[lane].retire(finished, passed, state_->events);
-      state_->queues[lane].take_if_troubled(patience_ns, taken);
+      DeviceQueue& queue = state_->queues[lane];
+      queue.retire(finished, state_->events);
+      queue.take_if_troubled(patience_ns, taken);
+      finished = queue.finished;
     }
     return taken;
   }

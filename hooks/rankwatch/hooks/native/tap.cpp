@@ -7,6 +7,7 @@
 #include <torch/csrc/jit/python/pybind_utils.h>
 #include <torch/library.h>
 
+#include "abort_message.h"
 #include "fingerprint.h"
 #include "session.h"
 #include "sizes.h"
@@ -150,6 +151,7 @@ void attach(const py::list& readers) {
     made->impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
   }
   library = made.release();
+  abort_message::catch_terminate();
 }
 
 const py::detail::type_info* work_type = nullptr;
@@ -214,6 +216,7 @@ Run* open_run(py::object ring) {
   auto address = [](py::object memory) { return memory.cast<py::buffer>().request(true).ptr; };
   auto* run = new Run(static_cast<uint64_t*>(address(ring.attr("words"))), static_cast<Event*>(address(ring.attr("events"))),
                       static_cast<char*>(address(ring.attr("definitions").attr("memory"))));
+  abort_message::write_to(static_cast<char*>(address(ring.attr("abort_message").attr("memory"))));
   run->ring = std::move(ring);
   return run;
 }
@@ -248,7 +251,7 @@ void bind_calls(py::class_<Run>& run) {
       .def("stop_listening",
            [](Run& self) {
              Run* expected = &self;
-             current_run.compare_exchange_strong(expected, nullptr);
+             if (current_run.compare_exchange_strong(expected, nullptr)) abort_message::write_to(nullptr);
              self.forget();
              self.callbacks = py::object();
              self.works = py::object();
@@ -283,10 +286,9 @@ void bind_polling(py::class_<Run>& run) {
              return hand_over(self, self.take_from_host(nanoseconds(patience)), adopt);
            })
       .def("busy_queues", [](Run& self) { return self.busy_queues(); })
-      .def("progress", [](Run& self, uint16_t lane) { return self.progress(lane); })
-      .def("poll_queue", [](Run& self, uint16_t lane, uint64_t finished, uint64_t passed, double patience,
-                            const py::function& adopt) {
-        return hand_over(self, self.retire(lane, finished, passed, nanoseconds(patience)), adopt);
+      .def("poll_queue", [](Run& self, uint16_t lane, uint64_t finished, double patience, const py::function& adopt) {
+        hand_over(self, self.retire(lane, finished, nanoseconds(patience)), adopt);
+        return finished;
       });
 }
 
@@ -294,9 +296,10 @@ void bind_polling(py::class_<Run>& run) {
 
 PYBIND11_MODULE(rankwatch_tap, module) {
   // A forked child shares the parent's ring, and another thread may have held the lock.
-  pthread_atfork(nullptr, nullptr, [] { current_run = nullptr; });
+  pthread_atfork(nullptr, nullptr, [] { current_run = nullptr, abort_message::write_to(nullptr); });
   module.def("attach", &attach);
   module.def("detach", [] { delete std::exchange(library, nullptr); });
+  module.def("catch_abort", &abort_message::catch_abort);
   module.def("wrap_wait", &wrap_wait);
   py::class_<Run> run(module, "Session", py::module_local());
   module.def("open_session", &open_run, py::return_value_policy::reference);

@@ -52,11 +52,16 @@ class NativeTap(Tap):
         self._module = module
         self._readers: Sequence[CallReader] = ()
 
-    def new_run(self, ring: Ring, timing_period: int) -> NativeRun:
+    def _new_run(self, ring: Ring, timing_period: int) -> NativeRun:
         session = self._module.open_session(ring)
         run = NativeRun(session, ring, self.sees_device_calls, timing_period, self._on_error)
+        run.groups.on_nccl_backend = self._catch_abort
         session.listen(_Callbacks(self, run, self._readers), run.in_flight.by_work)
         return run
+
+    def _catch_abort(self, backend: Any) -> None:
+        if not hasattr(backend, "uid"):  # ProcessGroupNCCL throws instead
+            self._module.catch_abort(backend)
 
     def detach(self) -> None:
         super().detach()
@@ -109,11 +114,11 @@ class _Callbacks:
 
     @_callback
     def raised(self, started: Started, error: Exception) -> None:
-        self._run.raised(started[0].lane, started[0].sequence, error)
+        self._run.raised(started, error)
 
     @_callback
     def known_call_raised(self, lane: int, sequence: int, error: Exception) -> None:
-        self._run.raised(Lane(lane), sequence, error)
+        self._run.record_error(Lane(lane), sequence, error)
 
     @_callback
     def waited(self, work: Any, error: BaseException | None) -> None:

@@ -34,7 +34,7 @@ def try_out(library: Path) -> None:
     tap = NativeTap(_fail, load(library))
     tap.attach()
     ring, _ = make_ring()
-    run = tap.run = tap.new_run(ring, timing_period=0)
+    run = tap.run = tap._new_run(ring, timing_period=0)
     for _ in range(_ROUNDS):
         exec(_CALLS, {"dist": dist, "torch": torch})
     run.release()

@@ -1,7 +1,11 @@
-"""What each monitor adds to a trainer: `python benchmarks/overhead.py [calls] [paced] [steps]`."""
+"""What each monitor adds to a trainer: `python benchmarks/overhead.py [calls] [paced] [steps] [nccl]`.
+
+`nccl` needs a CUDA build of torch.
+"""
 
 from __future__ import annotations
 
+import shlex
 import statistics
 import subprocess
 import sys
@@ -28,7 +32,7 @@ RATE = 1_000
 WORKLOADS = {
     "gloo": "Gloo",
     "unwaited": "Gloo, not waited for",
-    "standin": "NCCL's stand-in",
+    "nccl": "NCCL",
     "new_sizes": "Gloo, new sizes",
 }
 
@@ -37,14 +41,7 @@ Results = dict[str, list[Round]]
 
 def _per_call(contestants: list[Trainers], workloads: list[str], *plan: int) -> dict[str, Results]:
     rounds, calls, rate = plan
-    # The stand-in has no Flight Recorder, and none of the collectives that DETAIL adds.
-    on_standin = [each for each in contestants if each.name not in (RECORDER, DETAIL)]
-    return {
-        workload: take_turns(
-            on_standin if workload == "standin" else contestants, rounds, workload, calls, rate
-        )
-        for workload in workloads
-    }
+    return {workload: take_turns(contestants, rounds, workload, calls, rate) for workload in workloads}
 
 
 def _print_added(title: str, results: dict[str, Results], clocks: list[str]) -> None:
@@ -60,7 +57,7 @@ def _print_added(title: str, results: dict[str, Results], clocks: list[str]) -> 
 
 
 def flat_out(contestants: list[Trainers]) -> None:
-    results = _per_call(contestants, ["gloo", "standin", "new_sizes"], 300, 200, 0)
+    results = _per_call(contestants, ["gloo", "new_sizes"], 300, 200, 0)
     _print_added("Microseconds of CPU added to an all_reduce, flat out", results, ["thread", "process"])
     cost = {name: statistics.median(added(results["gloo"], name, "thread")) for name in CONTESTANTS}
     print("\nOn Gloo's calling thread:")
@@ -69,9 +66,27 @@ def flat_out(contestants: list[Trainers]) -> None:
 
 
 def paced(contestants: list[Trainers]) -> None:
-    results = _per_call(contestants, ["gloo", "unwaited", "standin"], 120, 100, RATE)
+    results = _per_call(contestants, ["gloo", "unwaited"], 120, 100, RATE)
     title = f"Microseconds of CPU added to an all_reduce at {RATE:,} a second, where 10 is 1% of a core"
     _print_added(title, results, ["process"])
+
+
+def on_nccl(socket: Path) -> None:
+    builder = Path(__file__).parents[1] / "tests/fakegpu/build.py"
+    variables = subprocess.run(
+        [sys.executable, builder], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
+    fake_gpu = dict(each.split("=", 1) for each in shlex.split(variables))
+    with entered(list(CONTESTANTS), 1, socket, FAKE_NCCL_DIR=str(socket.parent), **fake_gpu) as contestants:
+        for each in contestants:
+            each.keep_to_one_core()
+        title = "Microseconds of CPU added to an all_reduce over the fake GPU"
+        _print_added(
+            f"{title}, flat out", _per_call(contestants, ["nccl"], 300, 200, 0), ["thread", "process"]
+        )
+        _print_added(
+            f"{title}, at {RATE:,} a second", _per_call(contestants, ["nccl"], 120, 100, RATE), ["process"]
+        )
 
 
 def _can_train(trainers: Trainers, workload: str) -> bool:
@@ -101,11 +116,9 @@ def main() -> None:
     subprocess.run(
         [sys.executable, "-m", "rankwatch.cli", "build-tap"], check=True, stdout=subprocess.DEVNULL
     )
-    builder = Path(__file__).parents[1] / "tests/support/standin.py"
-    standin = subprocess.run([sys.executable, builder], check=True, stdout=subprocess.PIPE, text=True).stdout
     with running_sidecar("--stall-after=1h") as (_, client):
         if {"calls", "paced"} & set(parts):
-            with entered(list(CONTESTANTS), 1, client.socket, STANDIN=standin.strip()) as contestants:
+            with entered(list(CONTESTANTS), 1, client.socket) as contestants:
                 for each in contestants:
                     each.keep_to_one_core()
                 if "calls" in parts:
@@ -114,6 +127,8 @@ def main() -> None:
                     paced(contestants)
         if "steps" in parts:
             steps(client.socket)
+        if "nccl" in parts:
+            on_nccl(client.socket)
         watched = [job for job in client.jobs() if all(rank.operations for rank in job.ranks)]
         if len(watched) < 2 or client.incidents():
             raise SystemExit("rankwatch did not watch its trainers, or found fault with them")

@@ -65,17 +65,9 @@ def new_sizes() -> Step:
     return step
 
 
-def standin() -> Step:
-    """The tests' backend that behaves as NCCL does."""
-    sys.path.append(os.environ["STANDIN"])
-    import standin
-
-    def make(options: Any, _: object) -> Any:
-        return standin.Backend(f"{os.environ['MEETING']}.standin", 0, 1, options.timeout)
-
-    torch._C._distributed_c10d._dump_nccl_trace_json = standin.status_json
-    dist.Backend.register_backend("standin", make, extended_api=True, devices=["privateuseone"])
-    group, tensor = dist.new_group(backend="privateuseone:standin"), standin.device_tensor(8)
+def nccl() -> Step:
+    """torch's own backend, on a GPU or over the fake one."""
+    group, tensor = dist.new_group(backend="nccl"), torch.empty(8, device="cuda")
     return lambda: dist.all_reduce(tensor, group=group)
 
 
@@ -114,7 +106,7 @@ WORKLOADS: dict[str, Callable[[], Step]] = {
     "gloo": gloo,
     "unwaited": unwaited,
     "new_sizes": new_sizes,
-    "standin": standin,
+    "nccl": nccl,
     "mismatch": lambda: faulty(lambda: dist.all_reduce(torch.ones(8, dtype=torch.int32))),
     "exited": lambda: faulty(lambda: os.kill(os.getpid(), signal.SIGKILL)),
     "absent": lambda: faulty(lambda: None),

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 import shutil
 import subprocess
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from support.cluster import Cluster
+from support.conformance import run_on_both_taps
 from support.ranks import Nursery, Ranks
 from support.sidecar import SidecarProcess
 from support.turns import Turns
@@ -27,14 +30,10 @@ def pytest_configure(config):
         config.pluginmanager.register(Turns())
 
 
-def _needs_a_compiler(what):
-    if not shutil.which("c++") and not os.environ.get("CI"):
-        pytest.skip(f"{what} needs a C++ compiler")
-
-
 @pytest.fixture(scope="session")
 def native_tap():
-    _needs_a_compiler("the native tap")
+    if not shutil.which("c++") and not os.environ.get("CI"):
+        pytest.skip("the native tap needs a C++ compiler")
     command = [sys.executable, "-m", "rankwatch.cli", "build-tap"]
     return Path(
         subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.split(": ")[-1].strip()
@@ -104,19 +103,11 @@ def start(nursery, folder, tap):
         ranks.close()
 
 
-@pytest.fixture(scope="session")
-def standin():
-    _needs_a_compiler("the stand-in for NCCL")
-    script = Path(__file__).parent / "support" / "standin.py"
-    return subprocess.run(
-        [sys.executable, script], stdout=subprocess.PIPE, text=True, check=True
-    ).stdout.strip()
-
-
 @pytest.fixture
-def on_device(standin, start):
-    """Starts ranks whose device and NCCL are the stand-in's."""
-    return lambda program, **options: start(program, STANDIN=standin, **options)
+def on_both(native_tap, start, folder):
+    """Runs a job on each tap at once. Gives one rank's operations once they agree, and both jobs."""
+    with contextlib.ExitStack() as stack:
+        yield functools.partial(run_on_both_taps, stack, start, folder)
 
 
 @pytest.fixture

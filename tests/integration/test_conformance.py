@@ -1,64 +1,13 @@
 """Holds the native tap to the events of the Python tap."""
 
-import contextlib
-import signal
 from collections import Counter
 
 import pytest
 
 from rankwatch.proto import ring as layout
 from rankwatch.proto.v1 import ingest_pb2 as ingest
+from support.conformance import ROUNDS, calls_in_python, endings
 from support.waiting import until
-from support.wiretap import Wiretap
-
-ROUNDS = 15
-
-
-@pytest.fixture
-def on_both(native_tap, start, folder):
-    """Runs a job on each tap at once. Gives one rank's operations once they agree, and both jobs."""
-    stack = contextlib.ExitStack()
-
-    def run(program, size=2, rank=0, finish=lambda ranks, wire: ranks.succeed(), **env):
-        wires, jobs = {}, {}
-        for tap in ("python", "native"):
-            wires[tap] = Wiretap(folder / f"{tap}.sock")
-            stack.callback(lambda wire=wires[tap]: wire.server.stop(None).wait())
-            jobs[tap] = start(program, size=size, socket=folder / f"{tap}.sock", RANKWATCH_TAP=tap, **env)
-        for tap, ranks in jobs.items():
-            finish(ranks, wires[tap])
-            assert "rankwatch" not in ranks.logs()
-        seen = {tap: wire.operations(rank) for tap, wire in wires.items()}
-        assert list(map(what_must_agree, seen["native"])) == list(map(what_must_agree, seen["python"]))
-        return seen, jobs
-
-    with stack:
-        yield run
-
-
-def what_must_agree(operation):
-    signature = ingest.Signature()
-    signature.CopyFrom(operation.signature)
-    signature.ClearField("id")
-    failure = operation.failure.code if operation.failure else None
-    return (
-        operation.lane,
-        operation.sequence,
-        signature,
-        operation.step,
-        operation.start_flags,
-        operation.ending,
-        failure,
-        operation.backend_sequence,
-    )
-
-
-def calls_in_python(jobs, rank=0):
-    return {tap: ranks.result(rank) for tap, ranks in jobs.items()}
-
-
-def endings(seen):
-    return Counter(each.ending for each in seen["native"])
 
 
 def test_every_operation(on_both):
@@ -146,53 +95,3 @@ def test_signatures_that_are_forgotten_are_defined_again(on_both):
     seen, _ = on_both("conformance.never_repeats_a_size", size=1, finish=keep_up)
     assert [each.signature.elements for each in seen["native"][::2]] == list(range(1, 15_000))
     assert len({each.signature.id for each in seen["native"][1::2]}) > 1
-
-
-def let_go(ranks, wire):
-    ranks.allow("end")
-    ranks.succeed()
-
-
-@pytest.mark.parametrize(
-    "env", [{"FLAVOUR": "2.6"}, {"FLAVOUR": "2.8"}, {"FLAVOUR": "nccl2"}, {"TORCH_NCCL_BLOCKING_WAIT": "1"}]
-)
-def test_collectives_on_a_device(on_both, standin, env):
-    seen, jobs = on_both("conformance_on_device.collectives", finish=let_go, STANDIN=standin, **env)
-    assert endings(seen) == {"END" if "FLAVOUR" in env else "UNOBSERVED": 4 * ROUNDS}
-    assert calls_in_python(jobs) == {"python": 4, "native": 0}
-    if "FLAVOUR" in env:
-        assert all(each.seconds > 0.5 and each.pending for each in seen["native"][-4:])
-
-
-def test_new_sizes_on_a_device(on_both, standin):
-    seen, jobs = on_both("conformance_on_device.sizes_change", finish=let_go, STANDIN=standin)
-    assert [(each.signature.elements, each.ending) for each in seen["native"]] == [
-        (1 + n, "END") for n in range(ROUNDS)
-    ]
-    assert calls_in_python(jobs) == {"python": 1, "native": 0}
-
-
-def test_the_same_operations_are_timed_on_the_device(on_both, standin):
-    seen, _ = on_both(
-        "conformance_on_device.collectives", finish=let_go, STANDIN=standin, RANKWATCH_DEVICE_TIMING="4"
-    )
-    assert 5 < sum(each.start_flags == layout.BEING_TIMED for each in seen["native"]) < 30
-
-
-def test_a_known_call_that_is_coalesced_or_captured(on_both, standin):
-    seen, jobs = on_both("conformance_on_device.batches_and_graphs", finish=let_go, STANDIN=standin)
-    assert endings(seen) == {"END": 4 * ROUNDS}
-    assert calls_in_python(jobs) == {"python": 5, "native": 4}
-
-
-@pytest.mark.parametrize("handle", ["", "_with_a_work"])
-@pytest.mark.parametrize(("program", "code"), [("times_out", "TIMEOUT"), ("network_breaks", "COMMUNICATION")])
-def test_a_known_call_fails_on_a_device(on_both, standin, program, code, handle):
-    def kill_once_failed(ranks, wire):
-        until(lambda: any(batch.failures for batch in wire.batches[0]), "the failure")
-        ranks.signal(signal.SIGKILL)
-
-    seen, _ = on_both(f"conformance_on_device.{program}{handle}", finish=kill_once_failed, STANDIN=standin)
-    assert endings(seen) == {"END": ROUNDS - 1, "FAILED": 1}
-    failure = seen["native"][-1].failure
-    assert ingest.FailureCode.Name(failure.code).endswith(code) and f"SeqNum={ROUNDS}" in failure.text

@@ -174,6 +174,12 @@ def test_a_collective_that_this_release_does_not_know_is_a_blind_spot(sidecar, s
     assert len(ranks.warnings(0)) == 1 and "c10d::broadcast_" in sidecar.ended_jobs()[0]["blind_spots"][0]
 
 
+def test_a_call_of_torchcomms_is_a_blind_spot_and_its_import_is_none(sidecar, start):
+    start("hooked.calls_torchcomms").succeed()
+    (job,) = sidecar.ended_jobs()
+    assert job["blind_spots"] == ["rank 1: it calls torchcomms, whose operations are unobserved"]
+
+
 def test_every_collective_of_this_torch_is_known():
     from rankwatch.hooks import calls
 

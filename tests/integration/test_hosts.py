@@ -42,11 +42,6 @@ def test_every_sidecar_shows_the_verdict_and_only_the_lead_exports_it(cluster, p
         assert caused[1] > 4 * caused[2]
 
 
-def test_a_stuck_device_on_another_host(cluster, standin):
-    cluster.start("nccl.loses_a_device", [0, 1, 2], STANDIN=standin)
-    assert verdict(cluster[2].incident()) == ("stuck", [1], [])
-
-
 @pytest.mark.parametrize("program", ["ddp", "waits_late"])
 def test_a_healthy_job_ends_on_every_host_with_no_incident(cluster, program):
     cluster.start(f"healthy.{program}", [0, 1, 1]).succeed()

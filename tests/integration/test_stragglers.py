@@ -41,36 +41,3 @@ def test_ranks_that_take_turns_show_in_the_metrics_and_are_not_accused(sidecar, 
     caused = charged(sidecar, ranks)
     assert caused == {rank: pytest.approx(ranks.result(rank)["delay"], rel=0.3) for rank in range(3)}
     assert sidecar.incidents() == []
-
-
-def timings(sidecar):
-    counts = sidecar.samples("collective_duration_seconds_count")
-    return {sample.labels["timing"]: sample.value for sample in counts if sample.labels["group"] == "1"}
-
-
-def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, on_device):
-    ranks = on_device("nccl.one_slow_device", size=4, RANKWATCH_DEVICE_TIMING="2")
-    assert verdict(sidecar.incident()) == ("straggler", [1], [])
-    caused = charged(sidecar, ranks)
-    assert caused.pop(1) == pytest.approx(0.03 * ranks.result(1), rel=0.3)
-    assert max(caused.values()) < 0.3 * 0.03 * ranks.result(1)
-    assert timings(sidecar)["device"] == pytest.approx(timings(sidecar)["coarse"] / 2, rel=0.3)
-    assert {sample.labels["group"] for sample in sidecar.samples("bus_bandwidth_bytes_per_second")} >= {
-        "1",
-        "3",
-    }
-
-
-def test_without_it_the_watchdogs_times_are_marked_coarse_and_charge_nobody(sidecar, on_device):
-    ranks = on_device("nccl.one_slow_device", size=4)
-    until(lambda: timings(sidecar).get("coarse", 0) > 40, "some steps")
-    assert list(timings(sidecar)) == ["coarse"]
-    assert charged(sidecar, ranks)[1] < 0.2 * 0.03 * ranks.result(1)
-
-
-def test_nothing_is_timed_during_a_graph_capture(sidecar, on_device):
-    ranks = on_device("nccl.captures_a_graph", RANKWATCH_DEVICE_TIMING="1").reach("end")
-    ranks.allow("end")
-    ranks.succeed()
-    sidecar.ended_jobs()
-    assert [s for s in sidecar.samples("collective_duration_seconds_count") if s.labels["timing"] == "device"]

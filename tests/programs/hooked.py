@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import sys
 import threading
@@ -138,4 +139,18 @@ def calls_an_unknown_op(rank):
     dist.init_process_group("gloo")
     for _ in range(2):
         dist.broadcast(torch.ones(1), 0)
+    all_reduce()
+
+
+def calls_torchcomms(rank):
+    """A module with torchcomms' names. Every rank imports it, and rank 1 calls it."""
+    folder = kit.FOLDER / f"site{rank}"
+    folder.mkdir()
+    (folder / "torchcomms.py").write_text(
+        "class TorchComm:\n    def all_reduce(self, value): return value + 1"
+    )
+    sys.path.insert(0, str(folder))
+    torchcomms = importlib.import_module("torchcomms")
+    if rank == 1:
+        assert torchcomms.TorchComm().all_reduce(1) == 2
     all_reduce()

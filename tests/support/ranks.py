@@ -1,4 +1,4 @@
-"""Real Gloo ranks, each running a function from tests/programs."""
+"""Real ranks, each running a function from tests/programs."""
 
 import contextlib
 import json
@@ -18,10 +18,14 @@ QUIET_TORCH = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONUNBUFF
 
 
 class Nursery:
-    def __init__(self):
+    def __init__(self, **env):
         command = [sys.executable, str(Path(__file__).with_name("nursery.py"))]
         self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | QUIET_TORCH
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | QUIET_TORCH | env,
         )
 
     def ask(self, **request):
@@ -77,9 +81,14 @@ class Ranks:
 
     def reach(self, point):
         """Wait for all ranks to call `kit.reach(point)`."""
-        until(
-            lambda: len(list(self.folder.glob(f"{point}.*"))) == self.size, lambda: f"{point}:\n{self.logs()}"
-        )
+
+        def all_are_there():
+            gone = None not in self.statuses()
+            there = len(list(self.folder.glob(f"{point}.*"))) == self.size
+            assert there or not gone, f"the ranks exited before {point}:\n{self.logs()}"
+            return there
+
+        until(all_are_there, lambda: f"{point}:\n{self.logs()}")
         return self
 
     def allow(self, point):

@@ -32,11 +32,15 @@ class SidecarProcess:
     def __init__(self, folder):
         self.socket, self.state_dir = folder / "sidecar.sock", folder / "state"
         self.log_file = folder / "daemon.log"
-        self.process = None
+        self.process, self.stall_after = None, "2s"
 
-    def start(self, *flags, stall_after="2s", **popen):
+    def start(self, *flags, stall_after=None, **popen):
         command = [*RANKWATCH, "daemon", f"--socket={self.socket}", f"--state-dir={self.state_dir}"]
-        command += ["--http=127.0.0.1:0", f"--stall-after={stall_after}", *map(str, flags)]
+        command += [
+            "--http=127.0.0.1:0",
+            f"--stall-after={stall_after or self.stall_after}",
+            *map(str, flags),
+        ]
         with self.log_file.open("a") as log:
             self.process = subprocess.Popen(command, **({"stdout": log, "stderr": log} | popen))
         described = until(lambda: describe(self.socket), lambda: f"the sidecar:\n{self.log}")

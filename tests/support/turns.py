@@ -9,7 +9,7 @@ LOCKS = Path(__file__).parents[2] / ".tools" / "turns"
 
 
 def _runs_alone(item):
-    return item is not None and any(map(item.get_closest_marker, ["alone", "gpu", "slow"]))
+    return item is not None and any(map(item.get_closest_marker, ["alone", "slow"]))
 
 
 class Turns:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import grpc
 
 from rankwatch.proto.addresses import grpc_target
+from rankwatch.proto.ring import SETUP_BACKEND
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.ingest_pb2_grpc import add_IngestServiceServicer_to_server
 from support.waiting import until
@@ -67,4 +68,4 @@ class Wiretap:
                 operation.ending = ingest.EventKind.Name(kind).removeprefix("EVENT_KIND_")
                 operation.failure, operation.backend_sequence = defined.get(reference), detail
                 operation.end_flags, operation.seconds = flags, (time_ns - operation.started_ns) / 1e9
-        return [each for each in operations if each.lane.kind != ingest.LANE_KIND_GROUP_CREATION]
+        return [each for each in operations if each.lane.backend not in ("", SETUP_BACKEND)]

@@ -1,4 +1,4 @@
-"""Every NCCL and CUDA name that the hooks use exists. Needs a CUDA build of torch, but no GPU."""
+"""Every NCCL and CUDA name that the hooks use exists."""
 
 import json
 
@@ -8,9 +8,8 @@ import torch.distributed as dist
 
 from rankwatch.hooks import nccl, torch_internals
 
-pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="this build of torch has no NCCL")
 
-
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="NCCL2 came with torch 2.14")
 def test_the_backends_have_what_is_read_from_them():
     for name in ("uid", "options", "get_error", "name", "_get_sequence_number_for_group"):
         assert hasattr(dist.ProcessGroupNCCL, name), name
@@ -25,6 +24,7 @@ def test_every_nccl_backend_is_known_by_its_name():
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="groups keep their error from torch 2.7")
 def test_the_error_numbers_mean_what_we_take_them_to():
     c10d = torch._C._distributed_c10d
     assert [int(getattr(c10d.ErrorType, name)) for name in ("TIMEOUT", "COMM_ERROR", "REMOTE_ERROR")] == [
@@ -42,8 +42,11 @@ def test_the_status_dump_answers_without_a_gpu():
 
 def test_what_is_wrapped_or_called_exists():
     assert {torch_internals.START_COALESCING, torch_internals.END_COALESCING} <= set(vars(dist.ProcessGroup))
-    assert {"capture_begin", "capture_end"} <= set(vars(torch.cuda.CUDAGraph))
+    assert all(
+        {"capture_begin", "capture_end"} <= set(vars(each)) for each in torch_internals.graph_classes()
+    )
     assert {"get_future_result", "get_future", "wait"} <= set(vars(dist.Work))
-    assert dist.ProcessGroup in torch_internals.classes_with_abort()
+    assert torch_internals.backend_methods("abort") and torch_internals.symmetric_memory_entries()
+    assert torch_internals.backend_methods(*torch_internals.SHUTDOWN_METHODS)
     assert {"uuid", "name"} <= set(dir(torch._C._CudaDeviceProperties))
     assert {"record", "query", "elapsed_time"} <= set(dir(torch.cuda.Event))

@@ -1,0 +1,139 @@
+"""Hangs are followed to the rank where they began."""
+
+import json
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.gpus import STALL_SECONDS, positions
+from support.ports import reserve_port
+from support.ranks import PROGRAMS
+from support.sidecar import rankwatch, verdict
+from support.waiting import until
+
+ABSENT = ("absent", [1], [])
+essential, fake_gpu = pytest.mark.essential, pytest.mark.fake_gpu
+needs_shrink = pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="needs shrink_group")
+
+
+def sole_incident(sidecar, expected):
+    """It has never had another verdict."""
+    incident = sidecar.incident(lambda found: verdict(found) == expected)
+    assert len([line for line in sidecar.log.splitlines() if incident["id"] in line]) == 1, sidecar.log
+    return incident
+
+
+@pytest.mark.parametrize(
+    ("program", "expected", "says"),
+    [
+        pytest.param("hangs", ABSENT, "all_reduce", marks=essential),
+        pytest.param("absent_at_destroy", ABSENT, "all_reduce"),
+        pytest.param("absent_from_new_group", ABSENT, "also those outside the group", marks=essential),
+        pytest.param("absent_from_split_group", ABSENT, "the split_group on default_pg"),
+        pytest.param(
+            "absent_from_shrink_group", ABSENT, "the shrink_group on default_pg", marks=needs_shrink
+        ),
+        pytest.param("absent_before_a_new_group", ABSENT, "all_reduce on default_pg"),
+        pytest.param("absent_from_a_ring", ABSENT, "send on default_pg"),
+        pytest.param("absent_from_a_new_ring", ABSENT, "send on default_pg"),
+        pytest.param("absent_from_first_collective", ABSENT, "all_reduce on default_pg"),
+        pytest.param("mismatches", ("mismatch", [1], []), "float32[9]"),
+        pytest.param("hangs_inside_a_kernel", ("stuck", [1], []), "that ranks 0,2 finished", marks=fake_gpu),
+        pytest.param("nothing_finishes", ("stuck", [], []), "All members have started"),
+    ],
+)
+def test_a_hang_is_diagnosed(sidecar, start, program, expected, says):
+    start(f"nccl_faults.{program}")
+    incident = sole_incident(sidecar, expected)
+    assert says in incident["summary"] + incident["advice"]
+
+
+def test_a_groups_first_batch_waits_for_the_whole_group(sidecar, start, backend):
+    if backend == "nccl2" and torch.__version__ >= "2.15":
+        pytest.skip("NCCL2 now makes its communicator with the group")
+    start("nccl_faults.absent_from_first_batch")
+    assert "takes every member" in sole_incident(sidecar, ABSENT)["advice"]
+
+
+@pytest.mark.parametrize(
+    ("program", "call", "op"),
+    [
+        pytest.param("absent_from_a_call", "uneven_all_gather", "all_gather", marks=essential),
+        ("absent_from_a_call", "coalesced_broadcasts", "broadcast"),
+        ("absent_from_a_call", "coalesced_all_reduces", "all_reduce"),
+        ("absent_from_many_calls", "uneven_reduce_scatter", "reduce_scatter"),
+    ],
+)
+def test_a_synchronous_coalesced_call_that_lacks_a_rank(sidecar, start, backend, program, call, op):
+    start(f"nccl_faults.{program}", CALL=call)
+    assert f"the {op} on default_pg" in sole_incident(sidecar, ABSENT)["summary"]
+    assert max(positions(sidecar, "finished", backend).values()) <= 3
+
+
+def test_the_summary_of_a_stuck_batch_stays_the_same(sidecar, start):
+    start("nccl_faults.no_batch_finishes")
+    first, summaries = sole_incident(sidecar, ("stuck", [], [])), set()
+
+    def has_been_described_again():
+        summaries.add((incident := sidecar.incident())["summary"])
+        return incident["evidence"]["waited_seconds"] > first["evidence"]["waited_seconds"] + 3
+
+    until(has_been_described_again, "later descriptions")
+    assert summaries == {"All members have started the send on default_pg, yet it does not finish."}
+
+
+@pytest.mark.only("nccl")
+def test_a_destroy_that_never_ends_is_not_silent_and_blames_nobody(unstarted_sidecar, start):
+    sidecar = unstarted_sidecar.start(stall_after=f"{STALL_SECONDS / 2}s")
+    start("nccl_faults.nothing_finishes_at_destroy")
+    incident = sole_incident(sidecar, ("stuck", [], []))
+    assert "wait in destroy_process_group" in incident["summary"] and incident["points_at"] == "neither"
+
+
+@needs_shrink
+@pytest.mark.parametrize(("shrunk", "last_rank", "size"), [("world", 2, 3), ("subgroup", 3, 4)])
+def test_a_shrunk_group_is_watched(sidecar, start, shrunk, last_rank, size):
+    ranks = start("nccl_healthy.shrinks", size=4, SHRUNK=shrunk)
+    incident = sole_incident(sidecar, ("absent", [last_rank], []))
+    assert incident["evidence"]["ranks"][0]["placement"]["pid"] == ranks.pids[3]
+    assert [job["world_size"] for job in sidecar.jobs()] == [size] and "rankwatch" not in ranks.logs()
+
+
+@pytest.mark.only("nccl")
+@pytest.mark.parametrize(
+    ("program", "env", "expected"),
+    [
+        pytest.param("hangs_inside_a_kernel", {}, ("stuck", [1], []), marks=fake_gpu),
+        ("absent_at_destroy", {}, ABSENT),
+        ("absent_from_first_batch", {}, ABSENT),
+        ("absent_from_split_group", {}, ABSENT),
+        ("absent_from_many_calls", {"CALL": "uneven_all_gather"}, ABSENT),
+    ],
+)
+def test_a_hang_that_began_on_another_host(cluster, program, env, expected):
+    cluster.start(f"nccl_faults.{program}", [0, 1, 2], **env)
+    assert verdict(cluster[2].incident()) == expected
+
+
+def test_two_ranks_on_one_gpu_are_a_mismatch(sidecar, start):
+    start("nccl_faults.shares_a_gpu", size=2)
+    incident = sidecar.incident(lambda found: verdict(found) == ("mismatch", [], [0, 1]))
+    assert "on one GPU" in incident["summary"]
+
+
+@essential
+@pytest.mark.alone  # or one rank's import could pass for a stall
+def test_run_names_a_sleeping_rank_of_a_ddp_job_and_its_line(folder, gpu_environment):
+    script = PROGRAMS / "ddp_on_nccl.py"
+    line = 1 + [line.endswith("# asleep") for line in script.read_text().splitlines()].index(True)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={reserve_port()}"]
+    flags = [f"--stall-after={STALL_SECONDS + 2}s", "--abort-on=absent", "--abort-after=0.1s"]
+    flags.append(f"--report-dir={folder}/reports")
+    env = gpu_environment | {"FAKE_NCCL_DIR": str(folder), "TORCH_FR_DUMP_TEMP_FILE": f"{folder}/dump_"}
+    done = rankwatch("run", *flags, "--", *torchrun, "--nproc-per-node=2", script, env=env)
+    (report,) = (folder / "reports").glob("*.json")
+    incident = json.loads(report.read_text())["incident"]
+    assert (done.returncode, verdict(incident)) == (86, ABSENT), done.stderr
+    assert f"ddp_on_nccl.py:{line}" in incident["summary"] and f"ddp_on_nccl.py:{line}" in done.stderr

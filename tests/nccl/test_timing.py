@@ -1,0 +1,42 @@
+"""Device timing finds a slow GPU."""
+
+import pytest
+
+from support.gpus import REAL_GPUS
+from support.sidecar import verdict
+from support.waiting import until
+
+pytestmark = [pytest.mark.alone, pytest.mark.skipif(0 < REAL_GPUS < 4, reason="needs a GPU for each rank")]
+
+
+def charged(sidecar, ranks):
+    ranks.allow("end")
+    ranks.succeed()
+    sidecar.ended_jobs()
+    return sidecar.by_rank("caused_wait_seconds_total")
+
+
+def timings(sidecar):
+    counts = sidecar.samples("collective_duration_seconds_count")
+    return {sample.labels["timing"]: sample.value for sample in counts if sample.labels["group"] == "1"}
+
+
+def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, start, backend):
+    ranks = start("nccl_faults.one_slow_gpu", size=4, RANKWATCH_DEVICE_TIMING="2")
+    assert verdict(sidecar.incident()) == ("straggler", [1], [])
+    caused = charged(sidecar, ranks)
+    assert caused.pop(1) == pytest.approx(0.03 * ranks.result(1), rel=0.3)
+    assert max(caused.values()) < 0.3 * 0.03 * ranks.result(1)
+    assert timings(sidecar)["device"] == pytest.approx(timings(sidecar)["coarse"] / 2, rel=0.3)
+    assert {sample.labels["group"] for sample in sidecar.samples("bus_bandwidth_bytes_per_second")} >= {
+        "1",
+        "3",
+    }
+
+
+@pytest.mark.only("nccl")
+def test_without_it_the_watchdogs_times_are_marked_coarse_and_charge_nobody(sidecar, start):
+    ranks = start("nccl_faults.one_slow_gpu", size=4)
+    until(lambda: timings(sidecar).get("coarse", 0) > 40, "some steps")
+    assert list(timings(sidecar)) == ["coarse"]
+    assert charged(sidecar, ranks)[1] < 0.2 * 0.03 * ranks.result(1)

@@ -1,0 +1,34 @@
+"""What the NCCL tests run on: real GPUs where there are some, and else the fake one."""
+
+import os
+
+import torch
+
+from support.waiting import until
+
+REAL_GPUS = 0 if os.environ.get("FAKE_GPU") else torch.cuda.device_count()
+# Real NCCL takes seconds to make a communicator, which must not pass for a stall.
+STALL_SECONDS = 10 if REAL_GPUS else 2
+# By the backend's own name, what to ask torch for. From 2.15, "nccl" gives NCCL2.
+BACKENDS = {"nccl": "nccl-legacy" if torch.__version__ >= "2.15" else "nccl"}
+if hasattr(torch.distributed, "ProcessGroupNCCL2"):
+    BACKENDS["nccl2"] = "nccl2"
+
+
+def positions(sidecar, name, backend):
+    return sidecar.by_rank(f"last_{name}_sequence", group="0", backend=backend)
+
+
+def finish(sidecar, ranks):
+    """Lets a healthy job end, and returns it."""
+    ranks.reach("end").allow("end")
+    ranks.succeed()
+    jobs = sidecar.ended_jobs()
+    assert sidecar.incidents() == [] and "rankwatch" not in ranks.logs(), ranks.logs()
+    return jobs[-1]
+
+
+def stays_quiet(sidecar, since):
+    """No incident opens although the threshold passes twice. `since` gives the seconds so far."""
+    until(lambda: sidecar.incidents() or since() > 2 * STALL_SECONDS, "time to pass")
+    assert sidecar.incidents() == []

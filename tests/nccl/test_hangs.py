@@ -81,7 +81,8 @@ def test_the_summary_of_a_stuck_batch_stays_the_same(sidecar, start):
         return incident["evidence"]["waited_seconds"] > first["evidence"]["waited_seconds"] + 3
 
     until(has_been_described_again, "later descriptions")
-    assert summaries == {"All members have started the send on default_pg, yet it does not finish."}
+    (summary,) = summaries
+    assert "have started the batch of sends and receives on default_pg, yet" in summary
 
 
 @pytest.mark.only("nccl")

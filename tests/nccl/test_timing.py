@@ -22,7 +22,8 @@ def timings(sidecar):
 
 
 def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, start, backend):
-    ranks = start("nccl_faults.one_slow_gpu", size=4, RANKWATCH_DEVICE_TIMING="2")
+    with_a_work = "1" if backend == "nccl" else ""  # NCCL2's asynchronous collectives are not timed
+    ranks = start("nccl_faults.one_slow_gpu", size=4, RANKWATCH_DEVICE_TIMING="2", WITH_A_WORK=with_a_work)
     assert verdict(sidecar.incident()) == ("straggler", [1], [])
     caused = charged(sidecar, ranks)
     assert caused.pop(1) == pytest.approx(0.03 * ranks.result(1), rel=0.3)
@@ -36,7 +37,7 @@ def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, start, backend):
 
 @pytest.mark.only("nccl")
 def test_without_it_the_watchdogs_times_are_marked_coarse_and_charge_nobody(sidecar, start):
-    ranks = start("nccl_faults.one_slow_gpu", size=4)
+    ranks = start("nccl_faults.one_slow_gpu", size=4, WITH_A_WORK="1")
     until(lambda: timings(sidecar).get("coarse", 0) > 40, "some steps")
     assert list(timings(sidecar)) == ["coarse"]
     assert charged(sidecar, ranks)[1] < 0.2 * 0.03 * ranks.result(1)

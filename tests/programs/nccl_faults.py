@@ -216,7 +216,10 @@ def one_slow_gpu(rank):
         for _ in range(10):
             compute(0.08 if rank == 1 else 0.05)
             all_reduce(group=pairs[0])
-            all_reduce(group=pairs[1], async_op=True).wait()
+            if os.environ["WITH_A_WORK"]:
+                all_reduce(group=pairs[1], async_op=True).wait()
+            else:
+                all_reduce(group=pairs[1])
         torch.cuda.synchronize()
         steps += 10
         stop = torch.tensor([float(kit.allowed("end"))])

@@ -131,6 +131,7 @@ def behind_a_long_kernel(rank):
 @on_gpu()
 def shares_a_number(rank):
     """Rank 0's fourth message and fourth collective, so that only its peers see the collective end."""
+    gpu.settle()
     for peer in (1, 2, 1, 2):
         if rank in (0, peer):
             dist.send(tensor(), peer) if rank == 0 else dist.recv(tensor(), 0)

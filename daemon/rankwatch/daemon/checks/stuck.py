@@ -23,11 +23,14 @@ def find_stuck(stall: Stall) -> Finding | None:
     if not everywhere:
         return None
     first = everywhere[0]
+    what = phrases.waited_in(first.operation)
+    if first.operation.batch and first.operation.channel.kind is ChannelKind.PAIR:  # which ends as one
+        what = f"batch of sends and receives on {phrases.group_label(first.operation.channel)}"
     return stall.finding(
         everywhere,
         kind="stuck",
         points_at="hardware",
-        summary=f"All members have started the {phrases.waited_in(first.operation)}, yet it does not finish.",
+        summary=f"All members have started the {what}, yet it does not finish.",
         advice="Check the network between these ranks. If the operation is only slow, this closes by itself.",
         focus=first.operation,
         sides=(Side(first.waiters, first.operation),),

@@ -7,5 +7,7 @@ __all__ = ["main"]
 
 def main() -> None:
     from rankwatch.cli.commands import rankwatch
+    from rankwatch.proto.stderr import fill_closed_streams
 
-    rankwatch(prog_name="rankwatch")
+    with fill_closed_streams():
+        rankwatch(prog_name="rankwatch")

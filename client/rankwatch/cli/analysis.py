@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 
 from rankwatch.cli import explanation, terminal
+from rankwatch.cli.log import say
 from rankwatch.daemon.dumps.files import DumpError, read_folder
 from rankwatch.daemon.dumps.verdict import analyze
 from rankwatch.proto.documents import to_document
@@ -22,9 +23,9 @@ def print_analysis(root: Path, everything: bool, as_json: bool) -> str | None:
     except DumpError as error:
         return str(error)
     for each in folder.problems[:MAX_PROBLEMS_SHOWN]:
-        terminal.say(f"warning: skipped {each.file}: {each.problem}")
+        say(f"warning: skipped {each.file}: {each.problem}")
     if more := folder.problems[MAX_PROBLEMS_SHOWN:]:
-        terminal.say(f"warning: skipped {count(len(more), 'more file')}; --json lists them")
+        say(f"warning: skipped {count(len(more), 'more file')}; --json lists them")
     if not folder.dumps:
         return f"no Flight Recorder dump can be read in {root}: a pickle or JSON with its rank in its name"
     job, incidents = analyze(root, folder)

@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from rankwatch.cli import options
+from rankwatch.cli.log import say
 from rankwatch.cli.options import Duration, option
 from rankwatch.daemon.settings import AUTO_HTTP, DEFAULT_STALL_AFTER, Settings, SocketTaken, StartupError
 from rankwatch.proto.addresses import DEFAULT_HTTP
@@ -28,7 +29,7 @@ class Problem(click.ClickException):
         self.exit_code = exit_code  # type: ignore[misc]
 
     def show(self, file: Any = None) -> None:
-        click.echo(f"rankwatch: {self.message}", err=True)
+        say(self.message)
 
 
 class _Commands(click.Group):

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 from rankwatch.cli.launch import Launch, launch
-from rankwatch.cli.terminal import say
+from rankwatch.cli.log import say
 from rankwatch.daemon.settings import AUTO
 
 RANKS = 4

@@ -29,11 +29,8 @@ _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _NO_AUTOLOAD = (
     f"{_AUTOLOAD}=0 stops torch from loading the hooks; unset it, or call rankwatch.hooks.install()"
 )
-# Lets its parent read it where Yama is on, as a trainer lets its relay.
-_STAND_IN = (
-    "import ctypes, os; ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(os.getppid()), 0, 0, 0);"
-    " print(flush=True); os.read(0, 1)"
-)
+# As a trainer is to its relay, it is no descendant of py-spy, which Yama would allow.
+_IDLE = "import os; print(flush=True); os.read(0, 1)"
 
 
 @dataclass(frozen=True)
@@ -100,12 +97,12 @@ def _tap() -> Iterator[Result]:
 
 
 def _stacks() -> Result:
-    command = [sys.executable, "-S", "-c", _STAND_IN]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as stand_in:
-        assert stand_in.stdout is not None
-        stand_in.stdout.readline()
+    command = [sys.executable, "-S", "-c", _IDLE]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as idle:
+        assert idle.stdout is not None
+        idle.stdout.readline()
         try:
-            py_spy_stacks(stand_in.pid)
+            py_spy_stacks(idle.pid)
         except NoStacks as error:
             return Result(
                 "note", "stacks", f"{error}. A stopped rank, or one that holds the GIL, will show no stack"

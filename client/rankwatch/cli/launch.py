@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import secrets
 import threading
@@ -13,10 +14,10 @@ from pathlib import Path
 from typing import IO
 
 from rankwatch.cli.child import Child
+from rankwatch.cli.log import say
 from rankwatch.cli.newsroom import Newsroom
 from rankwatch.cli.shared_sidecar import ensure_sidecar, is_listening
-from rankwatch.cli.terminal import say
-from rankwatch.client import Client, SidecarUnavailable
+from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
 from rankwatch.daemon.settings import AUTO_HTTP
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
@@ -24,6 +25,7 @@ ABORT_EXIT_CODE = 86
 # A wait that may still end by itself, such as rank 0 evaluating, is given this long by default.
 WARNING_ABORT_SECONDS = 300.0
 
+_NEWEST = 32
 _POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 2.0
 _RESTART_SECONDS = 2.0
@@ -81,7 +83,7 @@ def launch(plan: Launch) -> Outcome:
         raise CannotStart(
             f"cannot run {plan.command[0]}: {error.strerror}", 127 if missing else 126
         ) from error
-    with Client(plan.socket, _ANSWER_SECONDS) as client:
+    with contextlib.closing(child), Client(plan.socket, _ANSWER_SECONDS) as client:
         watcher = _Watcher(plan, launch_id, client, child)
         exit_code = child.wait()
         jobs = watcher.finish()
@@ -98,6 +100,8 @@ def _check_report_dir(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # no mistake of the user's, and it may pass
+            return
         raise CannotStart(f"cannot use the report folder {folder}: {error.strerror}", 2) from error
     if not os.access(folder, os.W_OK | os.X_OK):
         raise CannotStart(f"cannot write in the report folder {folder}", 2)
@@ -124,6 +128,7 @@ class _Watcher:
         self._child = child
         self._may_restart: bool | None = None  # not a sidecar that a person or a service manager started
         self._restart_at = 0.0
+        self._told_of_the_store = False
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="rankwatch-watch", daemon=True)
         self._thread.start()
@@ -139,10 +144,11 @@ class _Watcher:
                 waited = time.monotonic() - began
                 settled = all(job.state == "ended" for job in jobs) if jobs else waited > _NO_JOB_SECONDS
                 if settled or waited > _SETTLE_SECONDS:
-                    self.news.take(self._client.incidents(launch=self._launch_id), last=True)
+                    self._ask_about_the_sidecar()
+                    self.news.finish(self._client.incidents(launch=self._launch_id))
                     return jobs
                 time.sleep(_POLL_SECONDS / 2)
-        self.news.take(self.news.incidents(), last=True)
+        self.news.finish([])
         return None
 
     def ended_job(self, incident: Incident) -> bool:
@@ -153,14 +159,36 @@ class _Watcher:
         while not self._done.is_set():
             try:
                 if self._may_restart is None:
-                    self._may_restart = self._client.sidecar().exits_when_idle
-                incidents = self._client.incidents(launch=self._launch_id, limit=Newsroom.MAX_FOLLOWED)
+                    self._ask_about_the_sidecar()
+                incidents = self._changed_incidents()
             except SidecarUnavailable:
                 self._restart_sidecar()
             else:
                 self.news.take(incidents)
                 self._abort_if_due(incidents)
             self._done.wait(_POLL_SECONDS)
+
+    def _ask_about_the_sidecar(self) -> None:
+        sidecar = self._client.sidecar()
+        self._may_restart = sidecar.exits_when_idle
+        if sidecar.store_problem and not self._told_of_the_store:
+            self._told_of_the_store = True
+            say(
+                f"warning: {sidecar.store_problem}. The job is watched, and its incidents are kept in memory."
+            )
+
+    def _changed_incidents(self) -> list[Incident]:
+        """The newest ones, and however old, those that are open or were when last seen. Newest first."""
+        found = {each.id: each for each in self._client.incidents(launch=self._launch_id, limit=_NEWEST)}
+        if len(found) == _NEWEST:
+            found |= {
+                each.id: each for each in self._client.incidents(launch=self._launch_id, open_only=True)
+            }
+            for known in self.news.incidents():
+                if known.open and known.id not in found:
+                    with contextlib.suppress(NoSuchIncident):
+                        found[known.id] = self._client.incident(known.id)
+        return list(found.values())
 
     def _restart_sidecar(self) -> None:
         plan = self._plan

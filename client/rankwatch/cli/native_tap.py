@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rankwatch.cli.terminal import say
+from rankwatch.cli.log import say
 from rankwatch.hooks.native import cache
 
 _BUILD = [sys.executable, "-m", "rankwatch.hooks.native.build"]

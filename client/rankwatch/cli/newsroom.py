@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from rankwatch.cli import explanation, terminal
-from rankwatch.cli.terminal import BLANK, say
+from rankwatch.cli.log import say
+from rankwatch.cli.terminal import BLANK
 from rankwatch.proto.reports import write_report
 from rankwatch.proto.text import count, duration, name_ranks
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
 MAX_SUMMED_UP = 5
+MAX_REMEMBERED = 2_000
 
 # A verdict waits this long for its stacks.
 _STACKS_SECONDS = 0.6
@@ -33,8 +35,6 @@ class _Story:
 
 
 class Newsroom:
-    MAX_FOLLOWED = 32
-
     def __init__(self, report_dir: Path | None) -> None:
         self._report_dir = report_dir
         self._report_failed = False
@@ -49,7 +49,7 @@ class Newsroom:
         return time.monotonic() - self._stories[incident.id].known_since
 
     def take(self, newest_first: Sequence[Incident], last: bool = False) -> None:
-        for incident in reversed(newest_first[: self.MAX_FOLLOWED]):
+        for incident in reversed(newest_first):
             if incident.id not in self._stories:
                 self._stories[incident.id] = _Story(incident, time.monotonic())
                 self._total += 1
@@ -58,8 +58,16 @@ class Newsroom:
             self._write(story)
             if last or not incident.gathering or self.seconds_known(incident) >= _STACKS_SECONDS:
                 self._print(story)
-        for old in list(self._stories)[: -2 * self.MAX_FOLLOWED]:
-            del self._stories[old]
+        if len(self._stories) > MAX_REMEMBERED:
+            older = list(self._stories.values())[: -MAX_REMEMBERED // 2]
+            older.sort(key=lambda story: (story.incident.open, story.incident.severity == "critical"))
+            for story in older[: len(self._stories) - MAX_REMEMBERED]:
+                del self._stories[story.incident.id]
+
+    def finish(self, newest_first: Sequence[Incident]) -> None:
+        """The command has ended, so no report may stay open, whatever the sidecar has got round to."""
+        self.take(newest_first, last=True)
+        self.take([_ended(incident) for incident in self.incidents() if incident.open], last=True)
 
     def sum_up(self, jobs: Sequence[Job] | None, exit_code: int) -> None:
         ending = f"the command exited with code {exit_code}"
@@ -77,10 +85,15 @@ class Newsroom:
                 f"{job.name}: {watched:,} of {count(job.world_size, 'rank')} watched,"
                 f" {count(operations, 'operation')}, {count(self._total, 'incident')}; {ending}"
             )
-        for story in list(self._stories.values())[-MAX_SUMMED_UP:]:
-            incident = story.incident
-            say(f"{incident.kind}{_blame(incident)}: {incident.summary}")
-            say(f"  more: rankwatch explain {story.report or incident.id}")
+        alike: dict[object, list[_Story]] = defaultdict(list)
+        for story in sorted(self._stories.values(), key=lambda story: _worst_first(story.incident)):
+            alike[story.incident.severity, story.incident.kind, _blame(story.incident)].append(story)
+        for stories in list(alike.values())[:MAX_SUMMED_UP]:
+            incident, times = stories[0].incident, f" ({len(stories):,} times)" if stories[1:] else ""
+            say(f"{incident.kind}{_blame(incident)}{times}: {incident.summary}")
+            say(f"  more: rankwatch explain {stories[0].report or incident.id}")
+        if rest := sum(map(len, list(alike.values())[MAX_SUMMED_UP:])):
+            say(f"{count(rest, 'more incident')}: see rankwatch incidents")
 
     def _print(self, story: _Story) -> None:
         incident = story.incident
@@ -94,8 +107,7 @@ class Newsroom:
                 *explanation.explain(incident, explanation.BRIEF),
                 BLANK,
             ]
-            with contextlib.suppress(OSError):
-                terminal.show(lines, to_log=True)
+            terminal.show(lines, to_log=True)
         if incident.closed_because == "the job moved on" and not story.closing_printed:
             story.closing_printed = True
             lasted = duration(incident.closed_at - incident.opened_at)
@@ -119,6 +131,20 @@ class Newsroom:
             if not self._report_failed:
                 say(f"warning: cannot write a report in {self._report_dir}: {error.strerror}")
             self._report_failed = True
+
+
+def _worst_first(incident: Incident) -> tuple[bool, bool, float]:
+    passed = incident.closed_because == "the job moved on"
+    return incident.severity != "critical", passed, -incident.evidence.waited_seconds
+
+
+def _ended(incident: Incident) -> Incident:
+    ended = Incident()
+    ended.CopyFrom(incident)
+    ended.open = ended.gathering = False
+    ended.closed_because, ended.closed_at = "the job ended", max(time.time(), incident.updated_at)
+    ended.updated_at = ended.closed_at
+    return ended
 
 
 def _blame(incident: Incident) -> str:

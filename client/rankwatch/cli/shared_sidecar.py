@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,12 +43,8 @@ def ensure_sidecar(path: Path, state_dir: Path, flags: Sequence[str]) -> str | N
         return None
     try:
         log = _open_log(state_dir)
-    except OSError:  # a read-only home must not leave the job unwatched
-        try:
-            state_dir = Path(tempfile.mkdtemp(prefix="rankwatch-state-"))
-            log = _open_log(state_dir)
-        except OSError as error:
-            return f"cannot make a state folder: {error.strerror}"
+    except OSError:  # the sidecar then says what is wrong with the folder
+        log = os.open(os.devnull, os.O_WRONLY)
     command = [sys.executable, "-m", "rankwatch.cli", "daemon", f"--exit-when-idle={IDLE_SECONDS}s"]
     command += [f"--socket={path}", f"--state-dir={state_dir}", *flags]
     try:

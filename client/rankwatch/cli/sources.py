@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from rankwatch.cli import terminal
+from rankwatch.cli.log import say
 from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
 from rankwatch.daemon.incidents.book import matches
 from rankwatch.daemon.incidents.store import Store
@@ -50,7 +50,7 @@ def _stored(state_dir: Path, why: SidecarUnavailable) -> list[Incident]:
         raise SidecarUnavailable(f"{why}, and no incidents are stored in {state_dir}")
     incidents, damaged = store.load()
     if damaged:
-        terminal.say(f"warning: {count(damaged, 'incident')} in {store.path} cannot be read")
+        say(f"warning: {count(damaged, 'incident')} in {store.path} cannot be read")
     if any(incident.open for incident in incidents):
-        terminal.say(f"warning: {why}, so open incidents are shown as they were last saved")
+        say(f"warning: {why}, so open incidents are shown as they were last saved")
     return incidents

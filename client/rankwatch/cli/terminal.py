@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -12,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from rankwatch.cli import log
 from rankwatch.proto.limits import MAX_TEXT_CHARS
 from rankwatch.proto.text import printable
 
@@ -51,17 +51,15 @@ def when(wall_time: float) -> str:
 def show(lines: Lines, to_log: bool = False) -> None:
     """In one write, so that a job's own output does not land in the middle."""
     stream = sys.stderr if to_log else sys.stdout
+    if stream is None:  # it is closed
+        return
     console = Console(file=stream, width=None if stream.isatty() else _LOG_WIDTH, highlight=False)
     with console.capture() as captured:
         for line in lines:
             console.print(line)
     output = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
-    stream.write(output.encode(console.encoding, "replace").decode(console.encoding))
-    stream.flush()
-
-
-def say(words: str) -> None:
-    """One line in a job's log, which may be closed or full."""
-    with contextlib.suppress(OSError):
-        sys.stderr.write(f"rankwatch: {printable(words, MAX_TEXT_CHARS)}\n")
-        sys.stderr.flush()
+    if to_log:
+        log.write(output)
+    else:
+        stream.write(output.encode(console.encoding, "replace").decode(console.encoding))
+        stream.flush()

@@ -87,7 +87,14 @@ def hello(rendezvous: str, rank: int, world_size: int, switched_on_by_environmen
         "switched_on_by_environment": switched_on_by_environment,
         "launch": _variable(LAUNCH_VARIABLE),
         "torch_version": str(torch.__version__),
+        "pid_namespace": _pid_namespace(),
     }
+
+
+def _pid_namespace() -> int:
+    with contextlib.suppress(OSError):
+        return os.stat("/proc/self/ns/pid").st_ino
+    return 0
 
 
 def gpu(device: torch.device) -> dict[str, Any] | None:

@@ -139,3 +139,4 @@ class InFlight:
             self._recorder.end(ending.kind, *position, flags=ending.flags)
         # The thread's last operation outlives its end, and must not keep a tensor alive.
         operation.work, operation.future = None, False
+        operation.batch = None  # the first of a batch is its own, a cycle that only a collection would free

@@ -31,6 +31,7 @@ from rankwatch.hooks.stop_signals import StopSignals
 from rankwatch.hooks.tap import Tap
 from rankwatch.hooks.warn import optional_feature, warn_once
 from rankwatch.proto.ring import SIGNAL_UNREAD_NS
+from rankwatch.proto.stderr import fill_closed_streams
 
 _MAX_RENDEZVOUS_REMEMBERED = 1_024
 
@@ -47,6 +48,7 @@ class Hooks:
         self._initialisation: Creation | None = None
         self._initialisations: Counter[str] = Counter()
         self._parents_runs: list[Run] = []
+        self._finalizer: multiprocessing.util.Finalize[None] | None = None
         os.register_at_fork(after_in_child=self._forget_parent)
 
     def install(self, switched_on_by_environment: bool) -> None:
@@ -181,22 +183,22 @@ class Hooks:
 
     def _begin_run(self, rendezvous: str, rank: int, world_size: int, groups_made: int) -> Run:
         self._retire()
-        self._signals = self._signals or StopSignals()
-        self._signals.listen()
         if not self._tap.attached:
             self._tap = choose_tap(self._switch_off)
             self._tap.attach()
         nccl.prepare_environment()
         hello = identity.hello(rendezvous, rank, world_size, self._switched_on_by_environment)
-        ring, ring_fd = make_ring()
-        try:
+        with fill_closed_streams() as stack:
+            self._signals = self._signals or StopSignals()
+            self._signals.listen()
+            ring, ring_fd = make_ring()
+            stack.callback(os.close, ring_fd)
             self._run = self._tap.new_run(ring, hello, groups_made)
-            start_relay(ring_fd, self._signals.read_fd)
-        finally:
-            os.close(ring_fd)
+            start_relay(ring_fd, self._signals.read_fd, self._signals.unforwarded_fd)
         self._tap.run = self._run
-        if multiprocessing.parent_process():  # its exceptions reach no excepthook, and a fork runs no atexit
-            multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=100)
+        # Its exceptions reach no excepthook, and a fork runs no atexit.
+        if multiprocessing.parent_process() and not (self._finalizer and self._finalizer.still_active()):
+            self._finalizer = multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=100)
         return self._run
 
     def _numbered(self, address: str, world_size: int) -> str:
@@ -272,6 +274,8 @@ class Hooks:
             if self._run:
                 self._leave(self._run, "EXITED", being_handled)
                 self._run.release()
+            if self._signals:
+                self._signals.return_wakeup_fd()
 
     def _at_child_exit(self) -> None:
         self._at_exit(sys.exc_info()[1])
@@ -281,10 +285,10 @@ class Hooks:
         if run:
             run.retire()
 
-    def _close_signals(self) -> None:
+    def _close_signals(self, forked: bool = False) -> None:
         signals, self._signals = self._signals, None
         if signals:
-            signals.close()
+            signals.close(forked)
 
     def _forget_parent(self) -> None:
         """A forked child shares the parent's ring and signal pipe, and must write to neither."""
@@ -293,7 +297,7 @@ class Hooks:
             self._parents_runs.append(self._run)
         self._run = self._tap.run = self._initialisation = None
         with contextlib.suppress(Exception):
-            self._close_signals()
+            self._close_signals(forked=True)
 
     @contextlib.contextmanager
     def _contained(self) -> Iterator[None]:

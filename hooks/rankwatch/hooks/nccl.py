@@ -68,7 +68,7 @@ class NcclCompletion(Completion):
         self.has_status = self._status is not None
         self._get_error = getattr(native, "get_error", None)  # 2.7 on
         self._patience = _PATIENCE_SECONDS.get(native.name(), _LONG_PATIENCE_SECONDS)
-        self._last_batch: tuple[Operation, Message] | None = None
+        self._last_batch: tuple[tuple[int, int], Message] | None = None
         self._error = 0
         self._error_reported = False
 
@@ -165,11 +165,12 @@ class NcclCompletion(Completion):
 
     def _status_entry(self, status: Status, operation: Operation, work: Any) -> Message:
         """The messages of a batch share one number."""
-        if self._last_batch and self._last_batch[0] is operation.batch:
+        batch = (operation.batch.lane.id, operation.batch.sequence) if operation.batch else None
+        if self._last_batch and self._last_batch[0] == batch:
             return self._last_batch[1]
         in_order = self.shares_communicator(operation.batch is not None)
         entry = status.add_message(torch_internals.work_number(work), in_order, operation.future)
-        self._last_batch = (operation.batch, entry) if operation.batch else None
+        self._last_batch = (batch, entry) if batch else None
         return entry
 
     def _poll_status(self, status: Status, operation: Operation) -> Ending | int:

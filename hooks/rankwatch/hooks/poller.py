@@ -27,7 +27,6 @@ _SLOW_SECONDS = 0.05
 STAY_FAST_SECONDS = 2.0
 _RELAY_START_SECONDS = 60.0
 _PR_SET_NAME = 15
-_PR_SET_PTRACER = 0x59616D61
 
 
 class Alarm(Protocol):
@@ -47,14 +46,13 @@ class Poller:
         on_error: Callable[[Exception], None],
         stopping: Alarm,
     ) -> None:
-        self._chores = chores
         self._ring = ring
         self._in_flight = in_flight
-        self._on_error = on_error
-        self._relay_pid = 0
         self._started_at = time.monotonic()
         self._stopping = stopping
-        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(chores, on_error), name=THREAD_NAME, daemon=True
+        )
         self._thread.start()
 
     def stop(self) -> None:
@@ -63,7 +61,8 @@ class Poller:
         if self._thread is not threading.current_thread():
             self._thread.join(1.0)
 
-    def _run(self) -> None:
+    def _run(self, chores: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
+        """The callbacks are not kept, since a cycle through them would hold the ring until a collection."""
         try:
             name_this_thread(THREAD_NAME)
             fast_until = next_chores = 0.0
@@ -77,16 +76,11 @@ class Poller:
                 if now >= next_chores:
                     next_chores = now + 4 * _SLOW_SECONDS
                     self._attend_to_relay(now)
-                    self._chores()
+                    chores()
         except Exception as error:
-            self._on_error(error)
+            on_error(error)
 
     def _attend_to_relay(self, now: float) -> None:
-        words = self._ring.words
-        if self._relay_pid != words[layout.RELAY_PID]:
-            self._relay_pid = words[layout.RELAY_PID]
-            # Where Yama is on, this lets the relay read our stacks. Elsewhere it fails, harmlessly.
-            _prctl(_PR_SET_PTRACER, ctypes.c_ulong(self._relay_pid))
         if notice := self._ring.notice.read():
             warn_once("relay", notice)
         elif self._relay_is_missing(now):
@@ -101,8 +95,8 @@ class Poller:
             words[layout.STACKS_GIVEN] = wanted
 
     def _relay_is_missing(self, now: float) -> bool:
-        if self._relay_pid:
-            return has_ended(self._relay_pid)
+        if relay_pid := self._ring.words[layout.RELAY_PID]:
+            return has_ended(relay_pid)
         return now - self._started_at > _RELAY_START_SECONDS
 
 
@@ -116,10 +110,10 @@ def has_ended(pid: int) -> bool:
 
 
 def name_this_thread(name: str) -> None:
-    _prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode()))
+    prctl(_PR_SET_NAME, ctypes.c_char_p(name.encode()))
 
 
-def _prctl(option: int, argument: object) -> None:
+def prctl(option: int, argument: object) -> None:
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL(None).prctl(option, argument, *[ctypes.c_ulong(0)] * 3)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
@@ -244,9 +245,7 @@ class Run:
     def begin_discovery(self, store: Any) -> None:
         """Before the default group is made."""
         if self._spans_hosts and (addresses := lead_addresses()):
-            self._discovery = Discovery(
-                store, self.rank, lambda fields: self.recorder.fact("membership", fields)
-            )
+            self._discovery = Discovery(store, self.rank, functools.partial(self.recorder.fact, "membership"))
             if self.rank == 0:
                 self._discovery.publish(addresses)
 

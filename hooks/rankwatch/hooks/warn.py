@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 
+from rankwatch.proto import stderr
 from rankwatch.proto.limits import MAX_TEXT_CHARS
 from rankwatch.proto.text import printable
 
@@ -15,9 +15,7 @@ _topics_warned_of: set[str] = set()
 def warn_once(topic: str, message: str) -> None:
     if topic not in _topics_warned_of:
         _topics_warned_of.add(topic)
-        with contextlib.suppress(Exception):
-            sys.stderr.write(f"rankwatch: warning: {printable(message, MAX_TEXT_CHARS)}\n")
-            sys.stderr.flush()
+        stderr.write(f"rankwatch: warning: {printable(message, MAX_TEXT_CHARS)}\n", patience=0)
 
 
 def warn_of_loss(feature: str, error: Exception) -> None:

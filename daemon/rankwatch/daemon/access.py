@@ -8,10 +8,12 @@ import hmac
 import logging
 import os
 import secrets
+from pathlib import Path
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from rankwatch.daemon.incidents.store import NO_SPACE
 from rankwatch.daemon.settings import Settings, StartupError
 
 OPEN_PATHS = ("/metrics", "/-/healthy")
@@ -26,15 +28,27 @@ def read_token(settings: Settings) -> bytes:
     path = settings.http_token_file or settings.state_dir / TOKEN_FILE_NAME
     try:
         if settings.http_token_file is None and not path.exists():
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-                file.write(f"{secrets.token_urlsafe(32)}\n")
+            _make_token(path)
         token = path.read_bytes().strip()
     except OSError as error:
+        if error.errno in NO_SPACE:
+            log.error("cannot write %s: %s; the API and the page stay locked", path, error.strerror)
+            return secrets.token_urlsafe(32).encode()
         raise StartupError(f"cannot use the token file {path}: {error.strerror}") from error
     if len(token) < MIN_TOKEN_CHARS:
         raise StartupError(f"the token in {path} is shorter than {MIN_TOKEN_CHARS} characters")
     log.info("the API and the page need the token in %s", path)
     return token
+
+
+def _make_token(path: Path) -> None:
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        with open(fd, "w") as file:
+            file.write(f"{secrets.token_urlsafe(32)}\n")
+    except OSError:
+        path.unlink()  # an empty file would stop the next start
+        raise
 
 
 def require_token(token: bytes) -> Middleware:

@@ -16,9 +16,10 @@ from aiohttp import web
 from rankwatch.daemon.access import read_token, require_token
 from rankwatch.daemon.clock import read_clock
 from rankwatch.daemon.garbage import collect_rarely
+from rankwatch.daemon.handover import taking_descriptors
 from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.saver import Saver
-from rankwatch.daemon.incidents.store import Store, StoreError
+from rankwatch.daemon.incidents.store import NO_SPACE, Store, StoreError, StoreUnwritable
 from rankwatch.daemon.listening import bind_port, claim_socket
 from rankwatch.daemon.peers.network import Network
 from rankwatch.daemon.services import make_server
@@ -27,6 +28,7 @@ from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.tls import http_context
 from rankwatch.daemon.web import make_app
 from rankwatch.proto.addresses import grpc_target
+from rankwatch.proto.v1.query_pb2 import Incident
 
 CHECK_SECONDS = 0.1
 
@@ -43,6 +45,7 @@ def serve(settings: Settings) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     collect_rarely()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # `rankwatch run` blocks them all
     asyncio.run(_serve(settings))
 
 
@@ -61,6 +64,7 @@ async def _serve(settings: Settings) -> None:
         stack.push_async_callback(network.stop)
         await network.start()
 
+        stack.enter_context(taking_descriptors(sidecar))
         server = await make_server(sidecar)
         try:
             server.add_insecure_port(grpc_target(settings.socket))
@@ -90,19 +94,28 @@ async def _let_calls_unwind() -> None:
 
 
 def _open_book(settings: Settings, stack: contextlib.AsyncExitStack) -> Book:
-    store = Store(settings.state_dir)
+    store, problem = Store(settings.state_dir), ""
+    stored: list[Incident] = []
+    damaged = 0
     try:
-        store.prepare()
         stored, damaged = store.load()
+        store.prepare()
+    except StoreError as error:
+        # Nobody is there to mend the settings of a sidecar that `rankwatch run` has started.
+        if not isinstance(error, StoreUnwritable) and settings.exit_when_idle is None:
+            raise StartupError(str(error)) from error
+        problem = str(error)
+    try:
         if settings.report_dir:
             settings.report_dir.mkdir(parents=True, exist_ok=True)
-    except StoreError as error:
-        raise StartupError(str(error)) from error
     except OSError as error:
-        raise StartupError(f"cannot use the report folder {settings.report_dir}: {error.strerror}") from error
+        if error.errno not in NO_SPACE:
+            raise StartupError(
+                f"cannot use the report folder {settings.report_dir}: {error.strerror}"
+            ) from error
     if damaged:
         log.warning("%d incidents in %s cannot be read, and are left as they are", damaged, store.path)
-    saver = Saver(store, settings.report_dir)
+    saver = Saver(store, settings.report_dir, problem)
     stack.callback(saver.close)
     return Book(stored, saver)
 

@@ -15,6 +15,7 @@ from rankwatch.daemon.garbage import ForgottenJobs
 from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.tracker import close
 from rankwatch.daemon.ingest.feed import Feed
+from rankwatch.daemon.ingest.recovery import Recovery, are_plausible
 from rankwatch.daemon.ingest.validation import Refusal, require_ranks, within
 from rankwatch.daemon.peers.host import Host
 from rankwatch.daemon.peers.leadership import Leadership
@@ -25,6 +26,7 @@ from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.watch import Watch
 from rankwatch.proto import limits
 from rankwatch.proto.documents import make_printable
+from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.v1.ingest_pb2 import Batch, Hello
 from rankwatch.proto.v1.peer_pb2 import Summary
 from rankwatch.proto.v1.process_pb2 import Inspection
@@ -58,6 +60,7 @@ class Sidecar:
         self._started_at = self._tidied_at = now.monotonic
         self.checked = now
         self._watches: dict[Run, Watch] = {}
+        self._recoveries: dict[Feed, tuple[Run, Recovery]] = {}
         self._forgotten = ForgottenJobs()
         self._with_errors: weakref.WeakSet[Run | LedJob] = weakref.WeakSet()
 
@@ -84,6 +87,15 @@ class Sidecar:
         self.health.events += len(batch.events.kinds)
         if batch.HasField("membership") and (self.settings.peer_listen or self.settings.lead):
             run.learn_membership(feed.rank.number, batch.membership)
+
+    def take_descriptors(self, instance: str, descriptors: Descriptors) -> bool:
+        """False if they are of no use, and the caller's to close."""
+        feeds = ((run, feed) for run in self.runs if run.ended_at is None for feed in run.feeds.values())
+        for run, feed in feeds:
+            if feed.instance == instance and feed not in self._recoveries and are_plausible(descriptors):
+                self._recoveries[feed] = run, Recovery(feed, descriptors)
+                return True
+        return False
 
     def take_inspection(self, run: Run, inspection: Inspection) -> None:
         _clean(inspection, run.job.world_size)
@@ -114,6 +126,7 @@ class Sidecar:
 
     def check(self, now: Now) -> None:
         self.checked = now
+        self._recover(now.monotonic)
         for run in self.runs:
             if run.ended_at is None:
                 with self._contained(run):
@@ -124,6 +137,18 @@ class Sidecar:
         if now.monotonic - self._tidied_at >= _HOUSEKEEPING_SECONDS:
             self._tidied_at = now.monotonic
             self._tidy(now)
+
+    def _recover(self, now: float) -> None:
+        for feed, (run, recovery) in list(self._recoveries.items()):
+            is_current = run.feeds[feed.rank.number] is feed and feed.rank.watched
+            try:
+                if is_current:
+                    recovery.look(now)
+            except Refusal as refusal:
+                self.refused(feed, refusal)
+            if feed.ended or not is_current:
+                recovery.close()
+                del self._recoveries[feed]
 
     @contextlib.contextmanager
     def _contained(self, job: Run | LedJob) -> Iterator[None]:

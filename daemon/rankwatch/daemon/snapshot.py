@@ -290,6 +290,12 @@ class Departure:
     code: FailureCode | None = None
     exit_status: int | None = None
     oom_kills: int = 0
+    with_relay: bool = False  # it vanished, and its relay at the same time
+    container: int = 0  # its PID namespace
+    # As last sampled. The cgroup's are 0 if none limits its memory.
+    resident_bytes: int = 0
+    cgroup_bytes: int = 0
+    cgroup_limit_bytes: int = 0
 
     @property
     def vanished(self) -> bool:
@@ -352,6 +358,7 @@ class Rank:
     heard_until: float = NEVER  # all it did before this is known; infinite once its stream has ended
     polled_at: float = NEVER
     stopped: bool = False
+    relay_lost: bool = False  # its stream has broken off, so its sidecar is not what is silent
     # By flow: the last start or end, and the start of the newest finished operation.
     active_at: list[float] = field(default_factory=lambda: [NEVER, NEVER])
     overtaken_before: list[float] = field(default_factory=lambda: [NEVER, NEVER])

@@ -99,7 +99,9 @@ def _may_be_the_cut(job: Job, own: Finding) -> bool:
 
 def _has_lost_someone(moment: Moment) -> bool:
     ranks = moment.job.ranks.values()
-    gone = any(rank.departure or rank.failed or rank.stopped or not rank.watched for rank in ranks)
+    gone = any(
+        rank.departure or rank.failed or rank.stopped or rank.relay_lost or not rank.watched for rank in ranks
+    )
     return gone or moment.is_cancelled(moment.now)
 
 

@@ -36,6 +36,7 @@ STACKS_WANTED: Final = 7  # this word and the next are the relay's to write
 RELAY_PID: Final = 8
 OPTIMIZER_STEPS: Final = 9  # here so that both taps can read it
 SIGNAL_UNREAD_NS: Final = 10  # when the rank left with a signal that its relay had not read yet
+STOP_SIGNAL_NS: Final = 11  # written by the relay, in case it dies before it has told the sidecar
 HEADER_WORDS: Final = 16
 
 # Two words for each lane: the last sequence number started, and the count of pending operations.
@@ -171,10 +172,10 @@ class EventColumns:
 
 
 class Ring:
-    """Named views of the memory behind a file descriptor."""
+    """Named views of the memory behind a file descriptor, or of a copy."""
 
-    def __init__(self, fd: int) -> None:
-        memory = memoryview(mmap.mmap(fd, RING_BYTES))
+    def __init__(self, source: int | bytearray) -> None:
+        memory = memoryview(mmap.mmap(source, RING_BYTES) if isinstance(source, int) else source)
         regions, start = [], 0
         for size in _REGION_BYTES:
             regions.append(memory[start : start + size])

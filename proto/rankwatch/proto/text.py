@@ -59,3 +59,8 @@ def count(number: int, noun: str) -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?", "…")) else ".")
+
+
+def size(number_of_bytes: int) -> str:
+    mebibytes = number_of_bytes / 2**20
+    return f"{mebibytes:.0f} MiB" if mebibytes < 1_000 else f"{mebibytes / 1024:,.1f} GiB"

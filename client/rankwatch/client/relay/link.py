@@ -16,6 +16,7 @@ from rankwatch.client.relay.inspection import Inspector
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.proto.addresses import socket_problem
+from rankwatch.proto.handover import hand_over
 from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.v1.ingest_pb2 import Hello, ReportRequest, ReportResponse
@@ -63,11 +64,13 @@ class Link:
         reader, wake = BatchReader(self._ring, self._trainer), self._trainer.wake
         with open_channel(self._socket) as channel:
             stream = _Stream(channel, self._hello, self._inspector, self._trainer)
-            sent, ended, turn = 0, False, 0
+            sent, ended, turn, handed_over = 0, False, 0, False
             try:
                 while stream.error is None and not (ended and stream.acknowledged == sent):
                     wake.clear()
                     stream.in_a_hurry = ended or self._trainer.end is not None
+                    if stream.welcomed and not handed_over:
+                        handed_over = hand_over(self._socket, self._hello.instance, self._trainer.descriptors)
                     if (
                         stream.welcomed
                         and not ended

@@ -1,29 +1,36 @@
-"""The relay's entry point. The hooks start it with: ring fd, signal pipe fd, pidfd (or -1), socket."""
+"""The relay's entry point. The hooks start it with: its descriptors with commas, and the socket."""
 
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from pathlib import Path
 
 from rankwatch.client.relay.threads import name_this_thread
 from rankwatch.proto import ring as layout
+from rankwatch.proto.handover import Descriptors
+from rankwatch.proto.process_state import STOP_SIGNALS
 from rankwatch.proto.ring import Ring
 
 
 def main() -> None:
-    ring_fd, signals_fd, process_fd = map(int, sys.argv[1:4])
-    ring = Ring(ring_fd)
+    # Schedulers signal every process of a job, and the trainer may go on. The relay ends with it anyway.
+    for number in (*STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    fds = list(map(int, sys.argv[1].split(",")))
+    ring = Ring(fds[0])
     name_this_thread("rankwatch-relay")
     try:
-        _relay(ring, signals_fd, process_fd, Path(sys.argv[4]))
+        _relay(ring, fds, Path(sys.argv[-1]))
     except Exception as error:
         # The relay has no terminal, so the trainer prints this.
         ring.notice.write(f"this rank's relay failed, so it trains on unwatched: {error!r}")
     os._exit(0)  # without waiting for gRPC's threads
 
 
-def _relay(ring: Ring, signals_fd: int, process_fd: int, socket: Path) -> None:
+def _relay(ring: Ring, fds: list[int], socket: Path) -> None:
     if ring.words[layout.VERSION] != layout.LAYOUT_VERSION:
         raise RuntimeError("rankwatch was upgraded while the trainer was starting")
     ring.words[layout.RELAY_PID] = os.getpid()
@@ -33,7 +40,7 @@ def _relay(ring: Ring, signals_fd: int, process_fd: int, socket: Path) -> None:
     from rankwatch.client.relay.trainer import Trainer
 
     hello = ring.facts.read(0)[0][0][1]
-    trainer = Trainer(hello["placement"]["pid"], ring, signals_fd, process_fd)
+    trainer = Trainer(hello["placement"]["pid"], ring, Descriptors(*fds))
 
     from rankwatch.client.relay.link import Link
 

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
-import select
-import signal
-import struct
 import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from rankwatch.client.relay import cgroup
+from rankwatch.client.relay.cgroup import Cgroup
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.proto import ring as layout
+from rankwatch.proto.handover import Descriptors
+from rankwatch.proto.process_state import STOP_SIGNALS, exit_status, is_readable, tells_of_a_stop
 from rankwatch.proto.ring import Ring
 
 # However the delivery of the last batch goes, the relay is gone this long after its trainer.
@@ -28,13 +27,14 @@ _LOOK_SECONDS_WITHOUT_PIDFD = 0.02
 # A relay that has not looked for longer was starved or frozen.
 _LATE_NS = 300_000_000
 _BETWEEN_HEARTBEATS_NS = 50_000_000
-_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
-# The pipe carries signal numbers as bytes, and this text from faulthandler for an unhandled SIGTERM.
-_STOP_MARKS = (*(bytes([number]) for number in _STOP_SIGNALS), b"Stack (", b"<no Python frame>")
 
-_PIDFD_GET_INFO = 0xC040FF0B  # Linux 6.15 on
-_PIDFD_INFO_EXIT = 8
-_PIDFD_INFO = struct.Struct("=Q52xi")
+
+class Usage(NamedTuple):
+    cpu_seconds: float
+    resident_bytes: int
+    stopped: bool
+    cgroup_bytes: int
+    cgroup_limit_bytes: int
 
 
 @dataclass(frozen=True)
@@ -46,33 +46,36 @@ class End:
 
 
 class Trainer:
-    def __init__(self, pid: int, ring: Ring, signals_fd: int, process_fd: int) -> None:
+    def __init__(self, pid: int, ring: Ring, descriptors: Descriptors) -> None:
         self.pid = pid
+        self.descriptors = descriptors
         self.stop_signal_ns = 0
         self.end: End | None = None
         self.wake = threading.Event()  # set at the end, and by whoever else has news for the main thread
         self._ring = ring
-        self._signals_fd = signals_fd
+        self._signals_fd = descriptors.signals
         self._signals_read_ns = 0
         self._signals_closed = False
-        self._process_fd = process_fd
+        self._process_fd = descriptors.process
         self._looking = threading.Lock()
         self._alive_ns = time.monotonic_ns()
-        self._oom_kills_before = cgroup.oom_kills()
+        self._cgroup = Cgroup()
+        self._oom_kills_before = self._cgroup.oom_kills()
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             self._process = psutil.Process(pid)
         start_thread("rankwatch-watch", self._watch)
 
     def oom_kills(self) -> int:
-        return max(0, cgroup.oom_kills() - self._oom_kills_before)
+        return max(0, self._cgroup.oom_kills() - self._oom_kills_before)
 
-    def usage(self) -> tuple[float, int, bool] | None:
-        """CPU seconds, resident bytes, and whether it is stopped."""
+    def usage(self) -> Usage | None:
         if process := self._process:
             with contextlib.suppress(psutil.Error), process.oneshot():
                 stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-                return sum(process.cpu_times()[:2]), process.memory_info().rss, stopped
+                return Usage(
+                    sum(process.cpu_times()[:2]), process.memory_info().rss, stopped, *self._cgroup.memory()
+                )
         return None
 
     def look(self) -> None:
@@ -81,7 +84,9 @@ class Trainer:
             if self.end:
                 return
             began, gone = time.monotonic_ns(), self._is_gone()
-            self._read_signals()
+            self._read_signals(self._signals_fd)
+            if gone:
+                self._read_signals(self.descriptors.unforwarded_signals)
             if gone or self._ring.words[layout.RETIRED]:
                 self._record_end(gone)
             self._alive_ns = began
@@ -90,7 +95,7 @@ class Trainer:
         has_pidfd = self._process_fd >= 0
         while not self.end:
             signals_fd = -1 if self._signals_closed else self._signals_fd
-            _readable(
+            is_readable(
                 _LOOK_SECONDS if has_pidfd else _LOOK_SECONDS_WITHOUT_PIDFD, signals_fd, self._process_fd
             )
             self.look()
@@ -103,28 +108,27 @@ class Trainer:
             # Dated now, this rank would seem to have outlived those that were killed along with it.
             at = min(at, max(self._alive_ns, self._ring.words[layout.POLLED_NS]) + _BETWEEN_HEARTBEATS_NS)
         status = self._exit_status() if gone else None
-        if self.stop_signal_ns or (status is not None and -status in _STOP_SIGNALS):
+        if self.stop_signal_ns or (status is not None and -status in STOP_SIGNALS):
             self.stop_signal_ns = min(self.stop_signal_ns or at, at)
         self.end = End(at, not gone, status, self.oom_kills())
         self.wake.set()
 
-    def _read_signals(self) -> None:
-        if self._signals_fd < 0:
-            return
+    def _read_signals(self, fd: int) -> None:
         try:
-            data = os.read(self._signals_fd, 65_536)
+            data = os.read(fd, 65_536)
         except BlockingIOError:
             return
         now, left_at = time.monotonic_ns(), self._ring.words[layout.SIGNAL_UNREAD_NS]
-        if any(mark in data for mark in _STOP_MARKS):
+        if tells_of_a_stop(data):
             # Once a signal is dated by the leaving, a launcher's second one must not move it.
             came_before_it_left = left_at > self._signals_read_ns or 0 < left_at == self.stop_signal_ns
             self.stop_signal_ns = left_at if came_before_it_left else now
+            self._ring.words[layout.STOP_SIGNAL_NS] = self.stop_signal_ns
         self._signals_read_ns, self._signals_closed = now, not data
 
     def _is_gone(self) -> bool:
         if self._process_fd >= 0:
-            return _readable(0, self._process_fd)
+            return is_readable(0, self._process_fd)
         with contextlib.suppress(psutil.Error):
             process = self._process
             return not (process and process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
@@ -137,18 +141,4 @@ class Trainer:
             # The kernel also shows 0 to those whom it will not tell.
             if fields[0] == "Z" and int(fields[49]):
                 return os.waitstatus_to_exitcode(int(fields[49]))
-        with contextlib.suppress(OSError, ValueError):
-            answer = fcntl.ioctl(self._process_fd, _PIDFD_GET_INFO, _PIDFD_INFO.pack(_PIDFD_INFO_EXIT, 0))
-            known, status = _PIDFD_INFO.unpack(answer)
-            if known & _PIDFD_INFO_EXIT:
-                return os.waitstatus_to_exitcode(status)
-        return None
-
-
-def _readable(seconds: float, *fds: int) -> bool:
-    # poll, not select: a trainer's descriptors can be past select's limit of 1024.
-    news = select.poll()
-    for fd in fds:
-        if fd >= 0:
-            news.register(fd, select.POLLIN)
-    return bool(news.poll(1000 * seconds))
+        return exit_status(self._process_fd)

@@ -7,7 +7,7 @@ import signal
 from collections import defaultdict
 from dataclasses import dataclass
 
-from rankwatch.daemon.checks import gpu_errors, phrases
+from rankwatch.daemon.checks import containers, gpu_errors, phrases
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, SIGNAL_SECONDS, Moment, was_told_to_stop
 from rankwatch.daemon.checks.waits import Firmness, Wait, attendance, members_of, waits_of
@@ -41,10 +41,12 @@ def check_exited(moment: Moment) -> Verdict:
         return None
     waits = {rank.number: waits_of(moment, rank) for rank in moment.ranks if moment.hears(rank)}
     needs, group_leavers = _needs(moment, waits)
+    ended_by_a_neighbour = containers.ended_by_a_neighbour(moment)
     leavers = [
         leaver
         for leaver in (*leavers, *group_leavers)
-        if not _is_victim(moment, leaver, waits.get(leaver.rank.number, []))
+        if leaver.rank.number not in ended_by_a_neighbour
+        and not _is_victim(moment, leaver, waits.get(leaver.rank.number, []))
         and _mattered(moment, leaver, needs)
     ]
     if not leavers:
@@ -130,7 +132,7 @@ def _mattered(moment: Moment, leaver: _Leaver, needs: Needs) -> bool:
         return False
     others = [rank for rank in moment.ranks if rank.number != number]
     status = departure.exit_status
-    if departure.raised or (departure.vanished and status):
+    if departure.raised or (departure.vanished and status) or containers.went_with_its_container(departure):
         done = sum(_finished_before(rank, departure.left_at) for rank in others)
         return done < moment.job.world_size - 1
     if status == 0 or departure.ended_at is None or (departure.destroyed and not status):
@@ -152,7 +154,7 @@ def _finished_before(rank: Rank, time: float) -> bool:
 
 def _fell_with(moment: Moment, leaver: _Leaver, first: _Leaver) -> bool:
     departure = leaver.departure
-    if departure.vanished and not any(_outlived(rank, leaver) for rank in moment.ranks):
+    if departure.vanished and not _was_outlived(moment, leaver) and not _ended_a_container(moment, leaver):
         return False  # the whole job was killed, or the launcher killed what was left of it
     if leaver is first:
         return True
@@ -161,6 +163,28 @@ def _fell_with(moment: Moment, leaver: _Leaver, first: _Leaver) -> bool:
     if _is_orderly(departure):  # it may have left because of the first, unless that was orderly too
         return _is_orderly(first.departure)
     return departure.left_at - first.departure.left_at <= _TOGETHER_SECONDS
+
+
+def _was_outlived(moment: Moment, leaver: _Leaver) -> bool:
+    return any(_outlived(rank, leaver) for rank in moment.ranks)
+
+
+def _ended_a_container(moment: Moment, leaver: _Leaver) -> bool:
+    """Those who cancel a container send SIGTERM first, so such an end is a fault even of the whole job."""
+    own = leaver.departure.container
+    return any(r.departure and r.departure.with_relay and r.departure.container == own for r in moment.ranks)
+
+
+def _doubt(moment: Moment, leaver: _Leaver) -> str:
+    """Why it is only a suspect."""
+    departure = leaver.departure
+    if containers.went_with_its_container(departure) and not _was_outlived(moment, leaver):
+        return "All of the job ended at once, so it may have been killed on purpose."
+    if containers.may_hide_a_crash(departure, moment.ranks):
+        return "This sidecar cannot see their exit codes, so any one of them may have ended the container."
+    if _may_have_been_aborted(moment, leaver):
+        return "It died inside an operation with ranks that we cannot see, which may be why."
+    return ""
 
 
 def _is_orderly(departure: Departure) -> bool:
@@ -197,7 +221,7 @@ def _may_have_been_aborted(moment: Moment, leaver: _Leaver) -> bool:
 
 
 def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[int, list[Wait]]) -> Finding:
-    sure = [leaver for leaver in fallen if not _may_have_been_aborted(moment, leaver)]
+    sure = [leaver for leaver in fallen if not _doubt(moment, leaver)]
     named = tuple(sorted(leaver.rank.number for leaver in sure or fallen))
     first = (sure or fallen)[0]
     alike = [leaver.rank.number for leaver in sure or fallen if leaver.how == first.how]
@@ -216,21 +240,24 @@ def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[in
     elif focus and not first.departure.exception:
         summary += f" while {name_ranks(together)} needed {'it' if len(named) == 1 else 'them'}"
         summary += f" in {phrases.waited_in(focus)}"
+    departure = first.departure
+    if departure.with_relay and not departure.exception:
+        summary += f"; {containers.memory_use(departure)}"
     points_at, advice = _next_step(first, focus)
+    unexplained = containers.went_with_its_container(departure) and not containers.is_nearly_full(departure)
     return Finding(
         kind="exited",
         summary=sentence(summary),
         advice=advice,
         points_at=points_at,
         final=True,
+        critical=not unexplained or _was_outlived(moment, first),
         culprits=named if sure else (),
         suspects=() if sure else named,
         waiting=tuple(sorted(number for number, own in waits.items() if own and number not in gone)),
         focus=focus,
         sides=(Side(named), *([Side(together, focus)] if focus else [])),
-        notes=()
-        if sure
-        else ("It died inside an operation with ranks that we cannot see, which may be why.",),
+        notes=() if sure else (_doubt(moment, first),),
     )
 
 
@@ -250,6 +277,8 @@ def _next_step(leaver: _Leaver, focus: Operation | None) -> tuple[str, str]:
             "code",
             "Use less host memory, with fewer DataLoader workers for one, or raise the job's limit.",
         )
+    if containers.went_with_its_container(departure):
+        return containers.next_step(departure, who)
     if departure.exit_status in _HARDWARE_SIGNALS:
         return "neither", f"Look in dmesg on the host of {who}, and check that /dev/shm is not full."
     if departure.vanished:

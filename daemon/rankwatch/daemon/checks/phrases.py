@@ -108,6 +108,8 @@ def how_it_left(rank: Rank) -> str:
         return f"exited with code {status}" if status and status > 0 else "exited"
     if departure.oom_kills and status in (None, -signal.SIGKILL):
         return "was killed as its cgroup ran out of memory"
+    if departure.with_relay and status in (None, -signal.SIGKILL):
+        return "died with its container" if status is None else "was killed with its container"
     if status is None:
         return "died without a word"
     return f"was killed by {_signal_name(-status)}" if status < 0 else f"exited abruptly with code {status}"

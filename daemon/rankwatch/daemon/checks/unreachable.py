@@ -41,6 +41,7 @@ def check_unreachable(moment: Moment, otherwise: Verdict) -> Verdict:
     )
     where = hosts[0] if len(hosts) == 1 else count(len(hosts), "host")
     whole_hosts = {rank.number for rank in heard if rank.placement.host in hosts}.issubset(numbers)
+    relays_died = all(rank.relay_lost for rank in lost)
     held = otherwise.waiting if isinstance(otherwise, Finding) else ()
     effect = f", and {count(len(held), 'rank')} cannot go on" if held else ", while the job runs on"
     effect = "" if otherwise is UNDECIDED else effect
@@ -49,9 +50,9 @@ def check_unreachable(moment: Moment, otherwise: Verdict) -> Verdict:
         critical=isinstance(otherwise, Finding),
         waiting=held,
         summary=f"Nothing is heard from {name_ranks(numbers)} on {where}{effect}.",
-        points_at="hardware" if held and whole_hosts else "neither",
+        points_at="hardware" if held and whole_hosts and not relays_died else "neither",
         advice=f"Check that {where} is up and on the network, and that its sidecar runs."
-        if whole_hosts
+        if whole_hosts and not relays_died
         else f"The relay of {name_ranks(numbers)} was killed or is frozen, so no fault there can be seen.",
         sides=(Side(numbers),),
     )

@@ -71,14 +71,28 @@ class Book:
             self.expire(incident.opened_at)
 
     def expire(self, wall_time: float) -> None:
-        """Drop the oldest closed incidents. Open ones are bounded by the limit on running jobs."""
-        number, size = len(self._entries), sum(len(entry.document) for entry in self._entries.values())
-        for entry in [entry for entry in self._entries.values() if not entry.incident.open]:
-            incident = entry.incident
-            if number > MAX_INCIDENTS or size > MAX_BYTES or wall_time - incident.closed_at > MAX_AGE_SECONDS:
-                number, size = number - 1, size - len(entry.document)
-                del self._entries[incident.id]
-                self.sink.submit(incident.id, None)
+        """Drop closed incidents. Open ones are bounded by the limit on running jobs."""
+        for incident in self._closed():
+            if wall_time - incident.closed_at > MAX_AGE_SECONDS:
+                self._delete(incident)
+        size = sum(len(entry.document) for entry in self._entries.values())
+        while (len(self._entries) > MAX_INCIDENTS or size > MAX_BYTES) and (closed := self._closed()):
+            size -= len(self._delete(_least_missed(closed)).document)
+
+    def _closed(self) -> list[Incident]:
+        return [entry.incident for entry in self._entries.values() if not entry.incident.open]
+
+    def _delete(self, incident: Incident) -> Entry:
+        self.sink.submit(incident.id, None)
+        return self._entries.pop(incident.id)
+
+
+def _least_missed(oldest_first: list[Incident]) -> Incident:
+    """A warning before a critical incident, and of the job that has the most. The newest tenth stays."""
+    older = oldest_first[: len(oldest_first) - len(oldest_first) // 10]
+    candidates = [incident for incident in older if incident.severity != "critical"] or older
+    by_job = Counter(incident.job for incident in candidates)
+    return max(candidates, key=lambda incident: by_job[incident.job])
 
 
 def matches(incident: Incident, request: ListIncidentsRequest) -> bool:

@@ -22,8 +22,10 @@ Change = tuple[Incident, str] | None  # an incident and its document, or its del
 
 
 class Saver:
-    def __init__(self, store: Store, report_dir: Path | None) -> None:
+    def __init__(self, store: Store, report_dir: Path | None, problem: str = "") -> None:
+        """With a `problem`, the store is tried until it works."""
         self.problem = ""
+        self._note(problem)
         self._store = store
         self._report_dir = report_dir
         self._unsaved: dict[str, Change] = {}
@@ -51,9 +53,9 @@ class Saver:
             with self._news:
                 if self.problem:
                     self._news.wait_for(lambda: self._closing, _RETRY_SECONDS)
-                self._news.wait_for(lambda: self._unsaved or self._closing)
+                self._news.wait_for(lambda: self._unsaved or self._closing or self.problem)
                 changes, self._unsaved, closing = self._unsaved, {}, self._closing
-            if changes and not self._save(changes):
+            if (changes or self.problem) and not self._save(changes):
                 with self._news:
                     self._unsaved = changes | self._unsaved
 
@@ -69,9 +71,12 @@ class Saver:
                     write_report(self._report_dir, change[0])
         except OSError as error:
             problem = problem or f"cannot write a report in {self._report_dir}: {error.strerror}"
+        self._note(problem)
+        return not problem
+
+    def _note(self, problem: str) -> None:
         if problem and not self.problem:
             log.error("%s; incidents stay in memory until they can be saved", problem)
         elif self.problem and not problem:
             log.info("incidents are being saved again")
         self.problem = problem
-        return not problem

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import sqlite3
 from collections.abc import Iterator, Mapping
@@ -13,12 +14,17 @@ from rankwatch.proto.v1.query_pb2 import Incident
 
 FILE_NAME = "incidents.sqlite"
 SCHEMA_VERSION = 1
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 _BUSY_SECONDS = 5.0
 
 
 class StoreError(Exception):
     """The text is one line for the user."""
+
+
+class StoreUnwritable(StoreError):
+    """Its disk is full or failing, which may pass."""
 
 
 class Store:
@@ -30,18 +36,15 @@ class Store:
     def prepare(self) -> None:
         """Make the file if it is missing, and fail now if it cannot be written."""
         with self._connection("rwc") as connection:
-            connection.execute("PRAGMA auto_vacuum = FULL")
-            connection.execute(
-                "CREATE TABLE IF NOT EXISTS incidents (id TEXT PRIMARY KEY, document TEXT NOT NULL)"
-            )
-            connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+            _create(connection)
 
     def load(self) -> tuple[list[Incident], int]:
         """The incidents, oldest first, and the number of rows that could not be read."""
         if not self.exists():
             return [], 0
         incidents, damaged = [], 0
-        with self._connection("ro") as connection:
+        # Not "ro": what a killed writer left half done must be rolled back first.
+        with self._connection("rw") as connection:
             if not _schema_version(connection):
                 return [], 0
             for (text,) in connection.execute("SELECT document FROM incidents"):
@@ -53,9 +56,9 @@ class Store:
 
     def write(self, documents: Mapping[str, str | None]) -> None:
         """Put each incident's document, or delete it for None, all or nothing."""
-        if not self.exists():
-            self.prepare()
-        with self._connection("rw") as connection:
+        with self._connection("rwc") as connection:
+            if not _schema_version(connection):
+                _create(connection)
             for incident_id, document in documents.items():
                 connection.execute("DELETE FROM incidents WHERE id = ?", (incident_id,))
                 if document is not None:
@@ -84,9 +87,18 @@ class Store:
                     )
                 yield connection
         except OSError as error:
-            raise StoreError(f"cannot use the state folder {self.path.parent}: {error.strerror}") from error
+            kind = StoreUnwritable if error.errno in NO_SPACE else StoreError
+            raise kind(f"cannot use the state folder {self.path.parent}: {error.strerror}") from error
         except sqlite3.Error as error:
-            raise StoreError(f"cannot use the incident store {self.path}: {error}") from error
+            # A damaged file gives a plain DatabaseError.
+            kind = StoreUnwritable if isinstance(error, sqlite3.OperationalError) else StoreError
+            raise kind(f"cannot use the incident store {self.path}: {error}") from error
+
+
+def _create(connection: sqlite3.Connection) -> None:
+    connection.execute("PRAGMA auto_vacuum = FULL")
+    connection.execute("CREATE TABLE IF NOT EXISTS incidents (id TEXT PRIMARY KEY, document TEXT NOT NULL)")
+    connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
 
 
 def _schema_version(connection: sqlite3.Connection) -> int:

@@ -41,13 +41,17 @@ def apply_leaving(rank: Rank, leaving: ingest.Leaving, at: float) -> None:
         rank.stop_signal_at = min(rank.stop_signal_at or departure.left_at, departure.left_at)
 
 
-def apply_end(rank: Rank, end: ingest.ProcessEnd, at: float) -> None:
+def apply_end(
+    rank: Rank, end: ingest.ProcessEnd, at: float, container: int, usage: ingest.ProcessUsage
+) -> None:
     rank.stopped = False
     if end.still_running:
         rank.watched = rank.watched and rank.departure is not None
         return
     departure = rank.departure = rank.departure or Departure(at)
     departure.ended_at, departure.oom_kills = at, end.oom_kills
+    departure.container, departure.resident_bytes = container, usage.resident_bytes
+    departure.cgroup_bytes, departure.cgroup_limit_bytes = usage.cgroup_bytes, usage.cgroup_limit_bytes
     departure.exit_status = end.exit_status if end.HasField("exit_status") else None
     if end.HasField("exception") and departure.vanished:
         departure.exception, departure.code = raised_exception(end.exception), failure_code(end.code)

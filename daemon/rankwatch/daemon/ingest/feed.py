@@ -18,7 +18,15 @@ from rankwatch.proto.v1 import ingest_pb2 as ingest
 MAX_PENDING_PER_RANK = 65_536
 MAX_BLIND_SPOTS = 8
 
-_HEARTBEAT_FIELDS = {"number", "complete_until_ns", "polled_ns", "events", "usage", "stop_signal_ns"}
+_HEARTBEAT_FIELDS = {
+    "number",
+    "complete_until_ns",
+    "polled_ns",
+    "events",
+    "usage",
+    "stop_signal_ns",
+    "position",
+}
 # A rank whose messages take less than this, by our clock against its own, has our clock.
 _SAME_CLOCK_SECONDS = 1.0
 
@@ -40,6 +48,9 @@ class Clock:
 
     def at(self, time_ns: int) -> float:
         return time_ns * 1e-9 + self.offset
+
+    def ranks_time(self, at: float) -> int:
+        return min(max(int((at - self.offset) * 1e9), 1), 2**63)
 
 
 class Feed:
@@ -65,13 +76,18 @@ class Feed:
         self.wanted_inspections: list[int] = []
         self._times = RankTimes(meetings, hello.device_timing_period)
         self._job = job
-        self._clock = clock
+        self.clock = clock
+        self.position = ingest.RingPosition()
+        self.may_be_recovered = False  # from its ring, whose events then need the signatures
+        self._container = hello.pid_namespace
+        self._usage = ingest.ProcessUsage()
 
     def take(self, batch: ingest.Batch, now: float) -> None:
         """Raises Refusal, after which the rank must be treated as unwatched."""
         require(not self.ended, "a batch came after the last one")
         validate_batch(batch, self._job.world_size)
-        rank, clock = self.rank, self._clock
+        rank, clock = self.rank, self.clock
+        self.position.CopyFrom(batch.position)
         clock.observe(max(batch.complete_until_ns, batch.polled_ns), now)
         self.definitions.take(batch)
         if batch.dropped_events:
@@ -92,10 +108,13 @@ class Feed:
     def close(self, now: float) -> None:
         if self.closed_at is None:
             self.closed_at = now
-            self.definitions.forget_signatures()
+            self.rank.relay_lost = not self.ended
+            self.changes += 1
+            if not self.may_be_recovered:
+                self.definitions.forget_signatures()
 
     def _take_process(self, batch: ingest.Batch) -> None:
-        rank, clock = self.rank, self._clock
+        rank, clock = self.rank, self.clock
         for closed in batch.closed_groups:
             require(closed.group in self.definitions.groups, "an undefined group was closed")
             for track in rank.tracks:
@@ -106,6 +125,7 @@ class Feed:
             self.tally.cpu_seconds = batch.usage.cpu_seconds
             self.tally.resident_bytes = batch.usage.resident_bytes
             rank.stopped = batch.usage.stopped
+            self._usage.CopyFrom(batch.usage)
         if batch.polled_ns:
             rank.polled_at = clock.at(batch.polled_ns)
         for step in batch.checkpoints:
@@ -117,5 +137,5 @@ class Feed:
         if batch.complete_until_ns:
             rank.heard_until = clock.at(batch.complete_until_ns)
         if batch.HasField("end"):
-            departures.apply_end(rank, batch.end, clock.at(batch.end.time_ns))
+            departures.apply_end(rank, batch.end, clock.at(batch.end.time_ns), self._container, self._usage)
             rank.heard_until, self.ended = math.inf, True

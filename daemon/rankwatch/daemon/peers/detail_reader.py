@@ -112,6 +112,7 @@ class DetailReader:
         within(len(detail.tracks) + len(detail.idle_channels), MAX_LANES_PER_RANK, "tracks of one rank")
         forget_tracks(rank)
         rank.watched, rank.stopped, rank.recovered = detail.watched, detail.stopped, detail.recovered
+        rank.relay_lost = detail.relay_lost
         rank.active_at = list(map(self._at, detail.active_at))
         rank.overtaken_before = list(map(self._at, detail.overtaken_before))
         rank.stop_signal_at = self._at(detail.stop_signal_at) if detail.HasField("stop_signal_at") else None
@@ -151,6 +152,11 @@ class DetailReader:
             code=failure_code(told.code),
             exit_status=told.exit_status if told.HasField("exit_status") else None,
             oom_kills=told.oom_kills,
+            with_relay=told.with_relay,
+            container=told.container,
+            resident_bytes=told.resident_bytes,
+            cgroup_bytes=told.cgroup_bytes,
+            cgroup_limit_bytes=told.cgroup_limit_bytes,
         )
 
     def _checkpoints(self, rank: Rank, detail: peer.RankDetail) -> None:

@@ -68,6 +68,7 @@ class DetailWriter:
             rank=rank.number,
             watched=rank.watched,
             stopped=rank.stopped,
+            relay_lost=rank.relay_lost,
             active_at=rank.active_at,
             overtaken_before=rank.overtaken_before,
             recovered=rank.recovered,

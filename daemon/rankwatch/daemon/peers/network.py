@@ -95,7 +95,9 @@ class Network:
             else:
                 file.unlink(missing_ok=True)
         except OSError as error:
-            raise StartupError(f"cannot write {file}: {error.strerror}") from error
+            log.error("cannot write %s: %s, so each host judges its own ranks", file, error.strerror)
+            with contextlib.suppress(OSError):
+                file.unlink()
 
 
 def _reserve_port() -> socket.socket:

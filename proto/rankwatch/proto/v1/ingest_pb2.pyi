@@ -339,6 +339,7 @@ class Hello(google.protobuf.message.Message):
     TORCH_VERSION_FIELD_NUMBER: builtins.int
     DEVICE_TIMING_PERIOD_FIELD_NUMBER: builtins.int
     HELPER_FIELD_NUMBER: builtins.int
+    PID_NAMESPACE_FIELD_NUMBER: builtins.int
     instance: builtins.str
     """Random, and new for each initialisation of each process."""
     rendezvous: builtins.str
@@ -363,6 +364,8 @@ class Hello(google.protobuf.message.Message):
     """One in this many collectives is timed on the device. 0 when none is."""
     helper: builtins.bool
     """The process only helps a trainer, as one that writes its checkpoints does, and ends when that ends."""
+    pid_namespace: builtins.int
+    """Equal for the ranks of one container. 0 when not known."""
     @property
     def placement(self) -> rankwatch.proto.v1.process_pb2.Placement: ...
     @property
@@ -387,9 +390,10 @@ class Hello(google.protobuf.message.Message):
         torch_version: builtins.str = ...,
         device_timing_period: builtins.int = ...,
         helper: builtins.bool = ...,
+        pid_namespace: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["announced_ns", b"announced_ns", "device_timing_period", b"device_timing_period", "helper", b"helper", "instance", b"instance", "job", b"job", "launch", b"launch", "local_ranks", b"local_ranks", "placement", b"placement", "rendezvous", b"rendezvous", "run", b"run", "sent_ns", b"sent_ns", "stall_after_seconds", b"stall_after_seconds", "switched_on_by_environment", b"switched_on_by_environment", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["announced_ns", b"announced_ns", "device_timing_period", b"device_timing_period", "helper", b"helper", "instance", b"instance", "job", b"job", "launch", b"launch", "local_ranks", b"local_ranks", "pid_namespace", b"pid_namespace", "placement", b"placement", "rendezvous", b"rendezvous", "run", b"run", "sent_ns", b"sent_ns", "stall_after_seconds", b"stall_after_seconds", "switched_on_by_environment", b"switched_on_by_environment", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
 
 global___Hello = Hello
 
@@ -472,6 +476,7 @@ class Batch(google.protobuf.message.Message):
     DEVICES_FIELD_NUMBER: builtins.int
     CHECKPOINTS_FIELD_NUMBER: builtins.int
     MEMBERSHIP_FIELD_NUMBER: builtins.int
+    POSITION_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 on each stream."""
     complete_until_ns: builtins.int
@@ -518,6 +523,10 @@ class Batch(google.protobuf.message.Message):
     def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckpointStep]: ...
     @property
     def membership(self) -> global___Membership: ...
+    @property
+    def position(self) -> global___RingPosition:
+        """Where the sidecar is to go on reading the ring if the relay dies."""
+
     def __init__(
         self,
         *,
@@ -540,11 +549,39 @@ class Batch(google.protobuf.message.Message):
         devices: collections.abc.Iterable[global___Device] | None = ...,
         checkpoints: collections.abc.Iterable[global___CheckpointStep] | None = ...,
         membership: global___Membership | None = ...,
+        position: global___RingPosition | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "membership", b"membership", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "failures", b"failures", "groups", b"groups", "lanes", b"lanes", "leavings", b"leavings", "membership", b"membership", "number", b"number", "polled_ns", b"polled_ns", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "membership", b"membership", "position", b"position", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "failures", b"failures", "groups", b"groups", "lanes", b"lanes", "leavings", b"leavings", "membership", b"membership", "number", b"number", "polled_ns", b"polled_ns", "position", b"position", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
 
 global___Batch = Batch
+
+@typing.final
+class RingPosition(google.protobuf.message.Message):
+    """How much of a ring has been read."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    DEFINITIONS_FIELD_NUMBER: builtins.int
+    FACTS_FIELD_NUMBER: builtins.int
+    LANES_FIELD_NUMBER: builtins.int
+    events: builtins.int
+    definitions: builtins.int
+    """These two are bytes."""
+    facts: builtins.int
+    lanes: builtins.int
+    def __init__(
+        self,
+        *,
+        events: builtins.int = ...,
+        definitions: builtins.int = ...,
+        facts: builtins.int = ...,
+        lanes: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["definitions", b"definitions", "events", b"events", "facts", b"facts", "lanes", b"lanes"]) -> None: ...
+
+global___RingPosition = RingPosition
 
 @typing.final
 class Membership(google.protobuf.message.Message):
@@ -990,18 +1027,25 @@ class ProcessUsage(google.protobuf.message.Message):
     CPU_SECONDS_FIELD_NUMBER: builtins.int
     RESIDENT_BYTES_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
+    CGROUP_BYTES_FIELD_NUMBER: builtins.int
+    CGROUP_LIMIT_BYTES_FIELD_NUMBER: builtins.int
     cpu_seconds: builtins.float
     resident_bytes: builtins.int
     stopped: builtins.bool
     """A signal or a debugger has stopped it."""
+    cgroup_bytes: builtins.int
+    """Of the cgroup that limits its memory, less the cache that can be dropped. 0 where none does."""
+    cgroup_limit_bytes: builtins.int
     def __init__(
         self,
         *,
         cpu_seconds: builtins.float = ...,
         resident_bytes: builtins.int = ...,
         stopped: builtins.bool = ...,
+        cgroup_bytes: builtins.int = ...,
+        cgroup_limit_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cpu_seconds", b"cpu_seconds", "resident_bytes", b"resident_bytes", "stopped", b"stopped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cgroup_bytes", b"cgroup_bytes", "cgroup_limit_bytes", b"cgroup_limit_bytes", "cpu_seconds", b"cpu_seconds", "resident_bytes", b"resident_bytes", "stopped", b"stopped"]) -> None: ...
 
 global___ProcessUsage = ProcessUsage
 

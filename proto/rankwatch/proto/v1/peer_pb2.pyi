@@ -421,12 +421,15 @@ class RankDetail(google.protobuf.message.Message):
     GPUS_FIELD_NUMBER: builtins.int
     IDLE_CHANNELS_FIELD_NUMBER: builtins.int
     IDLE_SEQUENCES_FIELD_NUMBER: builtins.int
+    RELAY_LOST_FIELD_NUMBER: builtins.int
     rank: builtins.int
     watched: builtins.bool
     stopped: builtins.bool
     recovered: builtins.bool
     stop_signal_at: builtins.float
     checkpoint_failed_at: builtins.float
+    relay_lost: builtins.bool
+    """Its relay's stream has broken off."""
     @property
     def active_at(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """Two each: for the main threads, and for the others."""
@@ -472,9 +475,10 @@ class RankDetail(google.protobuf.message.Message):
         gpus: collections.abc.Iterable[rankwatch.proto.v1.ingest_pb2.Device] | None = ...,
         idle_channels: collections.abc.Iterable[builtins.int] | None = ...,
         idle_sequences: collections.abc.Iterable[builtins.int] | None = ...,
+        relay_lost: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_stop_signal_at", b"_stop_signal_at", "checkpoint_failure", b"checkpoint_failure", "departure", b"departure", "stop_signal_at", b"stop_signal_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stop_signal_at", b"_stop_signal_at", "active_at", b"active_at", "blind_spots", b"blind_spots", "checkpoint_failed_at", b"checkpoint_failed_at", "checkpoint_failure", b"checkpoint_failure", "checkpoints", b"checkpoints", "departure", b"departure", "gpus", b"gpus", "idle_channels", b"idle_channels", "idle_sequences", b"idle_sequences", "overtaken_before", b"overtaken_before", "rank", b"rank", "recovered", b"recovered", "stop_signal_at", b"stop_signal_at", "stopped", b"stopped", "tracks", b"tracks", "watched", b"watched"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_stop_signal_at", b"_stop_signal_at", "active_at", b"active_at", "blind_spots", b"blind_spots", "checkpoint_failed_at", b"checkpoint_failed_at", "checkpoint_failure", b"checkpoint_failure", "checkpoints", b"checkpoints", "departure", b"departure", "gpus", b"gpus", "idle_channels", b"idle_channels", "idle_sequences", b"idle_sequences", "overtaken_before", b"overtaken_before", "rank", b"rank", "recovered", b"recovered", "relay_lost", b"relay_lost", "stop_signal_at", b"stop_signal_at", "stopped", b"stopped", "tracks", b"tracks", "watched", b"watched"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_stop_signal_at", b"_stop_signal_at"]) -> typing.Literal["stop_signal_at"] | None: ...
 
 global___RankDetail = RankDetail
@@ -494,6 +498,11 @@ class DepartureDetail(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     EXIT_STATUS_FIELD_NUMBER: builtins.int
     OOM_KILLS_FIELD_NUMBER: builtins.int
+    WITH_RELAY_FIELD_NUMBER: builtins.int
+    CONTAINER_FIELD_NUMBER: builtins.int
+    RESIDENT_BYTES_FIELD_NUMBER: builtins.int
+    CGROUP_BYTES_FIELD_NUMBER: builtins.int
+    CGROUP_LIMIT_BYTES_FIELD_NUMBER: builtins.int
     left_at: builtins.float
     destroyed: builtins.bool
     raised: builtins.bool
@@ -502,6 +511,14 @@ class DepartureDetail(google.protobuf.message.Message):
     code: rankwatch.proto.v1.ingest_pb2.FailureCode.ValueType
     exit_status: builtins.int
     oom_kills: builtins.int
+    with_relay: builtins.bool
+    """Its relay died with it."""
+    container: builtins.int
+    """Its PID namespace."""
+    resident_bytes: builtins.int
+    """As in its last ProcessUsage."""
+    cgroup_bytes: builtins.int
+    cgroup_limit_bytes: builtins.int
     @property
     def exception(self) -> rankwatch.proto.v1.process_pb2.RaisedException: ...
     def __init__(
@@ -516,9 +533,14 @@ class DepartureDetail(google.protobuf.message.Message):
         code: rankwatch.proto.v1.ingest_pb2.FailureCode.ValueType = ...,
         exit_status: builtins.int | None = ...,
         oom_kills: builtins.int = ...,
+        with_relay: builtins.bool = ...,
+        container: builtins.int = ...,
+        resident_bytes: builtins.int = ...,
+        cgroup_bytes: builtins.int = ...,
+        cgroup_limit_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_exit_status", b"_exit_status", "_exited_at", b"_exited_at", "ended_at", b"ended_at", "exception", b"exception", "exit_status", b"exit_status", "exited_at", b"exited_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_exit_status", b"_exit_status", "_exited_at", b"_exited_at", "code", b"code", "destroyed", b"destroyed", "ended_at", b"ended_at", "exception", b"exception", "exit_status", b"exit_status", "exited_at", b"exited_at", "left_at", b"left_at", "oom_kills", b"oom_kills", "raised", b"raised"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_exit_status", b"_exit_status", "_exited_at", b"_exited_at", "cgroup_bytes", b"cgroup_bytes", "cgroup_limit_bytes", b"cgroup_limit_bytes", "code", b"code", "container", b"container", "destroyed", b"destroyed", "ended_at", b"ended_at", "exception", b"exception", "exit_status", b"exit_status", "exited_at", b"exited_at", "left_at", b"left_at", "oom_kills", b"oom_kills", "raised", b"raised", "resident_bytes", b"resident_bytes", "with_relay", b"with_relay"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
     @typing.overload

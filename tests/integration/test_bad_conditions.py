@@ -88,6 +88,21 @@ def test_a_signal_to_the_whole_job_blames_nobody(sidecar, start, number):
     assert sidecar.incidents() == []
 
 
+@pytest.mark.parametrize("way", ["running", "closed", "closed_own_handler", "open_own_handler"])
+@pytest.mark.parametrize("signalled", [[0, 1, 2], [0]])
+def test_a_trainer_that_has_used_asyncio_is_heard_to_be_told_to_stop(
+    unstarted_sidecar, start, way, signalled
+):
+    sidecar = unstarted_sidecar.start(stall_after="10m")
+    ranks = start("healthy.has_used_asyncio", ASYNCIO=way).reach("ready")
+    until(lambda: len(sidecar.by_rank("last_started_sequence")) == 3, "all ranks")
+    ranks.signal(signal.SIGTERM, signalled[::-1])
+    assert 0 not in ranks.wait()
+    sidecar.ended_jobs()
+    told = [each["summary"].startswith("Rank 0 was told to stop") for each in sidecar.incidents()]
+    assert told == ([True] if signalled == [0] else []), sidecar.incidents()
+
+
 def states(sidecar):
     return [rank["state"] for rank in sidecar.jobs()[0]["ranks"]]
 

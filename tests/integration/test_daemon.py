@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from rankwatch.daemon.incidents.store import Store
 from support.sidecar import describe, rankwatch
 from support.waiting import until
 
@@ -89,6 +90,34 @@ def test_a_full_disk_costs_one_line_and_no_incident(unstarted_sidecar, start):
     until(lambda: sidecar.samples("sidecar_store_healthy")[0].value == 1, "the store to recover")
     sidecar.stop()
     assert sidecar.process.communicate()[1].count("cannot use the incident store") == 1
+    assert json.loads(rankwatch("incidents", "--json").stdout) == {"incidents": [incident]}
+
+
+def test_incidents_are_read_after_their_writer_was_killed_in_the_middle(folder):
+    store = Store(folder / "state")
+    store.write({"1": json.dumps({"id": "1", "kind": "absent"})})
+    script = (
+        "import os, sqlite3, sys; connection = sqlite3.connect(sys.argv[1])\n"
+        "connection.execute('PRAGMA cache_size = 1')\n"  # so that it reaches the file before the commit
+        "connection.execute('UPDATE incidents SET document = ?', ['x' * 10**6]); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, store.path]).returncode == -signal.SIGKILL
+    assert store.path.with_name("incidents.sqlite-journal").exists()
+    assert [each["id"] for each in json.loads(rankwatch("incidents", "--json").stdout)["incidents"]] == ["1"]
+
+
+def test_it_starts_on_a_full_disk_and_saves_once_there_is_room(unstarted_sidecar, start):
+    unlimited = resource.RLIM_INFINITY
+    sidecar = unstarted_sidecar.start(
+        stderr=subprocess.DEVNULL,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, unlimited)),
+    )
+    assert "cannot use the incident store" in describe(sidecar.socket).store_problem
+    start("faults.wrong_reduction").succeed()
+    incident = sidecar.incident(lambda found: not found["open"])
+    resource.prlimit(sidecar.process.pid, resource.RLIMIT_FSIZE, (unlimited, unlimited))
+    until(lambda: not describe(sidecar.socket).store_problem, "the store to recover")
+    sidecar.stop()
     assert json.loads(rankwatch("incidents", "--json").stdout) == {"incidents": [incident]}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from rankwatch.client import Client
+from support.containers import CONTAINER, needs_containers
 from support.ports import reserve_port
 from support.ranks import PROGRAMS, QUIET_TORCH
 from support.sidecar import RANKWATCH, describe, rankwatch
@@ -122,6 +124,72 @@ def test_a_signal_reaches_the_command_exactly_once(run, send):
     with pytest.raises(subprocess.TimeoutExpired):  # long enough for a second signal to arrive
         job.process.wait(1)
     assert job.wait() == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGXCPU, signal.SIGRTMIN + 3, signal.SIGSEGV])
+def test_a_signal_that_kills_the_command_gives_its_exit_code(run, number):
+    job = run("sh", "-c", "ulimit -c 0; echo ready; exec sleep 600")
+    job.says("ready")
+    job.process.send_signal(number)
+    assert job.wait() == 128 + number
+
+
+@pytest.mark.parametrize(("command", "code"), [("true", 0), ("no-such-command", 127)])
+def test_a_full_log_does_not_change_the_exit_code(run, command, code):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    with open("/dev/full", "w") as full:
+        assert subprocess.run([*RANKWATCH, "run", command], stderr=full, env=env).returncode == code
+
+
+@needs_containers
+def test_as_pid_1_it_reaps_orphans(run, sidecar):
+    script = "(true &); until [ $(grep -l '^State:.Z' /proc/[0-9]*/status | wc -l) = 0 ]; do sleep 0.1; done"
+    command = [*CONTAINER, *RANKWATCH, "run", "sh", "-c", f"(sleep 0.1 &); sleep 0.3; {script}; exit 5"]
+    assert subprocess.run(command, capture_output=True, timeout=30).returncode == 5
+
+
+@needs_containers
+def test_with_a_full_state_folder_the_job_is_watched_and_told_why(run, folder):
+    (folder / "state").mkdir()
+    fill = 'mount -t tmpfs -o size=4k none "$0" && { cat /dev/zero > "$0/filler"; exec "$@"; }'
+    command = [
+        *CONTAINER,
+        "sh",
+        "-c",
+        fill,
+        folder / "state",
+        *RANKWATCH,
+        "run",
+        *torchrun("faults.wrong_reduction"),
+    ]
+    env = os.environ | QUIET_TORCH | {"JOB_FOLDER": str(folder)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0 and "rankwatch: mismatch, rank 1: " in done.stderr, done.stderr
+    assert done.stderr.count("disk is full. The job is watched, and its incidents are kept in memory") == 1
+
+
+def test_the_summary_begins_with_the_worst_and_every_report_is_final(run, folder):
+    flags = "--stall-after=0.1s", f"--report-dir={folder}/reports"
+    job = run(*flags, *torchrun("faults.mismatch_and_many_waits"))
+    until(lambda: job.log.count("is over: the job moved on") > 33, lambda: job.log, 200)
+    (job.folder / "allow-end").touch()
+    assert job.wait() == 0
+    summary = job.log.rpartition("the command exited with code 0\n")[2]
+    assert re.match(r"rankwatch: mismatch, rank 1: .*absent, rank 2 \(\d\d times", summary, re.DOTALL), (
+        summary
+    )
+    reports = [json.loads(path.read_text())["incident"] for path in (folder / "reports").iterdir()]
+    assert len(reports) > 34 and not any(each["open"] for each in reports)
+
+
+def test_reports_are_final_although_the_sidecar_is_gone(run, sidecar, folder):
+    job = run("--stall-after=1s", f"--report-dir={folder}/reports", *torchrun("faults.late"))
+    job.says("Rank 1 has not come")
+    sidecar.stop(signal.SIGKILL)
+    job.process.terminate()
+    job.wait()
+    (report,) = (folder / "reports").iterdir()
+    assert json.loads(report.read_text())["incident"]["closed_because"] == "the job ended"
 
 
 def test_a_death_under_torchrun_is_told_in_the_jobs_log(run):

@@ -72,6 +72,12 @@ def test_no_tensor_is_kept_alive(sidecar, start, backend):
     assert watched == bare and (backend == "nccl2" or all(watched))
 
 
+def test_a_ring_is_freed_without_a_collection(sidecar, start):
+    ranks = start("nccl_healthy.never_collects")
+    finish(sidecar, ranks)
+    assert ranks.result(0) == 1
+
+
 def test_device_timing_holds_up_no_stream_and_takes_none_from_the_pool(sidecar, start):
     watched, bare = with_and_without(sidecar, start, "nccl_healthy.is_timed", 0, RANKWATCH_DEVICE_TIMING="1")
     assert watched == bare and watched["stream runs on"]

@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import signal
+import time
 from datetime import timedelta
 
 import kit
@@ -182,3 +183,15 @@ def stalls_when_told(rank):
     if rank == 1:
         hang()
     all_reduce()
+
+
+def mismatch_and_many_waits(rank):
+    kit.warm_up()
+    dist.all_reduce(torch.ones(8), op=dist.ReduceOp.MAX if rank == 1 else dist.ReduceOp.SUM)
+    all_reduce(200)
+    stop = torch.zeros(1)
+    while not stop:
+        time.sleep(0.2)
+        time.sleep(0.4 * (rank == 2))
+        stop = torch.tensor([float(kit.allowed("end"))])
+        dist.all_reduce(stop)

@@ -1,5 +1,6 @@
 """Jobs with nothing wrong."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -29,6 +30,21 @@ def exits_when_told(rank):
     kit.warm_up()
     kit.line_up("ready")
     all_reduce() if rank else kit.hang()
+
+
+def has_used_asyncio(rank):
+    """In the way that ASYNCIO names. Rank 0 waits outside any collective, and the others inside one."""
+    way, loop = os.environ["ASYNCIO"], asyncio.new_event_loop()
+    loop.add_signal_handler(signal.SIGTERM, sys.exit, 1)
+    if way.startswith("closed"):
+        loop.close()
+    if way.endswith("own_handler"):
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(1))
+    kit.warm_up()
+    kit.line_up("ready")
+    if rank:
+        all_reduce()
+    loop.run_forever() if way == "running" else kit.hang()
 
 
 def idles(rank):

@@ -3,6 +3,7 @@
 import gc
 import os
 import weakref
+from pathlib import Path
 
 import gpu
 import kit
@@ -174,6 +175,23 @@ def drops_its_tensors(rank):
     del tensors
     gc.collect()
     kit.report([reference() is None for reference in references])
+
+
+@on_gpu()
+def never_collects(rank):
+    """Reports the rings that it holds after a second initialisation."""
+    gc.collect()
+    gc.disable()
+    for _ in range(3):
+        gpu.pass_around()
+        gpu.uneven_all_gather()
+    dist.destroy_process_group()
+    kit.line_up("destroyed")
+    dist.init_process_group(
+        os.environ["BACKEND"], f"file://{kit.FOLDER}/again", rank=rank, world_size=kit.SIZE
+    )
+    all_reduce()
+    kit.report(Path("/proc/self/maps").read_text().count("rankwatch-ring"))
 
 
 def _count_status_reads():

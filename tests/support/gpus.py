@@ -9,10 +9,12 @@ from support.waiting import until
 REAL_GPUS = 0 if os.environ.get("FAKE_GPU") else torch.cuda.device_count()
 # Real NCCL takes seconds to make a communicator, which must not pass for a stall.
 STALL_SECONDS = 10 if REAL_GPUS else 2
-# By the backend's own name, what to ask torch for. From 2.15, "nccl" gives NCCL2.
-BACKENDS = {"nccl": "nccl-legacy" if torch.__version__ >= "2.15" else "nccl"}
+# By the backend's own name, what to ask torch for. From 2.15 "nccl" gives NCCL2, and 2.16 has no other.
+BACKENDS = (
+    {"nccl": "nccl-legacy" if torch.__version__ >= "2.15" else "nccl"} if torch.__version__ < "2.16" else {}
+)
 if hasattr(torch.distributed, "ProcessGroupNCCL2"):
-    BACKENDS["nccl2"] = "nccl2"
+    BACKENDS["nccl2"] = "nccl2" if BACKENDS else "nccl"
 
 
 def positions(sidecar, name, backend):

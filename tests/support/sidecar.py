@@ -7,6 +7,7 @@ import subprocess
 import sys
 import urllib.request
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankwatch.client import Client, SidecarUnavailable
@@ -34,8 +35,8 @@ class SidecarProcess:
         self.log_file = folder / "daemon.log"
         self.process, self.stall_after = None, "2s"
 
-    def start(self, *flags, stall_after=None, **popen):
-        command = [*RANKWATCH, "daemon", f"--socket={self.socket}", f"--state-dir={self.state_dir}"]
+    def start(self, *flags, stall_after=None, inside=(), **popen):
+        command = [*inside, *RANKWATCH, "daemon", f"--socket={self.socket}", f"--state-dir={self.state_dir}"]
         command += [
             "--http=127.0.0.1:0",
             f"--stall-after={stall_after or self.stall_after}",
@@ -49,6 +50,8 @@ class SidecarProcess:
 
     def stop(self, number=signal.SIGTERM):
         if self.process and self.process.poll() is None:
+            for inner in psutil.Process(self.process.pid).children():  # in a container
+                inner.send_signal(number)
             self.process.send_signal(number)
             self.process.send_signal(signal.SIGCONT)
             return self.process.wait(30)

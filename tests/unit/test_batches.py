@@ -11,6 +11,7 @@ from rankwatch.client.relay.trainer import Trainer
 from rankwatch.hooks.recorder import Recorder
 from rankwatch.hooks.relay_process import make_ring
 from rankwatch.proto import ring as layout
+from rankwatch.proto.handover import Descriptors
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def signal_pipe():
 def trainer(ring, signal_pipe, monkeypatch):
     """The thread that watches it never gets a turn."""
     monkeypatch.setattr("rankwatch.client.relay.trainer.start_thread", lambda name, work: None)
-    return Trainer(os.getpid(), ring, signal_pipe[0], -1)
+    return Trainer(os.getpid(), ring, Descriptors(-1, signal_pipe[0], signal_pipe[0]))
 
 
 @pytest.mark.parametrize(

@@ -71,6 +71,21 @@ def test_incidents_expire_by_age_and_by_size(monkeypatch):
     assert kept(incidents) == ["3"]
 
 
+def test_one_jobs_flood_evicts_its_own_warnings_first():
+    stored = [closed(0, job="a", severity="critical"), closed(1, job="b", severity="warning")]
+    incidents = book.Book([*stored, closed(2, job="noisy", severity="critical")], MemorySink())
+    for number in range(3, book.MAX_INCIDENTS + 50):
+        incidents.put(closed(number, job="noisy", severity="warning"))
+    assert kept(incidents)[::-1][:4] == ["0", "1", "2", "53"] and len(kept(incidents)) == book.MAX_INCIDENTS
+
+
+def test_old_critical_incidents_leave_room_for_new_warnings():
+    stored = [closed(number, job=str(number), severity="critical") for number in range(book.MAX_INCIDENTS)]
+    incidents = book.Book(stored, MemorySink())
+    incidents.put(closed(5_000, severity="warning"))
+    assert (kept(incidents)[0], kept(incidents)[-1]) == ("5000", "1")
+
+
 def test_a_damaged_row_is_counted_and_the_rest_is_read(tmp_path):
     store = Store(tmp_path)
     store.write({"1": json.dumps(to_document(closed(1))), "2": "{", "3": "[]"})

@@ -1,6 +1,6 @@
 import pytest
 
-from rankwatch.client.relay.cgroup import oom_kills
+from rankwatch.client.relay.cgroup import Cgroup
 from rankwatch.proto.frames import is_library
 from rankwatch.proto.text import parse_duration, printable, ranges
 
@@ -52,7 +52,32 @@ def test_call_sites_skip_libraries(file, library):
 )
 def test_out_of_memory_kills_are_read_from_either_version_of_cgroups(tmp_path, membership, file):
     (tmp_path / "cgroup").write_text(membership)
-    assert oom_kills(tmp_path / "cgroup", tmp_path) == 0
+    assert Cgroup(tmp_path / "cgroup", tmp_path).oom_kills() == 0
     (tmp_path / file).parent.mkdir(parents=True)
     (tmp_path / file).write_text("oom 5\noom_kill 2\n")
-    assert oom_kills(tmp_path / "cgroup", tmp_path) == 2
+    assert Cgroup(tmp_path / "cgroup", tmp_path).oom_kills() == 2
+
+
+@pytest.mark.parametrize(
+    ("membership", "mount", "names", "unlimited"),
+    [
+        ("0::/pod/container", "", ("memory.max", "memory.current", "inactive_file"), "max"),
+        (
+            "2:memory:/pod/container",
+            "memory",
+            ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+            2**63 - 4096,
+        ),
+    ],
+)
+def test_memory_is_that_of_the_tightest_limit_less_its_cache(tmp_path, membership, mount, names, unlimited):
+    (tmp_path / "cgroup").write_text(membership)
+    for level, limit, used in (("pod/container", unlimited, 500), ("pod", 1_000, 900), ("", 9_000, 5_000)):
+        folder = tmp_path / mount / level
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / names[0]).write_text(f"{limit}\n")
+        (folder / names[1]).write_text(f"{used}\n")
+        (folder / "memory.stat").write_text(f"anon 1\n{names[2]} 100\n")
+        assert Cgroup(tmp_path / "cgroup", tmp_path).memory() == (
+            (800, 1_000) if limit != unlimited else (0, 0)
+        )

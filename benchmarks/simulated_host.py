@@ -15,7 +15,7 @@ from typing import Any
 
 import grpc
 
-from rankwatch.daemon.peers.led_job import MAX_RANKS_WITH_FULL_DETAILS
+from rankwatch.daemon.cluster.lead.led_job import MAX_RANKS_WITH_FULL_DETAILS
 from rankwatch.proto import ring
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1 import ingest_pb2 as ingest

@@ -11,7 +11,7 @@ import pytest
 
 from support.cluster import Cluster
 from support.conformance import run_on_both_taps
-from support.ranks import Nursery, Ranks
+from support.ranks import ForkServer, Ranks
 from support.sidecar import SidecarProcess
 from support.turns import Turns
 from support.wiretap import Wiretap
@@ -81,21 +81,21 @@ def sidecar(unstarted_sidecar):
 
 
 @pytest.fixture(scope="session")
-def nursery():
-    process = Nursery()
+def fork_server():
+    process = ForkServer()
     yield process
     process.close()
 
 
 @pytest.fixture
-def start(nursery, folder, tap):
+def start(fork_server, folder, tap):
     """Starts real ranks: `start("faults.absent", size=4)`."""
     started = []
 
     def start_ranks(program, size=3, socket=None, own=None, **env):
         home = folder / f"job{len(started)}"
         env = {"RANKWATCH_TAP": tap, **env}
-        started.append(Ranks(nursery, home, socket or folder / "sidecar.sock", program, size, env, own))
+        started.append(Ranks(fork_server, home, socket or folder / "sidecar.sock", program, size, env, own))
         return started[-1]
 
     yield start_ranks

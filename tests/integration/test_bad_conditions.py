@@ -143,7 +143,7 @@ def test_a_signal_that_the_relays_read_late_blames_nobody(
 
 
 def test_a_relay_that_nobody_has_reaped_counts_as_ended():
-    from rankwatch.hooks.poller import has_ended
+    from rankwatch.hooks.ring.poller import has_ended
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as process:
         assert not has_ended(process.pid)

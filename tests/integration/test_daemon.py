@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from rankwatch.daemon.incidents.store import Store
+from rankwatch.daemon.incidents.sinks.store import Store
 from support.sidecar import describe, rankwatch
 from support.waiting import until
 

@@ -181,6 +181,6 @@ def test_a_call_of_torchcomms_is_a_blind_spot_and_its_import_is_none(sidecar, st
 
 
 def test_every_collective_of_this_torch_is_known():
-    from rankwatch.hooks import calls
+    from rankwatch.hooks.taps import calls
 
     assert calls.unreadable_ops([reader.name for reader in calls.call_readers()]) == {}

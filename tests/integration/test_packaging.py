@@ -48,8 +48,8 @@ def test_an_installed_rankwatch_runs_the_demo(folder, source):
     assert call(python, "-c", "import rankwatch.hooks as h; print(h.__file__)", cwd="/").stdout.startswith(
         str(packages)
     )
-    sources = {path.name for path in (ROOT / "hooks/rankwatch/hooks/native").glob("*.*")}
-    assert {path.name for path in (packages / "rankwatch/hooks/native").glob("*.*")} == sources
+    sources = {path.name for path in (ROOT / "hooks/rankwatch/hooks/taps/native").glob("*.*")}
+    assert {path.name for path in (packages / "rankwatch/hooks/taps/native").glob("*.*")} == sources
     try:
         output = call(python.with_name("rankwatch"), "demo", cwd="/").stderr
     finally:

@@ -8,7 +8,7 @@ import torch
 from fakegpu import build
 from support.cluster import Cluster
 from support.gpus import BACKENDS, REAL_GPUS, STALL_SECONDS
-from support.ranks import Nursery
+from support.ranks import ForkServer
 
 
 def pytest_generate_tests(metafunc):
@@ -38,8 +38,8 @@ def gpu_environment():
 
 
 @pytest.fixture(scope="session")
-def nursery(gpu_environment):
-    process = Nursery(**gpu_environment)
+def fork_server(gpu_environment):
+    process = ForkServer(**gpu_environment)
     yield process
     process.close()
 

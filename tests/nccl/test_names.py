@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwatch.hooks import nccl, torch_internals
+from rankwatch.hooks.backends import nccl
+from rankwatch.hooks.compat import torch_internals
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="NCCL2 came with torch 2.14")

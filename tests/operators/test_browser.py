@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from operators.tools import program
-from rankwatch.cli import demo_job
+from rankwatch.cli.commands import demo_job
 from support.ranks import QUIET_TORCH
 from support.sidecar import rankwatch
 from support.waiting import until

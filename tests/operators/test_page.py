@@ -5,9 +5,9 @@ import urllib.error
 
 import pytest
 
-from rankwatch.daemon import page
-from rankwatch.daemon.page.graph import MAX_BOXES, wait_graph
-from rankwatch.daemon.page.grid import sequence_grid
+from rankwatch.daemon.serve import page
+from rankwatch.daemon.serve.page.graph import MAX_BOXES, wait_graph
+from rankwatch.daemon.serve.page.grid import sequence_grid
 from rankwatch.proto.documents import incident_from_document
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 from support.sidecar import rankwatch

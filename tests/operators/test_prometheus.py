@@ -30,20 +30,20 @@ MISMATCHED = 'llama "ft" & <b>'
 
 
 class Spread:
-    """Stands in for the nursery, and gives each rank the sidecar of its own host."""
+    """Stands in for the fork_server, and gives each rank the sidecar of its own host."""
 
-    def __init__(self, nursery, sidecars):
-        self._nursery, self._sidecars = nursery, sidecars
+    def __init__(self, fork_server, sidecars):
+        self._fork_server, self._sidecars = fork_server, sidecars
 
     def ask(self, **request):
         if env := request.get("env"):
             socket = self._sidecars[int(env["RANK"])].socket
             env |= {"RANKWATCH_SOCKET": str(socket), "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-        return self._nursery.ask(**request)
+        return self._fork_server.ask(**request)
 
 
 @pytest.fixture(scope="module")
-def fleet(nursery):
+def fleet(fork_server):
     program("prometheus"), program("prometheus-alertmanager")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rw-")))
@@ -57,7 +57,7 @@ def fleet(nursery):
         until(lambda: len(monitoring.now("rankwatch_sidecar_info")) == 3, "the sidecars to be scraped")
         hosts.pop().stop()
 
-        def start(job, source, parent=nursery, size=3):
+        def start(job, source, parent=fork_server, size=3):
             own = Path(tempfile.mkdtemp(dir=folder)) / "job"
             ranks = Ranks(parent, own, hosts[0].socket, source, size, {"RANKWATCH_JOB": job})
             stack.callback(ranks.close)
@@ -67,7 +67,7 @@ def fleet(nursery):
         start("cannot-save", "checkpoints.planner_raises").allow("end")
         start("times-out", "faults.times_out")
         start(MISMATCHED, "faults.broadcasts")
-        start("spread", "faults.absent", Spread(nursery, hosts), size=2)
+        start("spread", "faults.absent", Spread(fork_server, hosts), size=2)
         start("slow", "timing.one_slow_rank")
         until(lambda: monitoring.now('rankwatch_open_incidents{kind="straggler"}'), "a straggler", 90)
         yield monitoring

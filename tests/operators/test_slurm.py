@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from operators.tools import ROOT, output_of, run, serving
-from rankwatch.cli import demo_job
+from rankwatch.cli.commands import demo_job
 from support.ports import reserve_port
 from support.ranks import QUIET_TORCH
 from support.waiting import until

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import ones
 
-from rankwatch.hooks.run import Run
+from rankwatch.hooks.taps.run import Run
 
 ROUNDS = 3
 # Python rewrites a function's bytecode as it warms up, which can give a call a new address once.

@@ -16,7 +16,9 @@ import torch
 import torch.distributed as dist
 from kit import all_reduce
 
-from rankwatch.hooks import calls, install, torch_internals, uninstall
+from rankwatch.hooks import install, uninstall
+from rankwatch.hooks.compat import torch_internals
+from rankwatch.hooks.taps import calls
 
 
 def every_operation(rank):
@@ -91,7 +93,7 @@ def uninstalls(rank):
 
 def breaks_the_hooks(rank):
     all_reduce()
-    sys.modules["rankwatch.hooks.run"].current_origin = None
+    sys.modules["rankwatch.hooks.taps.run"].current_origin = None
     total = torch.ones(1)
     for _ in range(3):
         dist.all_reduce(total)

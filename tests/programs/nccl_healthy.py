@@ -14,7 +14,7 @@ from gpu import STALL_SECONDS, all_reduce, compute, exchange, on_gpu, tensor
 from torch.distributed.fsdp import fully_shard
 
 from rankwatch import hooks
-from rankwatch.hooks import torch_internals
+from rankwatch.hooks.compat import torch_internals
 
 
 def _layers():

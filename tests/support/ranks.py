@@ -17,9 +17,9 @@ PROGRAMS = Path(__file__).parent.parent / "programs"
 QUIET_TORCH = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 
 
-class Nursery:
+class ForkServer:
     def __init__(self, **env):
-        command = [sys.executable, str(Path(__file__).with_name("nursery.py"))]
+        command = [sys.executable, str(Path(__file__).with_name("fork_server.py"))]
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
@@ -39,14 +39,14 @@ class Nursery:
 class Ranks:
     """`program` is `module.function`. The function gets its rank, and talks to the test through `kit`."""
 
-    def __init__(self, nursery, folder, socket, program, size=3, env=None, own=None):
+    def __init__(self, fork_server, folder, socket, program, size=3, env=None, own=None):
         folder.mkdir()
-        self._nursery, self.folder, self.size = nursery, folder, size
+        self._fork_server, self.folder, self.size = fork_server, folder, size
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port()), "JOB_FOLDER": str(folder)}
         shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "RANKWATCH_JOB": "train"}
         shared |= {"RANKWATCH": "1", "RANKWATCH_SOCKET": str(socket), **(env or {})}
         self.pids = [
-            nursery.ask(
+            fork_server.ask(
                 argv=[str(PROGRAMS / "main.py"), program],
                 env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} | (own[rank] if own else {}),
                 log=str(folder / f"{rank}.log"),
@@ -55,7 +55,7 @@ class Ranks:
         ]
 
     def statuses(self):
-        return [self._nursery.ask(pid=pid) for pid in self.pids]
+        return [self._fork_server.ask(pid=pid) for pid in self.pids]
 
     def wait(self):
         until(lambda: None not in self.statuses(), lambda: f"the ranks to exit:\n{self.logs()}", 150)
@@ -67,7 +67,7 @@ class Ranks:
 
     def signal(self, number, ranks=None, group=False):
         for rank in range(self.size) if ranks is None else ranks:
-            self._nursery.ask(pid=self.pids[rank], signal=number, group=group)
+            self._fork_server.ask(pid=self.pids[rank], signal=number, group=group)
 
     def log(self, rank):
         path = self.folder / f"{rank}.log"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwatch.daemon.clock import Now
-from rankwatch.daemon.incidents.book import Book
+from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.proto import ring
@@ -41,7 +41,7 @@ class Host:
         settings = Settings(
             socket=Path("unused"), state_dir=Path("unused"), stall_after=stall_after, **settings
         )
-        self.sidecar = Sidecar(settings, Book(stored, MemorySink()), self.clock)
+        self.sidecar = Sidecar(settings, IncidentRegistry(stored, MemorySink()), self.clock)
 
     @property
     def clock(self):
@@ -49,7 +49,7 @@ class Host:
 
     @property
     def incidents(self):
-        return [entry.incident for entry in self.sidecar.book.select(ListIncidentsRequest())]
+        return [entry.incident for entry in self.sidecar.registry.select(ListIncidentsRequest())]
 
     def tick(self):
         self.now += TICK

@@ -8,8 +8,8 @@ import pytest
 
 from rankwatch.client.relay.batches import BatchReader
 from rankwatch.client.relay.trainer import Trainer
-from rankwatch.hooks.recorder import Recorder
-from rankwatch.hooks.relay_process import make_ring
+from rankwatch.hooks.ring.recorder import Recorder
+from rankwatch.hooks.ring.relay_process import make_ring
 from rankwatch.proto import ring as layout
 from rankwatch.proto.handover import Descriptors
 

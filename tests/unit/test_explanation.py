@@ -1,6 +1,6 @@
 import pytest
 
-from rankwatch.cli import explanation, terminal
+from rankwatch.cli.render import explanation, terminal
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.sim import Sim
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
-from rankwatch.daemon import metrics
+from rankwatch.daemon.serve import metrics
 from support.sim import TIMEOUT_TEXT, Sim
 
 ROOT = Path(__file__).parents[2]

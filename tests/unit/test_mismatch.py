@@ -128,7 +128,7 @@ def test_where_they_parted_is_shown_though_the_hang_comes_late():
     sim.start([0, 2, 3])
     sim.start([1], "barrier")
     evidence = sim.advance(0.1).incident.evidence
-    assert [(parting.kind, parting.sequence) for parting in evidence.partings] == [
+    assert [(divergence.kind, divergence.sequence) for divergence in evidence.partings] == [
         ("step", 6),
         ("call_site", 6),
     ]

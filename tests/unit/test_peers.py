@@ -1,6 +1,6 @@
 import pytest
 
-from rankwatch.daemon.peers import led_job
+from rankwatch.daemon.cluster.lead import led_job
 from rankwatch.proto import ring
 from support.fleet import Fleet
 

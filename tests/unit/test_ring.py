@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwatch.hooks.recorder import Recorder
-from rankwatch.hooks.relay_process import make_ring
+from rankwatch.hooks.ring.recorder import Recorder
+from rankwatch.hooks.ring.relay_process import make_ring
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode
 from rankwatch.proto.limits import MAX_LANES_PER_RANK

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from rankwatch.daemon.incidents import book
-from rankwatch.daemon.incidents.saver import Saver
-from rankwatch.daemon.incidents.store import Store
+from rankwatch.daemon.incidents import registry
+from rankwatch.daemon.incidents.sink_writer import Saver
+from rankwatch.daemon.incidents.sinks.store import Store
 from rankwatch.proto.documents import to_document
 from rankwatch.proto.reports import MAX_REPORT_BYTES, ReportError, read_report, write_report
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
@@ -53,35 +53,41 @@ def test_version_1_files_open_whole(tmp_path):
 def test_the_oldest_closed_incidents_make_room_on_disk_too(tmp_path):
     store = Store(tmp_path)
     saver = Saver(store, None)
-    incidents = book.Book([], saver)
+    incidents = registry.IncidentRegistry([], saver)
     incidents.put(closed(0, open=True))
-    for number in range(1, book.MAX_INCIDENTS + 5):
+    for number in range(1, registry.MAX_INCIDENTS + 5):
         incidents.put(closed(number))
     saver.close()
-    expected = ["0", *map(str, range(6, book.MAX_INCIDENTS + 5))]
+    expected = ["0", *map(str, range(6, registry.MAX_INCIDENTS + 5))]
     assert kept(incidents)[::-1] == [incident.id for incident in store.load()[0]] == expected
 
 
 def test_incidents_expire_by_age_and_by_size(monkeypatch):
-    incidents = book.Book([closed(1), closed(2, at=100), closed(3, at=100)], MemorySink())
-    incidents.expire(book.MAX_AGE_SECONDS + 50)
+    incidents = registry.IncidentRegistry([closed(1), closed(2, at=100), closed(3, at=100)], MemorySink())
+    incidents.expire(registry.MAX_AGE_SECONDS + 50)
     assert kept(incidents) == ["3", "2"]
-    monkeypatch.setattr(book, "MAX_BYTES", len(incidents.get("3").document))
+    monkeypatch.setattr(registry, "MAX_BYTES", len(incidents.get("3").document))
     incidents.expire(200)
     assert kept(incidents) == ["3"]
 
 
 def test_one_jobs_flood_evicts_its_own_warnings_first():
     stored = [closed(0, job="a", severity="critical"), closed(1, job="b", severity="warning")]
-    incidents = book.Book([*stored, closed(2, job="noisy", severity="critical")], MemorySink())
-    for number in range(3, book.MAX_INCIDENTS + 50):
+    incidents = registry.IncidentRegistry(
+        [*stored, closed(2, job="noisy", severity="critical")], MemorySink()
+    )
+    for number in range(3, registry.MAX_INCIDENTS + 50):
         incidents.put(closed(number, job="noisy", severity="warning"))
-    assert kept(incidents)[::-1][:4] == ["0", "1", "2", "53"] and len(kept(incidents)) == book.MAX_INCIDENTS
+    assert (
+        kept(incidents)[::-1][:4] == ["0", "1", "2", "53"] and len(kept(incidents)) == registry.MAX_INCIDENTS
+    )
 
 
 def test_old_critical_incidents_leave_room_for_new_warnings():
-    stored = [closed(number, job=str(number), severity="critical") for number in range(book.MAX_INCIDENTS)]
-    incidents = book.Book(stored, MemorySink())
+    stored = [
+        closed(number, job=str(number), severity="critical") for number in range(registry.MAX_INCIDENTS)
+    ]
+    incidents = registry.IncidentRegistry(stored, MemorySink())
     incidents.put(closed(5_000, severity="warning"))
     assert (kept(incidents)[0], kept(incidents)[-1]) == ("5000", "1")
 

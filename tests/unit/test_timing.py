@@ -50,7 +50,7 @@ def test_a_rank_that_is_very_late_now_and_then_is_not_one():
             meet(sim, {0: 0.9, 1: 0, 2: 0}, op="barrier")
 
     assert train(sim, 40, step).incidents == []
-    assert sim[0].run.ledger.caused(0) > 15
+    assert sim[0].run.attribution.caused(0) > 15
 
 
 def test_stages_that_hand_work_to_each_other_are_not_stragglers():
@@ -69,7 +69,7 @@ def test_stages_that_hand_work_to_each_other_are_not_stragglers():
 def test_with_an_unwatched_member_nobody_is_charged():
     sim = Sim(3, watched=[0, 1])
     assert train(sim, 25, lambda _: meet(sim, {0: 0, 1: 0.05})).incidents == []
-    assert not sim[0].run.ledger.waited
+    assert not sim[0].run.attribution.waited
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_with_an_unwatched_member_nobody_is_charged():
 def test_bandwidth_is_by_the_definitions_of_nccl_tests_and_leaves_out_waiting(call, size, bus_factor):
     sim = Sim(4)
     meet(sim, {0: 0, 1: 0.5, 2: 0, 3: 0}, transfer=0.1, elements=1000, **call)
-    ((_, op, algorithm, bus),) = sim.advance(0.1)[0].run.ledger.bandwidth.rates()
+    ((_, op, algorithm, bus),) = sim.advance(0.1)[0].run.attribution.bandwidth.rates()
     assert (op, algorithm, bus) == (
         call["op"],
         pytest.approx(size / 0.1, 0.01),
@@ -111,8 +111,8 @@ def test_among_very_many_brief_waits_each_rank_is_still_charged_its_own():
             meet(sim, {0: 0, 1: 0.0003, 2: 0}, transfer=0.0001, flags=None)
         meet(sim, {0: 0, 1: 0, 2: 0.02}, flags=None)
 
-    ledger = train(sim, 20, step)[0].run.ledger
+    attribution = train(sim, 20, step)[0].run.attribution
     steps = sim[0].steps
-    assert ledger.caused(1) == pytest.approx(steps * 200 * 0.0003, rel=0.1)
-    assert ledger.caused(2) == pytest.approx(steps * 0.02, rel=0.02)
+    assert attribution.caused(1) == pytest.approx(steps * 200 * 0.0003, rel=0.1)
+    assert attribution.caused(2) == pytest.approx(steps * 0.02, rel=0.02)
     assert sim.verdict == ("straggler", [1], [])

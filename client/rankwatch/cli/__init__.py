@@ -6,7 +6,7 @@ __all__ = ["main"]
 
 
 def main() -> None:
-    from rankwatch.cli.commands import rankwatch
+    from rankwatch.cli.commands.main import rankwatch
     from rankwatch.proto.stderr import fill_closed_streams
 
     with fill_closed_streams():

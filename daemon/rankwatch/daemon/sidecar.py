@@ -11,19 +11,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rankwatch.daemon.clock import Now
+from rankwatch.daemon.cluster.lead.host import Host
+from rankwatch.daemon.cluster.lead.leadership import Leadership
+from rankwatch.daemon.cluster.lead.led_job import LedJob
+from rankwatch.daemon.cluster.member.reporter import Reporter
+from rankwatch.daemon.evaluate.host import Watch
 from rankwatch.daemon.garbage import ForgottenJobs
-from rankwatch.daemon.incidents.book import Book
+from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.incidents.tracker import close
-from rankwatch.daemon.ingest.feed import Feed
-from rankwatch.daemon.ingest.recovery import Recovery, are_plausible
-from rankwatch.daemon.ingest.validation import Refusal, require_ranks, within
-from rankwatch.daemon.peers.host import Host
-from rankwatch.daemon.peers.leadership import Leadership
-from rankwatch.daemon.peers.led_job import LedJob
-from rankwatch.daemon.peers.reporter import Reporter
-from rankwatch.daemon.runs import LOST_AFTER_SECONDS, Run, Runs
 from rankwatch.daemon.settings import Settings
-from rankwatch.daemon.watch import Watch
+from rankwatch.daemon.sources.relay.feed import Feed
+from rankwatch.daemon.sources.relay.recovery import Recovery, are_plausible
+from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun, HostRuns
+from rankwatch.daemon.sources.validation import Refusal, require_ranks, within
 from rankwatch.proto import limits
 from rankwatch.proto.documents import make_printable
 from rankwatch.proto.handover import Descriptors
@@ -49,39 +49,39 @@ class Health:
 
 
 class Sidecar:
-    def __init__(self, settings: Settings, book: Book, now: Now) -> None:
+    def __init__(self, settings: Settings, registry: IncidentRegistry, now: Now) -> None:
         self.settings = settings
-        self.book = book
-        self.runs = Runs(settings)
-        self.leadership = Leadership(settings, book, self.runs)
+        self.registry = registry
+        self.runs = HostRuns(settings)
+        self.leadership = Leadership(settings, registry, self.runs)
         self.health = Health()
         self.http_address = self.peer_address = ""
         self.used_at = now.monotonic
         self._started_at = self._tidied_at = now.monotonic
         self.checked = now
-        self._watches: dict[Run, Watch] = {}
-        self._recoveries: dict[Feed, tuple[Run, Recovery]] = {}
+        self._watches: dict[HostRun, Watch] = {}
+        self._recoveries: dict[Feed, tuple[HostRun, Recovery]] = {}
         self._forgotten = ForgottenJobs()
-        self._with_errors: weakref.WeakSet[Run | LedJob] = weakref.WeakSet()
+        self._with_errors: weakref.WeakSet[HostRun | LedJob] = weakref.WeakSet()
 
     @property
     def is_idle(self) -> bool:
         return all(run.ended_at is not None for run in self.runs) and not self.leadership.running()
 
-    def reporter_of(self, run: Run) -> Reporter | None:
+    def reporter_of(self, run: HostRun) -> Reporter | None:
         return self._watches[run].reporter
 
     def reporters(self) -> list[Reporter]:
         return [each for watch in self._watches.values() if (each := watch.reporting(self.checked.monotonic))]
 
-    def join(self, hello: Hello, now: float) -> tuple[Run, Feed]:
+    def join(self, hello: Hello, now: float) -> tuple[HostRun, Feed]:
         run, feed = self.runs.join(hello, now)
         if run not in self._watches:
-            self._watches[run] = Watch(run, self.book, self.leadership.sidecar_id)
+            self._watches[run] = Watch(run, self.registry, self.leadership.sidecar_id)
             log.info("watching %s, a job of %d ranks", run.name, run.job.world_size)
         return run, feed
 
-    def take_batch(self, run: Run, feed: Feed, batch: Batch, now: float) -> None:
+    def take_batch(self, run: HostRun, feed: Feed, batch: Batch, now: float) -> None:
         self.used_at = now
         feed.take(batch, now)
         self.health.events += len(batch.events.kinds)
@@ -97,7 +97,7 @@ class Sidecar:
                 return True
         return False
 
-    def take_inspection(self, run: Run, inspection: Inspection) -> None:
+    def take_inspection(self, run: HostRun, inspection: Inspection) -> None:
         _clean(inspection, run.job.world_size)
         if watch := self._watches.get(run):
             watch.inspected(inspection)
@@ -151,7 +151,7 @@ class Sidecar:
                 del self._recoveries[feed]
 
     @contextlib.contextmanager
-    def _contained(self, job: Run | LedJob) -> Iterator[None]:
+    def _contained(self, job: HostRun | LedJob) -> Iterator[None]:
         """One job's oddity must not blind the sidecar to the others."""
         try:
             yield
@@ -160,7 +160,7 @@ class Sidecar:
             if job not in self._with_errors:
                 self._with_errors.add(job)
                 log.exception("the checks failed on %s; please report this", job.name)
-            if isinstance(job, Run) and job.is_over(self.checked.monotonic):
+            if isinstance(job, HostRun) and job.is_over(self.checked.monotonic):
                 job.ended_at = self.checked.monotonic
 
     def _kept_ranks(self) -> int:
@@ -181,10 +181,10 @@ class Sidecar:
             running = {key for run in self.runs if run.ended_at is None for key in (run.id, run.incident_key)}
             running |= {each.membership.run for each in self.reporters()}
             running |= {judge.led.id for judge in self.leadership.running()}
-            for incident in self.book.open_incidents():
+            for incident in self.registry.open_incidents():
                 if incident.run not in running:
-                    close(self.book, incident, "the job stopped reporting", now)
-        self.book.expire(now.wall)
+                    close(self.registry, incident, "the job stopped reporting", now)
+        self.registry.expire(now.wall)
 
 
 def _clean(inspection: Inspection, world_size: int) -> None:

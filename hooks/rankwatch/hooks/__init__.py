@@ -23,7 +23,7 @@ def install() -> None:
 
         HOOKS.install(switched_on_by_environment=is_switched_on(os.environ))
     except Exception as error:
-        from rankwatch.hooks.warn import warn_once
+        from rankwatch.hooks.process.warn import warn_once
 
         warn_once("off", f"cannot watch this process, which trains on unwatched: {error!r}")
 

@@ -7,6 +7,7 @@ store cannot hold up training.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -15,7 +16,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from rankwatch.hooks.poller import name_this_thread
+from rankwatch.hooks.process.prctl import name_this_thread
+from rankwatch.hooks.taps.run import TrainerRun
 from rankwatch.proto.addresses import find_socket
 from rankwatch.proto.membership import MAX_ADDRESSES, is_address, lead_file, run_of
 
@@ -38,6 +40,21 @@ def lead_addresses() -> list[str]:
     hosts = (os.environ.get("MASTER_ADDR", ""), socket.gethostname()) if address.startswith(":") else ("",)
     candidates = (f"[{host}]{address}" if ":" in host else host + address for host in dict.fromkeys(hosts))
     return list(filter(is_address, candidates))
+
+
+def begin_discovery(run: TrainerRun, store: Any) -> None:
+    """Before the default group is made."""
+    if run.spans_hosts and (addresses := lead_addresses()):
+        run.discovery = discovery = Discovery(
+            store, run.rank, functools.partial(run.recorder.fact, "membership")
+        )
+        if run.rank == 0:
+            discovery.publish(addresses)
+
+
+def end_discovery(run: TrainerRun, succeeded: bool) -> None:
+    if run.discovery:
+        run.discovery.look_first() if succeeded else run.discovery.close()
 
 
 class Discovery:

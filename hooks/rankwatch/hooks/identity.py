@@ -1,4 +1,4 @@
-"""Who this rank is, from its launcher's environment. All of the hooks' settings are read here."""
+"""Who this rank is, from its launcher's environment."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch
 
-from rankwatch.hooks import torch_internals
-from rankwatch.hooks.warn import warn_once
+from rankwatch.hooks.compat import torch_internals
+from rankwatch.hooks.process.warn import warn_once
 from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
 from rankwatch.proto.text import parse_duration, printable
 
@@ -95,23 +95,6 @@ def _pid_namespace() -> int:
     with contextlib.suppress(OSError):
         return os.stat("/proc/self/ns/pid").st_ino
     return 0
-
-
-def gpu(device: torch.device) -> dict[str, Any] | None:
-    """The fields of the Device message, for the device of a tensor.
-
-    The tensor shows that its context exists already, and torch keeps the properties once it has read them.
-    """
-    if device.type != "cuda":
-        return None
-    properties = torch.cuda.get_device_properties(device)
-    return {
-        "device": str(device),
-        "uuid": f"GPU-{properties.uuid}",
-        "name": printable(properties.name, MAX_NAME_CHARS),
-        "may_be_shared": _variable("NCCL_MULTI_RANK_GPU_ENABLE") not in ("", "0")
-        or bool(_variable("NCCL_HOSTID")),  # NCCL looks for a shared GPU only among ranks of one host
-    }
 
 
 def _variable(name: str) -> str:

@@ -19,17 +19,20 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from rankwatch.hooks import identity, nccl, torch_internals
-from rankwatch.hooks.communicators import Creation
-from rankwatch.hooks.exceptions import raised_by_signal_handler
-from rankwatch.hooks.native.tap import choose_tap
-from rankwatch.hooks.nccl_dump import STATUS_DUMP
-from rankwatch.hooks.patches import Function, Patches
-from rankwatch.hooks.relay_process import make_ring, start_relay
-from rankwatch.hooks.run import Run
-from rankwatch.hooks.stop_signals import StopSignals
-from rankwatch.hooks.tap import Tap
-from rankwatch.hooks.warn import optional_feature, warn_once
+from rankwatch.hooks import identity
+from rankwatch.hooks.backends import nccl
+from rankwatch.hooks.backends.communicators import Creation
+from rankwatch.hooks.backends.nccl_dump import STATUS_DUMP
+from rankwatch.hooks.compat import torch_internals
+from rankwatch.hooks.compat.patches import Function, Patches
+from rankwatch.hooks.discovery import begin_discovery, end_discovery
+from rankwatch.hooks.process.exceptions import raised_by_signal_handler
+from rankwatch.hooks.process.stop_signals import StopSignals
+from rankwatch.hooks.process.warn import optional_feature, warn_once
+from rankwatch.hooks.ring.relay_process import make_ring, start_relay
+from rankwatch.hooks.taps.native.tap import choose_tap
+from rankwatch.hooks.taps.python import Tap
+from rankwatch.hooks.taps.run import TrainerRun
 from rankwatch.proto.ring import SIGNAL_UNREAD_NS
 from rankwatch.proto.stderr import fill_closed_streams
 
@@ -43,11 +46,11 @@ class Hooks:
         self._installed = self._watching = self._switched_on_by_environment = False
         self._patches = Patches()
         self._tap = Tap(self._switch_off)
-        self._run: Run | None = None
+        self._run: TrainerRun | None = None
         self._signals: StopSignals | None = None
         self._initialisation: Creation | None = None
         self._initialisations: Counter[str] = Counter()
-        self._parents_runs: list[Run] = []
+        self._parents_runs: list[TrainerRun] = []
         self._finalizer: multiprocessing.util.Finalize[None] | None = None
         os.register_at_fork(after_in_child=self._forget_parent)
 
@@ -181,7 +184,7 @@ class Hooks:
 
     # Beginnings.
 
-    def _begin_run(self, rendezvous: str, rank: int, world_size: int, groups_made: int) -> Run:
+    def _begin_run(self, rendezvous: str, rank: int, world_size: int, groups_made: int) -> TrainerRun:
         self._retire()
         if not self._tap.attached:
             self._tap = choose_tap(self._switch_off)
@@ -224,8 +227,8 @@ class Hooks:
         run = self._begin_run(rendezvous, dist.get_rank(), world_size, max(torch_internals.groups_made(), 1))
         for group, members in groups.items():
             run.groups.add(group, members, watched_from_start)
-        run.begin_discovery(store)
-        run.end_discovery(succeeded=True)
+        begin_discovery(run, store)
+        end_discovery(run, succeeded=True)
 
     def _start_creation(self, call: dict[str, Any]) -> tuple[Creation | None, list[int]]:
         if call["backend"] == "fake":
@@ -240,7 +243,7 @@ class Hooks:
         if self._initialisation is None and call["group_size"] > 0:  # the user brought a store
             self._announce(identity.store_address(call["store"]), call["group_rank"], call["group_size"])
         if self._initialisation and self._run:
-            self._run.begin_discovery(call["store"])
+            begin_discovery(self._run, call["store"])
         return self._initialisation, list(range(call["group_size"]))
 
     def _end_creation(self, creation: Creation | None, error: BaseException | None) -> None:
@@ -249,11 +252,11 @@ class Hooks:
             if creation and self._run:
                 self._run.end_creation(creation, error)
                 if initialised:
-                    self._run.end_discovery(succeeded=error is None)
+                    end_discovery(self._run, succeeded=error is None)
 
     # Endings.
 
-    def _leave(self, run: Run, kind: str, error: BaseException | None) -> None:
+    def _leave(self, run: TrainerRun, kind: str, error: BaseException | None) -> None:
         # A relay that is starting or starved would date the signal after the leaving that it caused.
         words, now = run.recorder.ring.words, monotonic_ns()
         if self._signals and not words[SIGNAL_UNREAD_NS] and self._signals.has_unread():

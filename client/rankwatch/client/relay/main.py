@@ -42,6 +42,6 @@ def _relay(ring: Ring, fds: list[int], socket: Path) -> None:
     hello = ring.facts.read(0)[0][0][1]
     trainer = Trainer(hello["placement"]["pid"], ring, Descriptors(*fds))
 
-    from rankwatch.client.relay.link import Link
+    from rankwatch.client.relay.connection import SidecarConnection
 
-    Link(ring, trainer, hello, socket).serve()
+    SidecarConnection(ring, trainer, hello, socket).serve()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.checks import phrases
+from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
-from rankwatch.daemon.checks.moment import Moment
-from rankwatch.daemon.snapshot import CheckpointFailure, Rank
+from rankwatch.daemon.model.snapshot import CheckpointFailure, Rank
+from rankwatch.daemon.wording import phrases
 from rankwatch.proto.text import name_ranks, sentence
 
 # A job that catches the error and trains on has it reported for this long.
@@ -16,19 +16,19 @@ _FATAL_SECONDS = 30.0
 _SPREAD_SECONDS = 0.5
 
 
-def check_checkpoint(moment: Moment) -> Verdict:
-    failures = {rank.number: rank.checkpoint_failure for rank in moment.ranks if rank.checkpoint_failure}
+def check_checkpoint(context: CheckContext) -> Verdict:
+    failures = {rank.number: rank.checkpoint_failure for rank in context.ranks if rank.checkpoint_failure}
     if not failures:
         return None
     latest = max(failure.at for failure in failures.values())
-    fatal = any(_left_over_it(rank, latest) for rank in moment.ranks)
-    if not fatal and moment.now - latest > _REPORTED_SECONDS:
+    fatal = any(_left_over_it(rank, latest) for rank in context.ranks)
+    if not fatal and context.now - latest > _REPORTED_SECONDS:
         return None
     failures = {n: failure for n, failure in failures.items() if failure.at >= latest - _REPORTED_SECONDS}
-    if moment.horizon < min(failure.at for failure in failures.values()) + _SPREAD_SECONDS:
+    if context.horizon < min(failure.at for failure in failures.values()) + _SPREAD_SECONDS:
         return UNDECIDED
     ranks, first = tuple(sorted(failures)), failures[min(failures)]
-    everywhere = len(ranks) == moment.job.world_size > 1
+    everywhere = len(ranks) == context.job.world_size > 1
     error, who = first.exception, "every rank" if everywhere else name_ranks(ranks)
     return Finding(
         kind="failed",

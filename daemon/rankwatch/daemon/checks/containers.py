@@ -5,8 +5,8 @@ from __future__ import annotations
 import signal
 from collections.abc import Iterable
 
-from rankwatch.daemon.checks.moment import RELAY_LAG, Moment
-from rankwatch.daemon.snapshot import Departure, Rank
+from rankwatch.daemon.checks.context import RELAY_LAG, CheckContext
+from rankwatch.daemon.model.snapshot import Departure, Rank
 from rankwatch.proto.text import size
 
 # A container's first process exits within this time of the rank whose end makes it do so.
@@ -22,15 +22,15 @@ def went_with_its_container(departure: Departure) -> bool:
     )
 
 
-def ended_by_a_neighbour(moment: Moment) -> set[int]:
+def ended_by_a_neighbour(context: CheckContext) -> set[int]:
     """The ranks whose container ended because another of its ranks did."""
     ends: dict[tuple[str, int], list[float]] = {}
-    for rank in moment.ranks:
+    for rank in context.ranks:
         if (departure := rank.departure) and departure.ended_at and not went_with_its_container(departure):
             ends.setdefault((rank.placement.host, departure.container), []).append(departure.ended_at)
     return {
         rank.number
-        for rank in moment.ranks
+        for rank in context.ranks
         if (departure := rank.departure) and went_with_its_container(departure)
         for ended_at in ends.get((rank.placement.host, departure.container), ())
         if -RELAY_LAG <= departure.left_at - ended_at <= _TEARDOWN_SECONDS

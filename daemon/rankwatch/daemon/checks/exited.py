@@ -7,11 +7,18 @@ import signal
 from collections import defaultdict
 from dataclasses import dataclass
 
-from rankwatch.daemon.checks import containers, gpu_errors, phrases
+from rankwatch.daemon.checks import containers
+from rankwatch.daemon.checks.context import (
+    RELAY_LAG,
+    SETTLE_SECONDS,
+    SIGNAL_SECONDS,
+    CheckContext,
+    was_told_to_stop,
+)
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
-from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, SIGNAL_SECONDS, Moment, was_told_to_stop
-from rankwatch.daemon.checks.waits import Firmness, Wait, attendance, members_of, waits_of
-from rankwatch.daemon.snapshot import Channel, ChannelKind, Departure, Operation, Rank, State
+from rankwatch.daemon.checks.waits import Certainty, Wait, attendance, members_of, waits_of
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Departure, Operation, Rank, State
+from rankwatch.daemon.wording import gpu_errors, phrases
 from rankwatch.proto.failures import FailureCode, is_gpu_error
 from rankwatch.proto.text import name_ranks, sentence
 
@@ -35,48 +42,48 @@ class _Leaver:
     how: str
 
 
-def check_exited(moment: Moment) -> Verdict:
-    leavers = [_Leaver(r, r.departure, phrases.how_it_left(r)) for r in moment.ranks if r.departure]
-    if not leavers and not any(track.closed_at for rank in moment.ranks for track in rank.tracks):
+def check_exited(context: CheckContext) -> Verdict:
+    leavers = [_Leaver(r, r.departure, phrases.how_it_left(r)) for r in context.ranks if r.departure]
+    if not leavers and not any(track.closed_at for rank in context.ranks for track in rank.tracks):
         return None
-    waits = {rank.number: waits_of(moment, rank) for rank in moment.ranks if moment.hears(rank)}
-    needs, group_leavers = _needs(moment, waits)
-    ended_by_a_neighbour = containers.ended_by_a_neighbour(moment)
+    waits = {rank.number: waits_of(context, rank) for rank in context.ranks if context.hears(rank)}
+    needs, group_leavers = _needs(context, waits)
+    ended_by_a_neighbour = containers.ended_by_a_neighbour(context)
     leavers = [
         leaver
         for leaver in (*leavers, *group_leavers)
         if leaver.rank.number not in ended_by_a_neighbour
-        and not _is_victim(moment, leaver, waits.get(leaver.rank.number, []))
-        and _mattered(moment, leaver, needs)
+        and not _is_victim(context, leaver, waits.get(leaver.rank.number, []))
+        and _mattered(context, leaver, needs)
     ]
     if not leavers:
         return None
     first = min(leavers, key=lambda leaver: leaver.departure.left_at)
     # The others may yet turn out to have been signalled or killed too, or to have disagreed first.
     grace = SIGNAL_SECONDS if was_told_to_stop(first.rank) else SETTLE_SECONDS
-    if moment.horizon < first.departure.left_at + grace:
+    if context.horizon < first.departure.left_at + grace:
         return UNDECIDED
-    if was_told_to_stop(first.rank) and moment.may_be_cancelled(first.rank.stop_signal_at or 0):
+    if was_told_to_stop(first.rank) and context.may_be_cancelled(first.rank.stop_signal_at or 0):
         return UNDECIDED
-    fallen = [leaver for leaver in leavers if _fell_with(moment, leaver, first)]
+    fallen = [leaver for leaver in leavers if _fell_with(context, leaver, first)]
     return (
-        _finding(moment, sorted(fallen, key=lambda leaver: leaver.departure.left_at), needs, waits)
+        _finding(context, sorted(fallen, key=lambda leaver: leaver.departure.left_at), needs, waits)
         if fallen
         else None
     )
 
 
-def _needs(moment: Moment, waits: dict[int, list[Wait]]) -> tuple[Needs, list[_Leaver]]:
+def _needs(context: CheckContext, waits: dict[int, list[Wait]]) -> tuple[Needs, list[_Leaver]]:
     """What cannot finish without each rank that left, and the ranks that left only one group."""
-    meetings: dict[tuple[Channel, int, bool], list[Operation]] = defaultdict(list)
-    for wait in (wait for own in waits.values() for wait in own if wait.firmness is not Firmness.OVERTAKEN):
+    points: dict[tuple[Channel, int, bool], list[Operation]] = defaultdict(list)
+    for wait in (wait for own in waits.values() for wait in own if wait.certainty is not Certainty.OVERTAKEN):
         operation = wait.operation
-        overdue = operation.state is State.FAILED or wait.seconds(moment.horizon) >= moment.job.stall_after
-        meetings[operation.channel, operation.sequence, overdue].append(operation)
+        overdue = operation.state is State.FAILED or wait.seconds(context.horizon) >= context.job.stall_after
+        points[operation.channel, operation.sequence, overdue].append(operation)
     needs: Needs = defaultdict(list)
     group_leavers = {}
-    for (channel, _, overdue), operations in meetings.items():
-        for rank in _lacking(moment, operations[0], overdue):
+    for (channel, _, overdue), operations in points.items():
+        for rank in _lacking(context, operations[0], overdue):
             track = channel.tracks.get(rank.number)
             if rank.departure is None and track and track.closed_at is not None:
                 how = f"destroyed {phrases.group_label(channel)}"
@@ -88,9 +95,9 @@ def _needs(moment: Moment, waits: dict[int, list[Wait]]) -> tuple[Needs, list[_L
     return needs, list(group_leavers.values())
 
 
-def _lacking(moment: Moment, operation: Operation, overdue: bool) -> list[Rank]:
+def _lacking(context: CheckContext, operation: Operation, overdue: bool) -> list[Rank]:
     """The members that have not done their part of the operation."""
-    ranks, found = moment.job.ranks, attendance(moment.job, operation)
+    ranks, found = context.job.ranks, attendance(context.job, operation)
     if operation.channel.kind is ChannelKind.ANY_SOURCE:
         hopeless = not found.unheard and all(ranks[number].departure for number in found.missing)
         return [ranks[number] for number in found.missing] if hopeless and overdue else []
@@ -100,41 +107,45 @@ def _lacking(moment: Moment, operation: Operation, overdue: bool) -> list[Rank]:
     return [ranks[number] for number in (*found.missing, *unfinished)]
 
 
-def _is_victim(moment: Moment, leaver: _Leaver, waits: list[Wait]) -> bool:
-    left_at, trouble = leaver.departure.left_at, moment.first_trouble
-    if leaver.rank.number in moment.troubles and not leaver.rank.recovered:
+def _is_victim(context: CheckContext, leaver: _Leaver, waits: list[Wait]) -> bool:
+    left_at, error = leaver.departure.left_at, context.first_error
+    if leaver.rank.number in context.errors and not leaver.rank.recovered:
         return True
-    if was_told_to_stop(leaver.rank) and moment.cancelled_at is not None:
+    if was_told_to_stop(leaver.rank) and context.cancelled_at is not None:
         return True
-    if moment.is_cancelled(left_at - RELAY_LAG):
+    if context.is_cancelled(left_at - RELAY_LAG):
         return True
     # A watchdog, the backend's or the job's own, ends a rank that has waited too long.
     for wait in waits:
-        stalled = wait.timed_out or wait.seconds(left_at) >= moment.job.stall_after
-        if stalled and wait.firmness is Firmness.FIRM and (wait.timed_out or _lacked_someone(moment, wait)):
+        stalled = wait.timed_out or wait.seconds(left_at) >= context.job.stall_after
+        if (
+            stalled
+            and wait.certainty is Certainty.SURE
+            and (wait.timed_out or _lacked_someone(context, wait))
+        ):
             return True
-    if trouble is None or trouble.rank.recovered:
+    if error is None or error.rank.recovered:
         return False
-    saw_it_dying = leaver.departure.vanished and trouble.failure.code is not FailureCode.TIMEOUT
-    return left_at > trouble.at + (_DYING_SECONDS if saw_it_dying else 0)
+    saw_it_dying = leaver.departure.vanished and error.failure.code is not FailureCode.TIMEOUT
+    return left_at > error.at + (_DYING_SECONDS if saw_it_dying else 0)
 
 
-def _lacked_someone(moment: Moment, wait: Wait) -> bool:
-    found = attendance(moment.job, wait.operation, wait.until or math.inf)
+def _lacked_someone(context: CheckContext, wait: Wait) -> bool:
+    found = attendance(context.job, wait.operation, wait.until or math.inf)
     return bool(found.missing or found.unheard)
 
 
-def _mattered(moment: Moment, leaver: _Leaver, needs: Needs) -> bool:
+def _mattered(context: CheckContext, leaver: _Leaver, needs: Needs) -> bool:
     departure, number = leaver.departure, leaver.rank.number
     if number in needs:
         return True
-    if moment.job.is_helper:
+    if context.job.is_helper:
         return False
-    others = [rank for rank in moment.ranks if rank.number != number]
+    others = [rank for rank in context.ranks if rank.number != number]
     status = departure.exit_status
     if departure.raised or (departure.vanished and status) or containers.went_with_its_container(departure):
         done = sum(_finished_before(rank, departure.left_at) for rank in others)
-        return done < moment.job.world_size - 1
+        return done < context.job.world_size - 1
     if status == 0 or departure.ended_at is None or (departure.destroyed and not status):
         return False
     # The launcher took its end for a failure, and stopped ranks that were still at work.
@@ -152,9 +163,9 @@ def _finished_before(rank: Rank, time: float) -> bool:
     return bool(departure and departure.left_at < time and not departure.vanished and not departure.exception)
 
 
-def _fell_with(moment: Moment, leaver: _Leaver, first: _Leaver) -> bool:
+def _fell_with(context: CheckContext, leaver: _Leaver, first: _Leaver) -> bool:
     departure = leaver.departure
-    if departure.vanished and not _was_outlived(moment, leaver) and not _ended_a_container(moment, leaver):
+    if departure.vanished and not _was_outlived(context, leaver) and not _ended_a_container(context, leaver):
         return False  # the whole job was killed, or the launcher killed what was left of it
     if leaver is first:
         return True
@@ -165,24 +176,24 @@ def _fell_with(moment: Moment, leaver: _Leaver, first: _Leaver) -> bool:
     return departure.left_at - first.departure.left_at <= _TOGETHER_SECONDS
 
 
-def _was_outlived(moment: Moment, leaver: _Leaver) -> bool:
-    return any(_outlived(rank, leaver) for rank in moment.ranks)
+def _was_outlived(context: CheckContext, leaver: _Leaver) -> bool:
+    return any(_outlived(rank, leaver) for rank in context.ranks)
 
 
-def _ended_a_container(moment: Moment, leaver: _Leaver) -> bool:
+def _ended_a_container(context: CheckContext, leaver: _Leaver) -> bool:
     """Those who cancel a container send SIGTERM first, so such an end is a fault even of the whole job."""
     own = leaver.departure.container
-    return any(r.departure and r.departure.with_relay and r.departure.container == own for r in moment.ranks)
+    return any(r.departure and r.departure.with_relay and r.departure.container == own for r in context.ranks)
 
 
-def _doubt(moment: Moment, leaver: _Leaver) -> str:
+def _doubt(context: CheckContext, leaver: _Leaver) -> str:
     """Why it is only a suspect."""
     departure = leaver.departure
-    if containers.went_with_its_container(departure) and not _was_outlived(moment, leaver):
+    if containers.went_with_its_container(departure) and not _was_outlived(context, leaver):
         return "All of the job ended at once, so it may have been killed on purpose."
-    if containers.may_hide_a_crash(departure, moment.ranks):
+    if containers.may_hide_a_crash(departure, context.ranks):
         return "This sidecar cannot see their exit codes, so any one of them may have ended the container."
-    if _may_have_been_aborted(moment, leaver):
+    if _may_have_been_aborted(context, leaver):
         return "It died inside an operation with ranks that we cannot see, which may be why."
     return ""
 
@@ -203,7 +214,7 @@ def _outlived(rank: Rank, dead: _Leaver) -> bool:
     return rank.stop_signal_at is not None and rank.stop_signal_at >= died_at - RELAY_LAG
 
 
-def _may_have_been_aborted(moment: Moment, leaver: _Leaver) -> bool:
+def _may_have_been_aborted(context: CheckContext, leaver: _Leaver) -> bool:
     """Gloo aborts a rank that is sent too much, and the sender may be one that we do not hear."""
     if not leaver.departure.vanished or leaver.departure.exit_status not in (None, -signal.SIGABRT):
         return False
@@ -213,15 +224,17 @@ def _may_have_been_aborted(moment: Moment, leaver: _Leaver) -> bool:
         if track.has_unknown_pending:
             return True
         for operation in track.pending.values():
-            found = attendance(moment.job, operation)
+            found = attendance(context.job, operation)
             unknown = any(op is None or op.signature is None for op in found.present.values())
-            if unknown or not track.channel.aligned or not moment.hears_all(tuple(members_of(operation))):
+            if unknown or not track.channel.aligned or not context.hears_all(tuple(members_of(operation))):
                 return True
     return False
 
 
-def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[int, list[Wait]]) -> Finding:
-    sure = [leaver for leaver in fallen if not _doubt(moment, leaver)]
+def _finding(
+    context: CheckContext, fallen: list[_Leaver], needs: Needs, waits: dict[int, list[Wait]]
+) -> Finding:
+    sure = [leaver for leaver in fallen if not _doubt(context, leaver)]
     named = tuple(sorted(leaver.rank.number for leaver in sure or fallen))
     first = (sure or fallen)[0]
     alike = [leaver.rank.number for leaver in sure or fallen if leaver.how == first.how]
@@ -229,9 +242,9 @@ def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[in
         first.how if len(alike) == 1 else first.how.replace("was ", "were ", 1).replace(" its ", " their ", 1)
     )
     rest = [number for number in named if number not in alike]
-    meetings = {id(each): each for number in named for each in needs.get(number, ())}
+    points = {id(each): each for number in named for each in needs.get(number, ())}
     gone = set(named)
-    needed = [op for each in meetings.values() for op in each if op.rank not in gone]
+    needed = [op for each in points.values() for op in each if op.rank not in gone]
     focus = min(needed, key=lambda op: op.started_at, default=None)
     together = tuple(sorted({op.rank for op in needed if focus and op.channel is focus.channel}))
     summary = f"{name_ranks(alike)} {how}"
@@ -251,13 +264,13 @@ def _finding(moment: Moment, fallen: list[_Leaver], needs: Needs, waits: dict[in
         advice=advice,
         points_at=points_at,
         final=True,
-        critical=not unexplained or _was_outlived(moment, first),
+        critical=not unexplained or _was_outlived(context, first),
         culprits=named if sure else (),
         suspects=() if sure else named,
         waiting=tuple(sorted(number for number, own in waits.items() if own and number not in gone)),
         focus=focus,
         sides=(Side(named), *([Side(together, focus)] if focus else [])),
-        notes=() if sure else (_doubt(moment, first),),
+        notes=() if sure else (_doubt(context, first),),
     )
 
 

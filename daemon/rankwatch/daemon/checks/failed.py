@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.checks import gpu_errors, phrases
+from rankwatch.daemon.checks.context import (
+    RELAY_LAG,
+    SETTLE_SECONDS,
+    CheckContext,
+    CommunicationError,
+    was_told_to_stop,
+)
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
-from rankwatch.daemon.checks.moment import RELAY_LAG, SETTLE_SECONDS, Moment, Trouble, was_told_to_stop
 from rankwatch.daemon.checks.waits import attendance
-from rankwatch.daemon.snapshot import Failure
+from rankwatch.daemon.model.snapshot import Failure
+from rankwatch.daemon.wording import gpu_errors, phrases
 from rankwatch.proto.failures import FailureCode, is_gpu_error
 from rankwatch.proto.text import name_ranks, sentence
 
@@ -41,9 +47,9 @@ _WHAT_TO_DO = {
 _OTHERWISE = "neither", "Read the error in the log of the first rank that reported it."
 
 
-def check_own_failure(moment: Moment) -> Verdict:
-    first = moment.first_trouble
-    return check_failed(moment) if first and _is_own(first.failure) else None
+def check_own_failure(context: CheckContext) -> Verdict:
+    first = context.first_error
+    return check_failed(context) if first and _is_own(first.failure) else None
 
 
 def _is_own(failure: Failure) -> bool:
@@ -53,27 +59,25 @@ def _is_own(failure: Failure) -> bool:
     return failure.code in (FailureCode.DEVICE, FailureCode.OUT_OF_MEMORY)
 
 
-def check_failed(moment: Moment) -> Verdict:
-    first = moment.first_trouble
-    if first is None or moment.is_cancelled(first.at + RELAY_LAG):
+def check_failed(context: CheckContext) -> Verdict:
+    first = context.first_error
+    if first is None or context.is_cancelled(first.at + RELAY_LAG):
         return None
     code = first.failure.code
-    if moment.horizon < first.at + (_EXPLANATION_SECONDS if code.comes_from_elsewhere else SETTLE_SECONDS):
+    if context.horizon < first.at + (_EXPLANATION_SECONDS if code.comes_from_elsewhere else SETTLE_SECONDS):
         return UNDECIDED
-    if code.comes_from_elsewhere and code is not FailureCode.TIMEOUT and _whole_job_ended(moment, first):
+    if code.comes_from_elsewhere and code is not FailureCode.TIMEOUT and _whole_job_ended(context, first):
         return None
-    alike = tuple(
-        sorted(number for number, trouble in moment.troubles.items() if trouble.failure.code is code)
-    )
+    alike = tuple(sorted(number for number, error in context.errors.items() if error.failure.code is code))
     operation = first.operation
     culprits: Ranks = ()
     suspects: Ranks = ()
     if _is_own(first.failure):
-        culprits = tuple(number for number in alike if _is_own(moment.troubles[number].failure))
+        culprits = tuple(number for number in alike if _is_own(context.errors[number].failure))
     elif code in (FailureCode.SYSTEM, FailureCode.INVALID_USE, FailureCode.OTHER):
         suspects = alike
     elif code is FailureCode.PEER_LOST and operation:
-        suspects = tuple(attendance(moment.job, operation).unheard)
+        suspects = tuple(attendance(context.job, operation).unheard)
     what = phrases.waited_in(operation) if operation else "communication"
     on_gpu = gpu_errors.next_step(code, first.failure.text, name_ranks(culprits or alike))
     points_at, advice = on_gpu or _WHAT_TO_DO.get(code, _OTHERWISE)
@@ -87,19 +91,19 @@ def check_failed(moment: Moment) -> Verdict:
         points_at=points_at,
         culprits=culprits,
         suspects=suspects,
-        waiting=tuple(sorted(set(moment.troubles) - {*culprits, *suspects})),
+        waiting=tuple(sorted(set(context.errors) - {*culprits, *suspects})),
         focus=operation,
         sides=(Side(alike, operation),),
     )
 
 
-def _whole_job_ended(moment: Moment, first: Trouble) -> bool:
+def _whole_job_ended(context: CheckContext, first: CommunicationError) -> bool:
     """A rank was killed or signalled just then, and `exited` found that it did not fall alone."""
     return any(
         rank.departure
         and (rank.departure.vanished or was_told_to_stop(rank))
-        and rank.number not in moment.troubles
+        and rank.number not in context.errors
         and abs(rank.departure.left_at - first.at) <= _EXPLANATION_SECONDS
         and (rank.stop_signal_at is None or rank.stop_signal_at <= first.at + RELAY_LAG)
-        for rank in moment.ranks
+        for rank in context.ranks
     )

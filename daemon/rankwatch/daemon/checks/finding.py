@@ -6,7 +6,7 @@ import enum
 from dataclasses import dataclass
 from typing import Final
 
-from rankwatch.daemon.snapshot import Operation
+from rankwatch.daemon.model.snapshot import Operation
 
 KINDS = ("mismatch", "exited", "failed", "absent", "deadlock", "stuck", "straggler", "unreachable")
 
@@ -22,7 +22,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Link:
+class WaitLink:
     waiters: Ranks
     awaited: Ranks
     operation: Operation
@@ -42,7 +42,7 @@ class Finding:
     focus: Operation | None = None  # where the fault shows
     waited_seconds: float = 0.0
     sides: tuple[Side, ...] = ()
-    chain: tuple[Link, ...] = ()
+    chain: tuple[WaitLink, ...] = ()
     notes: tuple[str, ...] = ()
 
     @property

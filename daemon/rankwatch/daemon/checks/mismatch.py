@@ -6,10 +6,11 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from rankwatch.daemon.checks import agreement, phrases
+from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
-from rankwatch.daemon.checks.moment import Moment
-from rankwatch.daemon.snapshot import Channel, ChannelKind, Operation, State
+from rankwatch.daemon.model import agreement
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation, State
+from rankwatch.daemon.wording import phrases
 from rankwatch.proto.text import count, name_ranks, sentence
 
 # How long members that have not reached the collective get to break a tie.
@@ -17,8 +18,10 @@ _VOTING_SECONDS = 1.0
 _MAX_SPLITS_NAMED = 8
 
 
-def check_mismatch(moment: Moment) -> Verdict:
-    found = [ops for channel in moment.job.channels.values() if (ops := _first_disagreement(moment, channel))]
+def check_mismatch(context: CheckContext) -> Verdict:
+    found = [
+        ops for channel in context.job.channels.values() if (ops := _first_disagreement(context, channel))
+    ]
     if not found:
         return None
     operations = min(found, key=lambda ops: sorted(op.started_at for op in ops)[1])
@@ -30,47 +33,47 @@ def check_mismatch(moment: Moment) -> Verdict:
         return _splits_finding(operations)
     silent = len(channel.members) - len(operations)
     decided = len(sides[0]) > len(sides[1]) + silent
-    if not decided and silent and _may_still_vote(moment, channel):
+    if not decided and silent and _may_still_vote(context, channel):
         return UNDECIDED
     return _collective_finding(sides, decided, silent)
 
 
-def _first_disagreement(moment: Moment, channel: Channel) -> list[Operation]:
+def _first_disagreement(context: CheckContext, channel: Channel) -> list[Operation]:
     if not channel.aligned or len([t for t in channel.tracks.values() if t.started > channel.agreed]) < 2:
         return []
     settled = {track: agreement.settled(track) for track in agreement.watched_tracks(channel)}
     ahead = {track: last for track, last in settled.items() if last > channel.agreed}
     if len(ahead) < 2:
         return []
-    for sequence in agreement.sequences_to_compare(moment.job, channel, sorted(ahead.values())[-2]):
+    for sequence in agreement.sequences_to_compare(context.job, channel, sorted(ahead.values())[-2]):
         operations = agreement.known_operations(
             (t for t, last in ahead.items() if last >= sequence), sequence
         )
         if agreement.disagree(channel, operations):
             # Ranks that clean up after an error or a signal call what they like.
-            broken_at = _broken_at(moment)
+            broken_at = _broken_at(context)
             if not agreement.disagree(channel, [op for op in operations if op.started_at < broken_at]):
                 return []
-            return [op for op in operations if not _is_cleaning_up(moment, op)]
+            return [op for op in operations if not _is_cleaning_up(context, op)]
     return []
 
 
-def _broken_at(moment: Moment) -> float:
-    times = [trouble.at for trouble in moment.troubles.values()]
-    times += [r.departure.left_at for r in moment.ranks if r.departure and r.departure.raised]
-    if moment.cancelled_at is not None and moment.is_cancelled(moment.now):
-        times.append(moment.cancelled_at)
+def _broken_at(context: CheckContext) -> float:
+    times = [error.at for error in context.errors.values()]
+    times += [r.departure.left_at for r in context.ranks if r.departure and r.departure.raised]
+    if context.cancelled_at is not None and context.is_cancelled(context.now):
+        times.append(context.cancelled_at)
     return min(times, default=math.inf)
 
 
-def _is_cleaning_up(moment: Moment, operation: Operation) -> bool:
-    trouble = moment.troubles.get(operation.rank)
-    return trouble is not None and trouble.at < operation.started_at
+def _is_cleaning_up(context: CheckContext, operation: Operation) -> bool:
+    error = context.errors.get(operation.rank)
+    return error is not None and error.at < operation.started_at
 
 
-def _may_still_vote(moment: Moment, channel: Channel) -> bool:
-    since = moment.now if channel.disagreed_since is None else channel.disagreed_since
-    return moment.now - since < _VOTING_SECONDS and moment.horizon < math.inf
+def _may_still_vote(context: CheckContext, channel: Channel) -> bool:
+    since = context.now if channel.disagreed_since is None else channel.disagreed_since
+    return context.now - since < _VOTING_SECONDS and context.horizon < math.inf
 
 
 def _sides(operations: Sequence[Operation]) -> list[list[Operation]]:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 
-from rankwatch.daemon.checks import phrases
+from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import Finding, Side, Verdict
-from rankwatch.daemon.checks.moment import Moment
-from rankwatch.daemon.snapshot import Channel, ChannelKind, Operation
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation
+from rankwatch.daemon.wording import phrases
 from rankwatch.proto.failures import SHARED_GPU
 from rankwatch.proto.text import name_ranks, sentence
 
 _ADVICE = "Give each rank its own GPU: call torch.cuda.set_device(local_rank) before the first collective."
 
 
-def check_shared_gpu(moment: Moment) -> Verdict:
-    for channel in moment.job.channels.values():
+def check_shared_gpu(context: CheckContext) -> Verdict:
+    for channel in context.job.channels.values():
         # Once an operation has finished, NCCL has accepted the group.
         untried = channel.is_nccl and channel.kind is ChannelKind.COLLECTIVE and not channel.finished
         if untried and (shared := _sharing(channel)):
@@ -27,10 +27,10 @@ def check_shared_gpu(moment: Moment) -> Verdict:
     # With `device_id`, NCCL finds it inside init_process_group, before any tensor has shown its device.
     told = [
         rank.number
-        for rank in moment.ranks
+        for rank in context.ranks
         if rank.failed and rank.failed.failure and re.search(SHARED_GPU, rank.failed.failure.text)
     ]
-    if told and (operation := moment.job.ranks[told[0]].failed):
+    if told and (operation := context.job.ranks[told[0]].failed):
         return _finding(
             f"NCCL found ranks on one GPU, as {name_ranks(told)} reported", sorted(told), [[operation]]
         )

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.checks import phrases
+from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import Finding, Side, Verdict
-from rankwatch.daemon.checks.moment import Moment
-from rankwatch.daemon.snapshot import Operation, Rank
+from rankwatch.daemon.model.snapshot import Operation, Rank
+from rankwatch.daemon.wording import phrases
 from rankwatch.proto.text import sentence
 
 # In stall thresholds. A host can be well ahead of its GPU, so a shutdown rightly takes longer than one.
 PATIENCE = 6
 
 
-def check_shutdown(moment: Moment) -> Verdict:
+def check_shutdown(context: CheckContext) -> Verdict:
     """torch itself never times out here."""
-    latest = moment.horizon - PATIENCE * moment.job.stall_after
+    latest = context.horizon - PATIENCE * context.job.stall_after
     held = {
         rank.number: operation
-        for rank in moment.ranks
-        if max(rank.active_at) <= latest and moment.hears(rank) and (operation := _draining(rank))
+        for rank in context.ranks
+        if max(rank.active_at) <= latest and context.hears(rank) and (operation := _draining(rank))
     }
-    if not held or moment.is_cancelled(moment.now):
+    if not held or context.is_cancelled(context.now):
         return None
     ranks, first = tuple(sorted(held)), held[min(held)]
     return Finding(
@@ -34,7 +34,7 @@ def check_shutdown(moment: Moment) -> Verdict:
         " how far a GPU has got. If the work is only slow, this closes by itself.",
         waiting=ranks,
         focus=first,
-        waited_seconds=moment.horizon - max(moment.job.ranks[ranks[0]].active_at),
+        waited_seconds=context.horizon - max(context.job.ranks[ranks[0]].active_at),
         sides=(Side(ranks, first),),
     )
 

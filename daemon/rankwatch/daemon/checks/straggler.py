@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankwatch.daemon.checks.finding import Finding
-from rankwatch.daemon.snapshot import Job
+from rankwatch.daemon.model.snapshot import Job
 
 MIN_SECONDS = 10.0
 MIN_STEPS = 8

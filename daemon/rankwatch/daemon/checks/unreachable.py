@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from rankwatch.daemon.checks.context import RELAY_LAG, CheckContext
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
-from rankwatch.daemon.checks.moment import RELAY_LAG, Moment
-from rankwatch.daemon.snapshot import Rank
+from rankwatch.daemon.model.snapshot import Rank
 from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
 from rankwatch.proto.text import count, name_ranks
 
@@ -13,28 +13,26 @@ _GUESSES = ("absent", "stuck", "failed")
 _BETWEEN_REPORTS_SECONDS = FLOWING_BATCH_SECONDS + RELAY_LAG
 
 
-def check_unreachable(moment: Moment, otherwise: Verdict) -> Verdict:
+def check_unreachable(context: CheckContext, otherwise: Verdict) -> Verdict:
     """`otherwise` is the verdict of the other checks, which stands if it names a culprit."""
-    job = moment.job
-    silent = [rank for rank in moment.ranks if not moment.hears(rank) and rank.departure is None]
+    job = context.job
+    silent = [rank for rank in context.ranks if not context.hears(rank) and rank.departure is None]
     if not silent or (
         isinstance(otherwise, Finding) and (otherwise.culprits or otherwise.kind not in _GUESSES)
     ):
         return otherwise
-    heard = [rank for rank in moment.ranks if moment.hears(rank)]
+    heard = [rank for rank in context.ranks if context.hears(rank)]
     # A job that is killed whole, or that ends, takes its relays and sidecars with it.
-    lives_on = (
-        any(rank.departure is None and rank.stop_signal_at is None for rank in heard) or moment.troubles
-    )
-    if not lives_on or moment.is_cancelled(moment.now):
+    lives_on = any(rank.departure is None and rank.stop_signal_at is None for rank in heard) or context.errors
+    if not lives_on or context.is_cancelled(context.now):
         return None
     patience = max(job.stall_after, job.silent_after)
     lost = [
-        r for r in silent if moment.now - max(r.heard_until, r.joined_at, job.listening_since) >= patience
+        r for r in silent if context.now - max(r.heard_until, r.joined_at, job.listening_since) >= patience
     ]
     if not lost:
         return None if otherwise is None else UNDECIDED
-    lost = _with_those_cut_off_together(moment, lost)
+    lost = _with_those_cut_off_together(context, lost)
     numbers, hosts = (
         tuple(sorted(rank.number for rank in lost)),
         sorted({rank.placement.host for rank in lost}),
@@ -58,12 +56,12 @@ def check_unreachable(moment: Moment, otherwise: Verdict) -> Verdict:
     )
 
 
-def _with_those_cut_off_together(moment: Moment, lost: list[Rank]) -> list[Rank]:
+def _with_those_cut_off_together(context: CheckContext, lost: list[Rank]) -> list[Rank]:
     """The relays of a host report at different moments, so they do not pass the threshold at the same one."""
     last = {rank.placement.host: rank.heard_until for rank in sorted(lost, key=lambda rank: rank.heard_until)}
     return [
         rank
-        for rank in moment.ranks
+        for rank in context.ranks
         if rank.departure is None
         and rank.placement.host in last
         and rank.heard_until <= last[rank.placement.host] + _BETWEEN_REPORTS_SECONDS

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from rankwatch.daemon.checks.moment import Moment
-from rankwatch.daemon.snapshot import BACKGROUND, MAIN, ChannelKind, Job, Operation, Rank, State
+from rankwatch.daemon.checks.context import CheckContext
+from rankwatch.daemon.model.snapshot import BACKGROUND, MAIN, ChannelKind, Job, Operation, Rank, State
 from rankwatch.proto.failures import FailureCode
 
 # A polling thread this far behind is starved, and what it calls pending may be over.
@@ -20,19 +20,19 @@ _TIMEOUT_MARGIN = 0.9
 _started_at = attrgetter("started_at")
 
 
-class Firmness(enum.IntEnum):
+class Certainty(enum.IntEnum):
     """How sure it is that the rank is held by the operation."""
 
     OVERTAKEN = 0  # the rank has finished later operations, though it may have come back to this one
     POSTED = 1  # its handle has not been waited on, though its future may have; or events were lost
-    FIRM = 2
+    SURE = 2
 
 
 @dataclass(frozen=True)
 class Wait:
     operation: Operation
     since: float
-    firmness: Firmness = Firmness.FIRM
+    certainty: Certainty = Certainty.SURE
     until: float | None = None  # when the rank gave up, by an error or by leaving
 
     def seconds(self, horizon: float) -> float:
@@ -105,11 +105,11 @@ def may_be_over(operation: Operation) -> bool:
     return operation.state is State.UNOBSERVED
 
 
-def may_have_waited(moment: Moment, rank: Rank, seconds: float) -> bool:
+def may_have_waited(context: CheckContext, rank: Rank, seconds: float) -> bool:
     """False if it surely has no wait this long. That is far quicker to tell than what its waits are."""
     if rank.failed or rank.departure:
         return True
-    latest = moment.horizon - seconds
+    latest = context.horizon - seconds
     return any(
         track.last_end_unobserved
         or (track.pending and min(map(_started_at, track.pending.values())) <= latest)
@@ -117,16 +117,18 @@ def may_have_waited(moment: Moment, rank: Rank, seconds: float) -> bool:
     )
 
 
-def waits_of(moment: Moment, rank: Rank) -> list[Wait]:
+def waits_of(context: CheckContext, rank: Rank) -> list[Wait]:
     """For each of the rank's flows of control, at most one operation or one coalesced batch."""
-    trouble, departure = moment.troubles.get(rank.number), rank.departure
-    failed = trouble.operation if trouble and not rank.recovered else None
-    if trouble and failed and not failed.channel.is_nccl:
-        return [Wait(failed, _since(rank, failed), until=trouble.at)]
+    error, departure = context.errors.get(rank.number), rank.departure
+    failed = error.operation if error and not rank.recovered else None
+    if error and failed and not failed.channel.is_nccl:
+        return [Wait(failed, _since(rank, failed), until=error.at)]
     if not failed and departure and not departure.vanished and not departure.exception:
         return []
-    until = trouble.at if trouble and failed else departure.left_at if departure else None
-    waits = [wait for op in _unfinished(moment.job, rank) if (wait := _wait_in(moment.job, rank, op, until))]
+    until = error.at if error and failed else departure.left_at if departure else None
+    waits = [
+        wait for op in _unfinished(context.job, rank) if (wait := _wait_in(context.job, rank, op, until))
+    ]
     if failed:  # on a device, what times out first may only be queued behind what does not finish
         mates = [op for track in rank.tracks for op in track.recent.values() if op.batch is failed.batch]
         waits += [Wait(op, _since(rank, op), until=until) for op in (mates if failed.batch else [failed])]
@@ -140,7 +142,7 @@ def waits_of(moment: Moment, rank: Rank) -> list[Wait]:
 
 
 def _precedence(wait: Wait) -> tuple[bool, bool, float]:
-    return not wait.operation.blocking, wait.firmness is Firmness.OVERTAKEN, wait.operation.started_at
+    return not wait.operation.blocking, wait.certainty is Certainty.OVERTAKEN, wait.operation.started_at
 
 
 def left_behind(rank: Rank) -> Operation | None:
@@ -187,14 +189,14 @@ def _wait_in(job: Job, rank: Rank, operation: Operation, until: float | None) ->
         return None
     # What really holds the rank may be among its dropped events.
     maybe_earlier = not operation.blocking and any(track.has_unknown_pending for track in rank.tracks)
-    firmness = Firmness.POSTED if operation.posted or maybe_earlier else Firmness.FIRM
+    certainty = Certainty.POSTED if operation.posted or maybe_earlier else Certainty.SURE
     # A root can finish its part, and a send can be buffered, without the others.
     one_sided = is_message or kind is ChannelKind.CREATION or _may_finish_without_all(operation)
     # Nobody holds the handle of such a message, so only C++ could be waiting on it.
     unseen = operation.state is State.UNOBSERVED or operation.end_hidden or (is_message and operation.taken)
     if not waited and (_is_overtaken(rank, operation) or (one_sided and unseen)):
-        firmness = Firmness.OVERTAKEN
-    return Wait(operation, _since(rank, operation), firmness, until)
+        certainty = Certainty.OVERTAKEN
+    return Wait(operation, _since(rank, operation), certainty, until)
 
 
 def _may_finish_without_all(operation: Operation) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankwatch.daemon.checks import Finding
-from rankwatch.daemon.snapshot import BACKGROUND, Job
+from rankwatch.daemon.model.snapshot import BACKGROUND, Job
 from rankwatch.proto.v1.query_pb2 import Incident
 
 _OWN_GROUP = (

@@ -8,13 +8,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from rankwatch.daemon.checks import Finding, phrases
-from rankwatch.daemon.checks.finding import Link, Side
-from rankwatch.daemon.checks.moment import trouble_of
-from rankwatch.daemon.checks.wait_graph import MAX_LINKS
-from rankwatch.daemon.incidents.activity import Activity, activity_of
+from rankwatch.daemon.checks import Finding
+from rankwatch.daemon.checks.context import error_of
+from rankwatch.daemon.checks.finding import Side, WaitLink
+from rankwatch.daemon.checks.stalls.wait_graph import MAX_LINKS
 from rankwatch.daemon.incidents.checkpoints import add_checkpoints
-from rankwatch.daemon.snapshot import BACKGROUND, Channel, ChannelKind, Job, Operation, Parting, Rank
+from rankwatch.daemon.model.snapshot import BACKGROUND, Channel, ChannelKind, Divergence, Job, Operation, Rank
+from rankwatch.daemon.wording import phrases
+from rankwatch.daemon.wording.activity import Activity, activity_of
 from rankwatch.proto.text import count, name_ranks, ranges, sentence
 from rankwatch.proto.v1 import process_pb2 as process
 from rankwatch.proto.v1 import query_pb2 as query
@@ -23,7 +24,7 @@ MAX_SIDES = 16
 MAX_RANKS_DESCRIBED = 64
 MAX_HOSTS_PER_SIDE = 256
 MAX_CONSEQUENCES = 16
-MAX_PARTINGS = 4
+MAX_DIVERGENCES = 4
 RECENT_OPERATIONS = 5
 
 Inspections = Mapping[int, process.Inspection]
@@ -85,7 +86,7 @@ def _evidence(finding: Finding, job: Job, inspections: Inspections) -> query.Evi
         sides=[_side(job, side) for side in finding.sides[:MAX_SIDES]],
         chain=map(_link, finding.chain[-MAX_LINKS:]),
         ranks=[_rank(finding, job, number, role, inspections.get(number)) for number, role in described],
-        partings=list(_partings(finding, job))[:MAX_PARTINGS],
+        partings=list(_divergences(finding, job))[:MAX_DIVERGENCES],
         consequences=_consequences(job, set(roles))[:MAX_CONSEQUENCES],
         notes=[*finding.notes, *_gaps(finding, job)],
     )
@@ -144,7 +145,7 @@ def _recent(rank: Rank, before: Operation | None) -> list[Operation]:
     return heapq.nlargest(RECENT_OPERATIONS, known, key=lambda operation: operation.started_at)[::-1]
 
 
-def _link(link: Link) -> query.Link:
+def _link(link: WaitLink) -> query.Link:
     verb = "waits" if len(link.waiters) == 1 else "wait"
     whom = f" for {ranges(link.awaited)}" if link.awaited else ""
     text = f"{ranges(link.waiters)} {verb}{whom} in {phrases.waited_in(link.operation)}"
@@ -174,27 +175,29 @@ def _rank(
     return evidence
 
 
-def _partings(finding: Finding, job: Job) -> Iterator[query.Parting]:
+def _divergences(finding: Finding, job: Job) -> Iterator[query.Parting]:
     """Those that set the named ranks apart from the rest, first in the group where the fault shows."""
     named, home = set(finding.named), finding.focus and finding.focus.channel
     for channel in sorted(job.channels.values(), key=lambda channel: channel is not home):
-        for parting in channel.partings:
-            sets_apart = any(named.issuperset(ranks) for ranks in parting.ranks_by_value.values())
+        for divergence in channel.divergences:
+            sets_apart = any(named.issuperset(ranks) for ranks in divergence.ranks_by_value.values())
             if sets_apart and (channel is home or finding.culprits):
                 yield query.Parting(
-                    kind=parting.kind, sequence=parting.sequence, text=_parted(channel, parting)
+                    kind=divergence.kind,
+                    sequence=divergence.sequence,
+                    text=_describe_divergence(channel, divergence),
                 )
 
 
-def _parted(channel: Channel, parting: Parting) -> str:
-    sides = sorted(parting.ranks_by_value.items(), key=lambda item: len(item[1]))[:MAX_PARTINGS]
-    if parting.kind == "step":
+def _describe_divergence(channel: Channel, divergence: Divergence) -> str:
+    sides = sorted(divergence.ranks_by_value.items(), key=lambda item: len(item[1]))[:MAX_DIVERGENCES]
+    if divergence.kind == "step":
         told = [
             f"{name_ranks(ranks)} had made {count(int(steps), 'optimizer step')}" for steps, ranks in sides
         ]
     else:
         told = [f"{name_ranks(ranks)} called from {place}" for place, ranks in sides]
-    return f"At collective {parting.sequence} of {phrases.group_label(channel)}, {' while '.join(told)}."
+    return f"At collective {divergence.sequence} of {phrases.group_label(channel)}, {' while '.join(told)}."
 
 
 def _consequences(job: Job, named: set[int]) -> list[query.Consequence]:
@@ -203,9 +206,9 @@ def _consequences(job: Job, named: set[int]) -> list[query.Consequence]:
     for number, rank in sorted(job.ranks.items()):
         if number in named:
             continue
-        if trouble := trouble_of(rank):
-            code = trouble.failure.code.label
-            errors.setdefault(code, query.Consequence(code=code, text=trouble.failure.text)).ranks.append(
+        if error := error_of(rank):
+            code = error.failure.code.label
+            errors.setdefault(code, query.Consequence(code=code, text=error.failure.text)).ranks.append(
                 number
             )
         elif rank.departure:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rankwatch.daemon.checks import UNDECIDED, Finding, Verdict
-from rankwatch.daemon.checks.phrases import group_label, position
 from rankwatch.daemon.clock import Now
-from rankwatch.daemon.incidents.book import Book
 from rankwatch.daemon.incidents.evidence import contrast_rank, describe
-from rankwatch.daemon.snapshot import NEVER, Job
+from rankwatch.daemon.incidents.registry import IncidentRegistry
+from rankwatch.daemon.model.snapshot import NEVER, Job
+from rankwatch.daemon.wording.phrases import group_label, position
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -58,19 +58,19 @@ class Tracker:
     def __init__(
         self,
         run: Subject,
-        book: Book,
+        registry: IncidentRegistry,
         stragglers: bool = False,
         on_saved: Callable[[Incident], None] = lambda _: None,
     ) -> None:
         self._on_saved = on_saved
         self._run = run
-        self._book = book
+        self._registry = registry
         self._case: _Case | None = None
         # Open, but not what holds the job up now: a mismatch that the job ran on from, whose results
         # stay wrong, and whatever an earlier sidecar left.
         self._standing = [
             _copy(incident)
-            for incident in book.open_incidents()
+            for incident in registry.open_incidents()
             if incident.run == run.id and (incident.kind == "straggler") == stragglers
         ]
 
@@ -158,7 +158,7 @@ class Tracker:
             return earlier
         run = self._run
         return Incident(
-            id=self._book.new_id(), job=run.name, run=run.id, launch=run.launch, opened_at=now.wall
+            id=self._registry.new_id(), job=run.name, run=run.id, launch=run.launch, opened_at=now.wall
         )
 
     def _note_recurrence(self, incident: Incident, finding: Finding, now: Now) -> None:
@@ -205,20 +205,20 @@ class Tracker:
         self._put(incident, save)
 
     def _put(self, incident: Incident, save: bool = True) -> None:
-        self._book.put(incident, save)
+        self._registry.put(incident, save)
         if save:
             self._on_saved(incident)
 
     def _close(self, incident: Incident, reason: str, now: Now) -> None:
-        self._on_saved(close(self._book, incident, reason, now))
+        self._on_saved(close(self._registry, incident, reason, now))
 
 
-def close(book: Book, incident: Incident, reason: str, now: Now) -> Incident:
+def close(registry: IncidentRegistry, incident: Incident, reason: str, now: Now) -> Incident:
     closed = _copy(incident)
     closed.open = closed.gathering = False
     closed.closed_because = reason
     closed.closed_at = closed.updated_at = now.wall
-    book.put(closed)
+    registry.put(closed)
     return closed
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rankwatch.daemon.snapshot import ChannelKind, Group
-from rankwatch.daemon.timing.meetings import Meeting
+from rankwatch.daemon.model.snapshot import ChannelKind, Group
+from rankwatch.daemon.timing.collector import OperationTimings
 
 # Each operation counts this much less than the next.
 _MEMORY = 0.98
@@ -25,8 +25,8 @@ class Bandwidth:
     def __init__(self) -> None:
         self._recent: dict[tuple[Group, str], _Recent] = {}
 
-    def add(self, meeting: Meeting) -> None:
-        channel, timings, signature = meeting.channel, meeting.timings, meeting.timings[0].signature
+    def add(self, timed: OperationTimings) -> None:
+        channel, timings, signature = timed.channel, timed.timings, timed.timings[0].signature
         op, members, size = signature.op, len(timings), signature.bytes
         if channel.kind is ChannelKind.PAIR:
             op, size = "send", min(timing.signature.bytes for timing in timings)

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from operator import itemgetter
 
-from rankwatch.daemon.snapshot import Channel, Operation, Signature, Track
-from rankwatch.daemon.timing.meetings import Meetings, Row, TimedStretch, Timing
+from rankwatch.daemon.model.snapshot import Channel, Operation, Signature, Track
+from rankwatch.daemon.timing.collector import Row, TimedBlock, Timing, TimingCollector
 from rankwatch.proto.ring import WAITED
 
 _RATE_SECONDS = 5.0
@@ -17,8 +17,8 @@ HostEnd = tuple[float, float, Track, int, int, Signature, int]
 
 
 class RankTimes:
-    def __init__(self, meetings: Meetings, sampling_period: int) -> None:
-        self._meetings = meetings
+    def __init__(self, collector: TimingCollector, sampling_period: int) -> None:
+        self._collector = collector
         self._period = max(sampling_period, 1)
         self._busy = 0.0
         self._busy_until = -math.inf
@@ -26,12 +26,12 @@ class RankTimes:
         # Seconds and samples, both fading, and the time of the last.
         self._recent: dict[Track, tuple[float, float, float]] = {}
 
-    def on_host(self, ends: Sequence[HostEnd], stretches: Sequence[TimedStretch]) -> None:
+    def on_host(self, ends: Sequence[HostEnd], blocks: Sequence[TimedBlock]) -> None:
         """The ends of one batch."""
         ended: list[float] = []
         began: list[float] = []
         tracks: list[Track] = []
-        for each in stretches:
+        for each in blocks:
             ended += each.operations.ended_at
             began += each.operations.started_at
             tracks += [each.track] * len(each.seconds)
@@ -41,10 +41,10 @@ class RankTimes:
             tracks.append(end[2])
         elsewhere, taken = self._spent_elsewhere(ended, began, tracks), 0
         singles: list[tuple[Channel, int, Row, float]] = []
-        for each in stretches:
+        for each in blocks:
             each.elsewhere = elsewhere[taken : taken + len(each.seconds)]
             taken += len(each.seconds)
-            if not self._meetings.add_stretch(each):
+            if not self._collector.add_block(each):
                 singles += ((each.track.channel, n, each.row(n), each.ended_at(n)) for n in each.left)
         for end, spent in zip(ends, elsewhere[taken:], strict=True):
             ended_at, began_at, track, sequence, step, signature, flags = end
@@ -52,7 +52,7 @@ class RankTimes:
             row = track.rank.number, ended_at - began_at, spent, blocking, step, signature, not blocking, 1
             singles.append((track.channel, sequence, row, ended_at))
         for single in sorted(singles, key=itemgetter(3)):
-            self._meetings.add(*single)
+            self._collector.add(*single)
 
     def _spent_elsewhere(self, ended: list[float], began: list[float], tracks: list[Track]) -> list[float]:
         busy, busy_until, busy_at_last = self._busy, self._busy_until, self._busy_at_last
@@ -80,7 +80,7 @@ class RankTimes:
         timing = Timing(
             number, seconds, others / samples, blocking, operation.step, signature, weight=self._period
         )
-        self._meetings.add(track.channel, operation.sequence, timing, at)
+        self._collector.add(track.channel, operation.sequence, timing, at)
 
 
 def _decay(seconds: float) -> float:

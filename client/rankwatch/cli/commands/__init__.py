@@ -1,0 +1,1 @@
+"""The commands. `main` has their flags."""

@@ -1,0 +1,56 @@
+"""Finds incidents: in a report file, at the sidecar, or in the state folder when no sidecar runs."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from rankwatch.cli.render.log import say
+from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
+from rankwatch.daemon.incidents.registry import matches
+from rankwatch.daemon.incidents.sinks.store import Store
+from rankwatch.proto.limits import MAX_NAME_CHARS
+from rankwatch.proto.reports import read_report
+from rankwatch.proto.text import count, printable
+from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
+
+
+def list_incidents(socket: Path, state_dir: Path, job: str, open_only: bool, limit: int) -> list[Incident]:
+    try:
+        with Client(socket) as client:
+            return client.incidents(job=job, open_only=open_only, limit=limit)
+    except SidecarUnavailable as error:
+        request = ListIncidentsRequest(job=job, open_only=open_only)
+        return [each for each in reversed(_stored(state_dir, error)) if matches(each, request)][
+            : limit or None
+        ]
+
+
+def find_incident(name: str, socket: Path, state_dir: Path) -> Incident:
+    """By the path of a report file, by id, or the newest for an empty name."""
+    if os.path.exists(name) or os.sep in name or name.endswith(".json"):
+        return read_report(Path(name))
+    if not name:
+        if newest := list_incidents(socket, state_dir, "", False, 1):
+            return newest[0]
+        raise NoSuchIncident("there are no incidents")
+    name = printable(name, MAX_NAME_CHARS)
+    try:
+        with Client(socket) as client:
+            return client.incident(name)
+    except SidecarUnavailable as error:
+        if found := next((each for each in _stored(state_dir, error) if each.id == name), None):
+            return found
+    raise NoSuchIncident(f"there is no incident {name!r} in {state_dir}")
+
+
+def _stored(state_dir: Path, why: SidecarUnavailable) -> list[Incident]:
+    store = Store(state_dir)
+    if not store.exists():
+        raise SidecarUnavailable(f"{why}, and no incidents are stored in {state_dir}")
+    incidents, damaged = store.load()
+    if damaged:
+        say(f"warning: {count(damaged, 'incident')} in {store.path} cannot be read")
+    if any(incident.open for incident in incidents):
+        say(f"warning: {why}, so open incidents are shown as they were last saved")
+    return incidents

@@ -1,0 +1,296 @@
+"""The commands and their flags. Each imports what it needs when it runs, so that all start quickly."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rankwatch.cli.commands import options
+from rankwatch.cli.commands.options import Duration, option
+from rankwatch.cli.render.log import say
+from rankwatch.daemon.settings import AUTO_HTTP, DEFAULT_STALL_AFTER, Settings, SocketTaken, StartupError
+from rankwatch.proto.addresses import DEFAULT_HTTP
+from rankwatch.proto.limits import MAX_TEXT_CHARS
+from rankwatch.proto.text import printable
+
+DEMO_CASES = ("mismatch", "absent", "exited", "deadlock", "healthy")
+
+
+class Problem(click.ClickException):
+    def __init__(self, problem: object, exit_code: int = 1) -> None:
+        super().__init__(printable(str(problem), MAX_TEXT_CHARS))
+        self.exit_code = exit_code  # type: ignore[misc]
+
+    def show(self, file: Any = None) -> None:
+        say(self.message)
+
+
+class _Commands(click.Group):
+    """Says what is wrong with a command line in one line, without the usage text."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            raise Problem(error.format_message(), error.exit_code) from None
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="rankwatch")
+def rankwatch() -> None:
+    """Names the rank, the cause and the line of code when a PyTorch training job goes wrong."""
+
+
+@rankwatch.command()
+@options.socket
+@option(
+    "--http",
+    type=options.Address(),
+    default=DEFAULT_HTTP,
+    show_default=True,
+    help=f"Where to serve metrics, the API and the page. `{AUTO_HTTP}` falls back to any free port.",
+)
+@options.state_dir
+@option(
+    "--stall-after",
+    type=Duration(),
+    default=f"{DEFAULT_STALL_AFTER:g}s",
+    show_default=True,
+    help="How long ranks may wait before it is an incident. A job can set its own.",
+)
+@option(
+    "--host-name", default="", help="The host's name in incidents and metrics. By default each rank's own."
+)
+@options.report_dir
+@option("--exit-when-idle", type=Duration(), help="Exit once there has been no job for this long.")
+@options.peers_and_security
+def daemon(**settings: Any) -> None:
+    """Run the sidecar for this host."""
+    from rankwatch.daemon.serve.server import serve
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.INFO)
+    try:
+        serve(Settings(**settings))
+    except StartupError as error:
+        raise Problem(error, SocketTaken.EXIT_CODE if isinstance(error, SocketTaken) else 1) from None
+
+
+@rankwatch.command(context_settings={"allow_interspersed_args": False})
+@options.socket
+@options.state_dir
+@option(
+    "--http", type=options.Address(), default=AUTO_HTTP, help="The address of a sidecar that this starts."
+)
+@option("--job", default="", help="The job's name. By default the scheduler's, or the script's.")
+@option("--stall-after", type=Duration(), help="How long ranks may wait before it is an incident.")
+@options.report_dir
+@option(
+    "--abort-on",
+    type=options.Kinds(),
+    help="End the job, with exit code 86, on an incident of these kinds: a list with commas, or `any`.",
+)
+@option(
+    "--abort-after",
+    type=Duration(allow_zero=True),
+    help="How long such an incident must stay open. By default 0 for a critical one and 5m for a warning.",
+)
+@options.peers_of_run
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def run(command: tuple[str, ...], **settings: Any) -> None:
+    """Watch a command: rankwatch run -- torchrun --nproc-per-node 4 train.py
+
+    Starts a sidecar if none is listening. Signals, output and the exit code pass through.
+    """
+    from rankwatch.cli.commands.build_tap import build_on_first_use
+    from rankwatch.cli.run.launch import CannotStart, Launch, launch
+
+    if settings["abort_after"] is not None and not settings["abort_on"]:
+        raise click.UsageError("--abort-after needs --abort-on")
+    build_on_first_use()
+    try:
+        sys.exit(launch(Launch(command=command, **settings)).exit_code)
+    except CannotStart as error:
+        raise Problem(error, error.exit_code) from None
+
+
+@rankwatch.command("build-tap")
+def build_tap() -> None:
+    """Compile the native tap for this torch and Python, which makes watching far cheaper."""
+    from rankwatch.cli.commands.build_tap import NotBuilt, build_now
+
+    try:
+        click.echo(f"The native tap is ready: {printable(str(build_now()), MAX_TEXT_CHARS)}")
+    except NotBuilt as error:
+        raise Problem(f"the Python tap serves, as the native one cannot be built: {error}") from None
+
+
+@rankwatch.command()
+@click.argument("case", type=click.Choice(DEMO_CASES), default=DEMO_CASES[0])
+@options.socket
+@options.state_dir
+def demo(case: str, socket: Path, state_dir: Path) -> None:
+    """Train a small model on four CPU ranks, with a fault, and diagnose it live."""
+    from rankwatch.cli.commands.demo import run_demo
+
+    if problem := run_demo(case, socket, state_dir):
+        raise Problem(problem)
+
+
+@rankwatch.command()
+@options.socket
+@options.as_json
+def status(socket: Path, as_json: bool) -> None:
+    """Show the jobs that the sidecar watches, and what it cannot see."""
+    from rankwatch.cli.render import listings, terminal
+    from rankwatch.client import Client
+    from rankwatch.proto.documents import to_document
+
+    with _explained(), Client(socket) as client:
+        sidecar, jobs, found = client.sidecar(), client.jobs(), client.incidents(open_only=True)
+    if as_json:
+        _print_json({"sidecar": to_document(sidecar), "jobs": list(map(to_document, jobs))})
+    else:
+        terminal.show(listings.status(sidecar, jobs, found))
+
+
+@rankwatch.command()
+@options.socket
+@click.option("--job", default="", help="Only this job.")
+@click.option("--interval", type=Duration(), default="1s", show_default=True, help="Time between updates.")
+@click.option("--once", is_flag=True, help="Print every row once and exit, as it does outside a terminal.")
+def top(socket: Path, job: str, interval: float, once: bool) -> None:
+    """Show jobs, groups and ranks live, worst first."""
+    from rankwatch.cli.commands.top import MAX_INTERVAL_SECONDS, show_top
+
+    if interval > MAX_INTERVAL_SECONDS:
+        raise click.UsageError(f"--interval must be at most {MAX_INTERVAL_SECONDS}s")
+    with _explained():
+        show_top(socket, printable(job, MAX_TEXT_CHARS), interval, once)
+
+
+@rankwatch.command()
+@options.socket
+@options.state_dir
+@click.option("--job", default="", help="Only this job's.")
+@click.option("--open", "open_only", is_flag=True, help="Only open ones.")
+@click.option("--limit", type=click.IntRange(0, 2**31), default=0, help="At most this many.")
+@options.as_json
+def incidents(socket: Path, state_dir: Path, job: str, open_only: bool, limit: int, as_json: bool) -> None:
+    """List incidents, newest first. Reads the state folder if no sidecar is running."""
+    from rankwatch.cli.commands import incident_lookup
+    from rankwatch.cli.render import listings, terminal
+    from rankwatch.proto.documents import to_document
+
+    with _explained():
+        found = incident_lookup.list_incidents(
+            socket, state_dir, printable(job, MAX_TEXT_CHARS), open_only, limit
+        )
+    if as_json:
+        _print_json({"incidents": list(map(to_document, found))})
+    else:
+        terminal.show(listings.incidents(found))
+
+
+@rankwatch.command()
+@click.argument("incident", metavar="[ID|FILE]", default="")
+@options.socket
+@options.state_dir
+@click.option(
+    "--all", "everything", is_flag=True, help="Show every thread, frame and rank that was gathered."
+)
+@options.as_json
+@click.option(
+    "--html",
+    type=click.Path(dir_okay=False, readable=False, allow_dash=True),
+    is_flag=False,
+    flag_value="-",
+    metavar="[FILE]",
+    help="Write it as one web page that needs nothing else, to FILE or else to standard output.",
+)
+def explain(
+    incident: str, socket: Path, state_dir: Path, everything: bool, as_json: bool, html: str | None
+) -> None:
+    """Explain an incident, given its id or a report file. By default the newest."""
+    from rankwatch.cli.commands import incident_lookup
+    from rankwatch.cli.render import explanation, terminal
+    from rankwatch.proto.documents import to_document
+
+    if html is not None and as_json:
+        raise click.UsageError("--html and --json cannot be used together")
+    # `explain --html ID` would otherwise write the newest incident to a file called ID, or over a report.
+    if html not in (None, "-") and not str(html).endswith((".html", ".htm")):
+        raise click.UsageError("the file after --html must end in .html; put the incident before --html")
+    with _explained():
+        found = incident_lookup.find_incident(incident, socket, state_dir)
+    if html is not None:
+        from rankwatch.daemon.serve.page import incident_page
+
+        _write(html, incident_page(found, served=False))
+    elif as_json:
+        _print_json(to_document(found))
+    else:
+        terminal.show(explanation.explain(found, explanation.EVERYTHING if everything else explanation.USUAL))
+
+
+@rankwatch.command()
+@click.argument("folder", metavar="DIR", type=options.PATH)
+@click.option("--all", "everything", is_flag=True, help="Show every rank and frame.")
+@options.as_json
+def analyze(folder: Path, everything: bool, as_json: bool) -> None:
+    """Give the verdict on a folder of Flight Recorder dumps. Needs no torch and no sidecar."""
+    from rankwatch.cli.commands.analyze import print_analysis
+
+    if problem := print_analysis(folder, everything, as_json):
+        raise Problem(problem)
+
+
+@rankwatch.command()
+@click.argument("pid", type=click.IntRange(1, 2**31 - 1), required=False)
+@options.socket
+@options.as_json
+def doctor(pid: int | None, socket: Path, as_json: bool) -> None:
+    """Say why a trainer is not being watched. Looks at this user's trainers, or only at PID."""
+    import dataclasses
+
+    from rankwatch.cli.commands.doctor import examine
+    from rankwatch.cli.render import listings, terminal
+
+    results = examine(socket, pid)
+    if as_json:
+        _print_json({"checks": list(map(dataclasses.asdict, results))})
+    else:
+        terminal.show(listings.doctor(results))
+    sys.exit(any(result.state == "problem" for result in results))
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    from rankwatch.client import NoSuchIncident, SidecarUnavailable
+    from rankwatch.daemon.incidents.sinks.store import StoreError
+    from rankwatch.proto.reports import ReportError
+
+    try:
+        yield
+    except (NoSuchIncident, SidecarUnavailable, StoreError, ReportError) as error:
+        raise Problem(error) from None
+
+
+def _write(path: str, content: str) -> None:
+    try:
+        with click.open_file(path, "wb") as file:
+            file.write(content.encode())
+    except OSError as error:
+        raise Problem(f"cannot write {path}: {error.strerror}") from None
+
+
+def _print_json(document: object) -> None:
+    click.echo(json.dumps(document, indent=2))

@@ -1,0 +1,218 @@
+"""`rankwatch run`: runs a command with the hooks on, and puts verdicts into its log."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import secrets
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO
+
+from rankwatch.cli.render.log import say
+from rankwatch.cli.run.child import Child
+from rankwatch.cli.run.incident_printer import IncidentPrinter
+from rankwatch.cli.run.shared_sidecar import ensure_sidecar, is_listening
+from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
+from rankwatch.daemon.settings import AUTO_HTTP
+from rankwatch.proto.v1.query_pb2 import Incident, Job
+
+ABORT_EXIT_CODE = 86
+# A wait that may still end by itself, such as rank 0 evaluating, is given this long by default.
+WARNING_ABORT_SECONDS = 300.0
+
+_NEWEST = 32
+_POLL_SECONDS = 0.2
+_ANSWER_SECONDS = 2.0
+_RESTART_SECONDS = 2.0
+_RESTART_SECONDS_AFTER_FAILURE = 60.0
+# After the command ends: for the last records to arrive, and for a first relay to show up at all.
+_SETTLE_SECONDS = 4.0
+_NO_JOB_SECONDS = 0.5
+
+
+class CannotStart(Exception):
+    def __init__(self, problem: str, exit_code: int) -> None:
+        super().__init__(problem)
+        self.exit_code = exit_code
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    command: Sequence[str]
+    socket: Path
+    state_dir: Path
+    http: str = AUTO_HTTP
+    peer_listen: str = ""
+    lead: str = ""
+    job: str = ""
+    stall_after: float | None = None
+    report_dir: Path | None = None
+    abort_on: frozenset[str] | None = None
+    abort_after: float | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    output: IO[bytes] | None = None  # by default our own
+
+    @property
+    def sidecar_flags(self) -> list[str]:
+        return [f"--http={self.http}", f"--peer-listen={self.peer_listen}", f"--lead={self.lead}"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_code: int
+    jobs: list[Job]
+    incidents: list[Incident]
+
+
+def launch(plan: Launch) -> Outcome:
+    launch_id = secrets.token_hex(8)
+    if plan.report_dir:
+        _check_report_dir(plan.report_dir)
+    problem = ensure_sidecar(plan.socket, plan.state_dir, plan.sidecar_flags)
+    if problem:
+        say(f"warning: {problem}. The job runs unwatched until a sidecar listens on {plan.socket}.")
+    try:
+        child = Child(plan.command, _environment(plan, launch_id), plan.output)
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        raise CannotStart(
+            f"cannot run {plan.command[0]}: {error.strerror}", 127 if missing else 126
+        ) from error
+    with contextlib.closing(child), Client(plan.socket, _ANSWER_SECONDS) as client:
+        watcher = _Watcher(plan, launch_id, client, child)
+        exit_code = child.wait()
+        jobs = watcher.finish()
+    incidents = watcher.printer.incidents()
+    # The launcher may have ended the job for the same fault before we did.
+    ended_by_fault = exit_code and not child.was_signalled and any(map(watcher.ended_job, incidents))
+    if watcher.aborted or ended_by_fault:
+        exit_code = ABORT_EXIT_CODE
+    watcher.printer.sum_up(jobs, exit_code)
+    return Outcome(exit_code, jobs or [], incidents)
+
+
+def _check_report_dir(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # no mistake of the user's, and it may pass
+            return
+        raise CannotStart(f"cannot use the report folder {folder}: {error.strerror}", 2) from error
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise CannotStart(f"cannot write in the report folder {folder}", 2)
+
+
+def _environment(plan: Launch, launch_id: str) -> dict[str, str]:
+    ours = {"RANKWATCH": "1", "RANKWATCH_SOCKET": str(plan.socket), "RANKWATCH_LAUNCH": launch_id}
+    if plan.job:
+        ours["RANKWATCH_JOB"] = plan.job
+    if plan.stall_after:
+        ours["RANKWATCH_STALL_AFTER"] = f"{plan.stall_after:f}s"
+    return {**os.environ, **plan.environment, **ours}
+
+
+class _Watcher:
+    """Asks the sidecar from a thread, so that a frozen one holds up no signal."""
+
+    def __init__(self, plan: Launch, launch_id: str, client: Client, child: Child) -> None:
+        self.printer = IncidentPrinter(plan.report_dir)
+        self.aborted = False
+        self._plan = plan
+        self._launch_id = launch_id
+        self._client = client
+        self._child = child
+        self._may_restart: bool | None = None  # not a sidecar that a person or a service manager started
+        self._restart_at = 0.0
+        self._told_of_the_store = False
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="rankwatch-watch", daemon=True)
+        self._thread.start()
+
+    def finish(self) -> list[Job] | None:
+        """The launch's jobs, or None if the sidecar cannot be asked."""
+        self._done.set()
+        self._thread.join()
+        began = time.monotonic()
+        with contextlib.suppress(SidecarUnavailable):
+            while True:
+                jobs = self._client.jobs(launch=self._launch_id)
+                waited = time.monotonic() - began
+                settled = all(job.state == "ended" for job in jobs) if jobs else waited > _NO_JOB_SECONDS
+                if settled or waited > _SETTLE_SECONDS:
+                    self._ask_about_the_sidecar()
+                    self.printer.finish(self._client.incidents(launch=self._launch_id))
+                    return jobs
+                time.sleep(_POLL_SECONDS / 2)
+        self.printer.finish([])
+        return None
+
+    def ended_job(self, incident: Incident) -> bool:
+        lasted = incident.open or incident.closed_because == "the job ended"
+        return lasted and incident.kind in (self._plan.abort_on or ()) and incident.severity == "critical"
+
+    def _watch(self) -> None:
+        while not self._done.is_set():
+            try:
+                if self._may_restart is None:
+                    self._ask_about_the_sidecar()
+                incidents = self._changed_incidents()
+            except SidecarUnavailable:
+                self._restart_sidecar()
+            else:
+                self.printer.take(incidents)
+                self._abort_if_due(incidents)
+            self._done.wait(_POLL_SECONDS)
+
+    def _ask_about_the_sidecar(self) -> None:
+        sidecar = self._client.sidecar()
+        self._may_restart = sidecar.exits_when_idle
+        if sidecar.store_problem and not self._told_of_the_store:
+            self._told_of_the_store = True
+            say(
+                f"warning: {sidecar.store_problem}. The job is watched, and its incidents are kept in memory."
+            )
+
+    def _changed_incidents(self) -> list[Incident]:
+        """The newest ones, and however old, those that are open or were when last seen. Newest first."""
+        found = {each.id: each for each in self._client.incidents(launch=self._launch_id, limit=_NEWEST)}
+        if len(found) == _NEWEST:
+            found |= {
+                each.id: each for each in self._client.incidents(launch=self._launch_id, open_only=True)
+            }
+            for known in self.printer.incidents():
+                if known.open and known.id not in found:
+                    with contextlib.suppress(NoSuchIncident):
+                        found[known.id] = self._client.incident(known.id)
+        return list(found.values())
+
+    def _restart_sidecar(self) -> None:
+        plan = self._plan
+        if (
+            self._may_restart is not False
+            and time.monotonic() >= self._restart_at
+            and not is_listening(plan.socket)
+        ):
+            failed = ensure_sidecar(plan.socket, plan.state_dir, plan.sidecar_flags)
+            self._restart_at = time.monotonic() + (
+                _RESTART_SECONDS_AFTER_FAILURE if failed else _RESTART_SECONDS
+            )
+
+    def _abort_if_due(self, incidents: list[Incident]) -> None:
+        due = next(filter(self._is_due, incidents), None)
+        if due and not self.aborted and not self._child.was_signalled:
+            self.aborted = True
+            say(f"ending the job because of incident {due.id} ({due.kind})")
+            self._child.abort()
+
+    def _is_due(self, incident: Incident) -> bool:
+        if not incident.open or incident.gathering or incident.kind not in (self._plan.abort_on or ()):
+            return False
+        patience = self._plan.abort_after
+        if patience is None:
+            patience = 0 if incident.severity == "critical" else WARNING_ABORT_SECONDS
+        return self.printer.seconds_known(incident) >= patience

@@ -1,0 +1,147 @@
+"""Keeps a stream to the sidecar going for as long as the trainer lives."""
+
+from __future__ import annotations
+
+import queue
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from rankwatch.client.queries import open_channel, unavailable_reason
+from rankwatch.client.relay.batches import BatchReader
+from rankwatch.client.relay.inspection import Inspector
+from rankwatch.client.relay.threads import start_thread
+from rankwatch.client.relay.trainer import Trainer
+from rankwatch.proto.addresses import socket_problem
+from rankwatch.proto.handover import hand_over
+from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
+from rankwatch.proto.ring import Ring
+from rankwatch.proto.v1.ingest_pb2 import Hello, ReportRequest, ReportResponse
+from rankwatch.proto.v1.ingest_pb2_grpc import IngestServiceStub
+
+BATCH_SECONDS = 0.1
+# Past this, events wait in the ring, which is the relay's only buffer.
+MAX_UNACKNOWLEDGED_BATCHES = 8
+
+_RETRY_SECONDS = 0.5
+_RETRY_SECONDS_AFTER_REFUSAL = 10.0
+_SILENCE_SECONDS = 5.0
+_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
+
+
+class SidecarConnection:
+    def __init__(self, ring: Ring, trainer: Trainer, hello: dict[str, Any], socket: Path) -> None:
+        self._ring = ring
+        self._trainer = trainer
+        self._hello = Hello(**hello)
+        self._socket = socket
+        self._inspector = Inspector(ring, trainer, self._hello.placement.rank)
+
+    def serve(self) -> None:
+        """Return once the end is delivered, or a try made after the end has failed."""
+        while True:
+            last_try, pause = self._trainer.end is not None, _RETRY_SECONDS
+            if not (problem := socket_problem(self._socket)):
+                error = self._report()
+                if error is None:
+                    return
+                problem = unavailable_reason(self._socket)
+                if error.code() in _REFUSALS:
+                    problem = f"the sidecar refuses this rank: {error.details()}"
+                    pause = _RETRY_SECONDS_AFTER_REFUSAL
+            if last_try:
+                return
+            self._complain(problem)
+            self._trainer.wake.clear()
+            if self._trainer.end is None:
+                self._trainer.wake.wait(pause)
+
+    def _report(self) -> grpc.RpcError | None:
+        """Run one stream. None if it delivered the trainer's end."""
+        reader, wake = BatchReader(self._ring, self._trainer), self._trainer.wake
+        with open_channel(self._socket) as channel:
+            stream = _Stream(channel, self._hello, self._inspector, self._trainer)
+            sent, ended, turn, handed_over = 0, False, 0, False
+            try:
+                while stream.error is None and not (ended and stream.acknowledged == sent):
+                    wake.clear()
+                    stream.in_a_hurry = ended or self._trainer.end is not None
+                    if stream.welcomed and not handed_over:
+                        handed_over = hand_over(self._socket, self._hello.instance, self._trainer.descriptors)
+                    if (
+                        stream.welcomed
+                        and not ended
+                        and sent - stream.acknowledged < MAX_UNACKNOWLEDGED_BATCHES
+                    ):
+                        if not reader.is_flowing() or _turn(time.monotonic()) != turn:
+                            batch, turn = reader.next_batch(), _turn(time.monotonic())
+                            stream.outbox.put(ReportRequest(batch=batch))
+                            sent, ended = batch.number, batch.HasField("end")
+                            if not batch.complete_until_ns:
+                                continue
+                    elif time.monotonic() - stream.answered_at > _SILENCE_SECONDS:
+                        self._complain(f"the sidecar on {self._socket} does not answer")
+                    wake.wait(BATCH_SECONDS - time.monotonic() % BATCH_SECONDS)
+            finally:
+                stream.outbox.put(None)
+            return stream.error
+
+    def _complain(self, problem: str) -> None:
+        if not self._ring.notice.read():
+            self._ring.notice.write(f"{problem}. Training goes on, and watching resumes by itself.")
+
+
+def _turn(now: float) -> int:
+    """By the host's clock, so that its relays all wake the sidecar together."""
+    return int(now / FLOWING_BATCH_SECONDS)
+
+
+class _Stream:
+    """One call of Report, and the thread that reads its answers."""
+
+    def __init__(self, channel: grpc.Channel, hello: Hello, inspector: Inspector, trainer: Trainer) -> None:
+        self.outbox: queue.SimpleQueue[ReportRequest | None] = queue.SimpleQueue()
+        self.welcomed = self.in_a_hurry = False
+        self.acknowledged = 0
+        self.answered_at = time.monotonic()
+        self.error: grpc.RpcError | None = None
+        self._hello = hello
+        self._inspector = inspector
+        self._wake = trainer.wake
+        hello.sent_ns = time.monotonic_ns()
+        self.outbox.put(ReportRequest(hello=hello))
+        answers = IngestServiceStub(channel).Report(iter(self.outbox.get, None))
+        start_thread("rankwatch-link", lambda: self._receive(answers))
+
+    def _receive(self, answers: Iterable[ReportResponse]) -> None:
+        try:
+            for answer in answers:
+                self._take(answer)
+            self.error = _Closed()
+        except grpc.RpcError as error:
+            self.error = error
+        self._wake.set()
+
+    def _take(self, answer: ReportResponse) -> None:
+        self.answered_at = time.monotonic()
+        if answer.HasField("acknowledgement"):
+            self.acknowledged = answer.acknowledgement.batch
+        elif answer.HasField("inspect"):
+            self._inspector.ask(
+                answer.inspect.rank, lambda seen: self.outbox.put(ReportRequest(inspection=seen))
+            )
+        elif answer.HasField("welcome"):
+            self._hello.run = answer.welcome.run
+            self.welcomed = True
+        if self.in_a_hurry or answer.HasField("welcome"):
+            self._wake.set()
+
+
+class _Closed(grpc.RpcError):
+    """The sidecar ended the stream without an error, as it does when it shuts down."""
+
+    def code(self) -> grpc.StatusCode:
+        return grpc.StatusCode.UNAVAILABLE

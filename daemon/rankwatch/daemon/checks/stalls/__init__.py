@@ -1,0 +1,1 @@
+"""Long waits, followed to where they end."""

@@ -1,0 +1,63 @@
+"""Follows long waits to where they end: a rank (`absent`), a cycle (`deadlock`) or an operation (`stuck`)."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from rankwatch.daemon.checks.context import SIGNAL_SECONDS, CheckContext
+from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
+from rankwatch.daemon.checks.stalls.absent import find_absent, find_unheard
+from rankwatch.daemon.checks.stalls.deadlock import find_deadlock
+from rankwatch.daemon.checks.stalls.stall import Stall, has_stalled
+from rankwatch.daemon.checks.stalls.stuck import find_stuck
+from rankwatch.daemon.checks.stalls.wait_graph import WaitGraph
+from rankwatch.daemon.checks.waits import Wait, left_behind, may_have_waited, waits_of
+from rankwatch.daemon.model.snapshot import NEVER
+
+# Waits shorter than this share of the stall threshold are ordinary, and are not followed.
+_SHORT_WAIT = 0.25
+
+
+def check_stalls(context: CheckContext) -> Verdict:
+    if not any(may_have_waited(context, rank, context.job.stall_after) for rank in context.ranks):
+        return None
+    waits = {rank.number: waits_of(context, rank) for rank in context.ranks if context.hears(rank)}
+    if not any(has_stalled(context, wait) for own in waits.values() for wait in own):
+        return None
+    if any(context.horizon < (rank.stop_signal_at or NEVER) + SIGNAL_SECONDS for rank in context.ranks):
+        return UNDECIDED  # the whole job may be being cancelled
+    shortest = _SHORT_WAIT * context.job.stall_after
+    followed = {
+        rank: [wait for wait in own if wait.until is not None or wait.seconds(context.horizon) >= shortest]
+        for rank, own in waits.items()
+    }
+    for number, own in followed.items():
+        # Whatever it seems to wait in, a rank that is behind what its peers finished waits for nobody.
+        if own and (behind := left_behind(context.job.ranks[number])):
+            followed[number] = [Wait(behind, behind.started_at, until=own[0].until)]
+    stalled = [wait for own in followed.values() for wait in own if has_stalled(context, wait)]
+    if not stalled:
+        return UNDECIDED
+    stall = Stall(context, WaitGraph(context, followed), stalled)
+    absent, stuck = find_absent(stall), find_stuck(stall)
+    if stuck and stuck.culprits:
+        return _together(stuck, absent) if absent and absent.culprits else stuck
+    if finding := absent or find_deadlock(stall) or stuck or find_unheard(stall):
+        return finding
+    # The ranks at the ends are moving, or have only just begun to wait. After a timeout, `failed` reports it.
+    return None if stall.gave_up else UNDECIDED
+
+
+def _together(first: Finding, second: Finding) -> Finding:
+    """The ends of one stall are one incident."""
+    culprits = {*first.culprits, *second.culprits}
+    return dataclasses.replace(
+        first,
+        summary=f"{first.summary.removesuffix('.')}; {second.summary[0].lower()}{second.summary[1:]}",
+        advice=f"{first.advice} {second.advice}",
+        culprits=tuple(sorted(culprits)),
+        waiting=tuple(sorted({*first.waiting, *second.waiting} - culprits)),
+        sides=first.sides + second.sides,
+        chain=tuple(dict.fromkeys(first.chain + second.chain)),
+        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+    )

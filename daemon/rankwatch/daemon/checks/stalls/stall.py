@@ -1,0 +1,72 @@
+"""Waits that have lasted too long, and what the findings about them have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from rankwatch.daemon.checks.context import CheckContext
+from rankwatch.daemon.checks.finding import Finding, Ranks
+from rankwatch.daemon.checks.stalls.wait_graph import Node, WaitGraph, ranks_among
+from rankwatch.daemon.checks.waits import Certainty, Wait, timeout_of
+from rankwatch.daemon.wording import phrases
+from rankwatch.proto.text import duration, name_ranks, sentence
+
+# torch's default for NCCL, the shorter of its two.
+_ASSUMED_TIMEOUT = 600.0
+
+
+def has_stalled(context: CheckContext, wait: Wait) -> bool:
+    if wait.certainty is Certainty.OVERTAKEN or context.is_cancelled(wait.until or context.now):
+        return False
+    return wait.timed_out or wait.seconds(context.horizon) >= context.job.stall_after
+
+
+class Stall:
+    def __init__(self, context: CheckContext, graph: WaitGraph, stalled: list[Wait]) -> None:
+        self.context = context
+        self.graph = graph
+        self.sources: list[Node] = list(
+            dict.fromkeys(graph.point_of(w) for w in stalled if graph.is_waited_in(w))
+        )
+        self.ends = graph.ends(self.sources)
+        self.longest = max(wait.seconds(context.horizon) for wait in stalled)
+        given_up = [wait for wait in stalled if wait.until is not None]
+        self._given_up = given_up
+        self.gave_up = bool(given_up)
+        self.timed_out = any(wait.timed_out for wait in given_up)
+        self.past_half_timeout = any(
+            2 * wait.seconds(context.horizon) >= (timeout_of(wait.operation) or _ASSUMED_TIMEOUT)
+            for wait in stalled
+        )
+        # Ranks are judged as they were when the first of them gave up, which may be before the threshold.
+        self.judged_at = min((wait.until for wait in given_up if wait.until), default=context.horizon)
+        self.patience = min([context.job.stall_after, *(wait.seconds(0) / 2 for wait in given_up)])
+
+    def finding(
+        self, targets: Collection[Node], *, culprits: Ranks = (), suspects: Ranks = (), **fields: Any
+    ) -> Finding:
+        held = set(ranks_among(self.graph.upstream(targets)))
+        fields["notes"] = (*fields.get("notes", ()), *self._unseen_timeouts())
+        return Finding(
+            critical=fields.pop("critical", False) or self.gave_up or self.past_half_timeout,
+            final=self.gave_up,
+            culprits=culprits,
+            suspects=suspects,
+            waiting=tuple(sorted(held - {*culprits, *suspects})),
+            waited_seconds=self.longest,
+            chain=self.graph.chain(targets),
+            **fields,
+        )
+
+    def _unseen_timeouts(self) -> list[str]:
+        """A watchdog can abort its process before the hooks have seen the error."""
+        late = [wait.operation for wait in self._given_up if wait.timed_out and not wait.operation.failure]
+        if not late:
+            return []
+        first = late[0]
+        who = name_ranks(op.rank for op in late if op.channel is first.channel)
+        number = f", SeqNum={first.backend_sequence}" if first.backend_sequence else ""
+        what = f"{phrases.waited_in(first)} ({phrases.position(first)}{number})"
+        limit = duration(timeout_of(first) or 0)
+        return [sentence(f"{who} ended while the {what} was past its timeout of {limit}")]

@@ -1,0 +1,115 @@
+"""Compares one channel across hosts by digests, and narrows a difference down to its first operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rankwatch.daemon.cluster.digests import MASK, UNKNOWN, bounds
+from rankwatch.daemon.cluster.lead.host import Host
+from rankwatch.daemon.cluster.member.reporter import MAX_PARTS
+from rankwatch.daemon.model.agreement import MAX_COMPARED
+from rankwatch.daemon.model.reconcile import BACK_IN_STEP
+from rankwatch.daemon.model.snapshot import Channel
+
+# Members that no host reports for this long are taken to be unwatched.
+_ASSEMBLY_SECONDS = 5.0
+# Gloo lets a receive be larger than its message, which digests cannot tell from a fault.
+_MAX_FALSE_ALARMS = 3
+
+
+class Comparison:
+    def __init__(self, channel: Channel, now: float) -> None:
+        self.channel = channel
+        self.confirmed = 0
+        self.differs_at: int | None = None
+        self.differed_since = now
+        self._positions: dict[Host, tuple[int, int]] = {}
+        self._began_at = now
+        self._range: tuple[int, int, int] | None = None
+        self._awaited: set[Host] = set()
+        self._answers: list[list[tuple[int, int]]] = []
+        self._members_asked = self._in_step = self._false_alarms = 0
+
+    @property
+    def is_settled(self) -> bool:
+        """Nothing will happen to it before a host moves on."""
+        behind = len(self._positions) > 1 and min(at for _, at in self._positions.values()) > self.confirmed
+        return (
+            self.differs_at is None
+            and not self._range
+            and (not behind or self._false_alarms >= _MAX_FALSE_ALARMS)
+        )
+
+    def moved(self, host: Host, members: int, sequence: int) -> None:
+        self._positions[host] = members, sequence
+
+    def forget(self, host: Host) -> None:
+        self._positions.pop(host, None)
+
+    def answered(
+        self, host: Host, sequence_range: tuple[int, int, int], parts: list[tuple[int, int]], now: float
+    ) -> None:
+        if sequence_range == self._range and host in self._awaited:
+            self._awaited.remove(host)
+            self._answers.append(parts)
+            self._members_asked += self._positions.get(host, (0, 0))[0]
+            if not self._awaited:
+                self._judge(now)
+
+    def advance(self, is_live: Callable[[Host], bool], now: float) -> bool:
+        """Begin the next range if there is one. True while there is something left to compare."""
+        if self._range:
+            if not any(map(is_live, self._awaited)):
+                self._judge(now)
+            return True
+        live = {host: position for host, position in self._positions.items() if is_live(host)}
+        if len(live) < 2 or self._false_alarms >= _MAX_FALSE_ALARMS:
+            return False
+        until = min(sequence for _, sequence in live.values())
+        if until <= self.confirmed:
+            return False
+        assembled = sum(members for members, _ in live.values()) == len(self.channel.members)
+        if assembled or now - self._began_at >= _ASSEMBLY_SECONDS:
+            self._ask(set(live), max(self.confirmed, until - MAX_COMPARED), until, 1)
+        return assembled
+
+    def dismiss(self) -> None:
+        """The details showed no fault where the digests differed."""
+        self.differs_at = None
+        self._false_alarms += 1
+
+    def _ask(self, hosts: set[Host], after: int, until: int, parts: int) -> None:
+        self._range, self._awaited, self._answers, self._members_asked = (after, until, parts), hosts, [], 0
+        for host in hosts:
+            host.ranges[host.ids[self.channel]] = self._range
+            if parts > 1:
+                host.hurry()
+
+    def _judge(self, now: float) -> None:
+        assert self._range is not None
+        edges, self._range = bounds(*self._range), None
+        everyone = self._members_asked == len(self.channel.members)
+        bad = next(
+            (i for i, part in enumerate(zip(*self._answers, strict=True)) if _differ(part, everyone)), None
+        )
+        if self.differs_at is not None:
+            self._in_step = self._in_step + edges[-1] - edges[0] if bad is None else 0
+            self.confirmed = edges[-1]
+            if self._in_step >= BACK_IN_STEP and now - self.differed_since > _ASSEMBLY_SECONDS:
+                self.differs_at = None
+        elif bad is None:
+            self.confirmed = edges[-1]
+        elif (length := edges[bad + 1] - edges[bad]) == 1:
+            self.differs_at = self.confirmed = edges[bad + 1]
+            self.differed_since, self._in_step = now, 0
+        else:
+            self.confirmed = edges[bad]
+            hosts = {host for host in self._positions if host.connected}
+            self._ask(hosts, edges[bad], edges[bad + 1], min(length, MAX_PARTS))
+
+
+def _differ(answers: tuple[tuple[int, int], ...], everyone: bool) -> bool:
+    values = {value for value, _ in answers}
+    if len(values - {UNKNOWN}) > 1:
+        return True
+    return everyone and UNKNOWN not in values and sum(balance for _, balance in answers) & MASK != 0

@@ -1,0 +1,66 @@
+"""The jobs that this sidecar leads, and who may report to them."""
+
+from __future__ import annotations
+
+import hmac
+import logging
+import math
+import secrets
+
+from rankwatch.daemon.cluster.lead.host import Host
+from rankwatch.daemon.cluster.lead.lead import Judge
+from rankwatch.daemon.cluster.lead.led_job import LedJob
+from rankwatch.daemon.incidents.registry import IncidentRegistry
+from rankwatch.daemon.settings import AUTO, Settings
+from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRuns
+from rankwatch.daemon.sources.validation import NotAllowed, require, within
+from rankwatch.proto.limits import MAX_WORLD_SIZE
+from rankwatch.proto.membership import run_of
+from rankwatch.proto.v1.peer_pb2 import Introduction
+
+MAX_LED_JOBS = 256
+MAX_ENDED_LED_JOBS = 16
+
+log = logging.getLogger(__name__)
+
+
+class Leadership:
+    def __init__(self, settings: Settings, registry: IncidentRegistry, runs: HostRuns) -> None:
+        self.sidecar_id = secrets.token_hex(8)
+        self.judges: dict[str, Judge] = {}
+        self._settings = settings
+        self._registry = registry
+        self._runs = runs
+
+    def running(self) -> list[Judge]:
+        return [judge for judge in self.judges.values() if judge.ended_at is None]
+
+    def admit(self, told: Introduction, now: float) -> tuple[LedJob, Host]:
+        if not hmac.compare_digest(run_of(told.secret).encode(), told.run.encode()):
+            raise NotAllowed("the secret is not that of the job")
+        if told.run not in self.judges:
+            self._begin(told, now)
+        judge = self.judges[told.run]
+        host = judge.led.connect(told, told.sidecar == self.sidecar_id, now)
+        judge.ended_at = None
+        if host.is_own:  # so that its incidents and its ranks' series have one name
+            judge.led.name = next((run.name for run in self._runs if run.id == told.member), judge.led.name)
+        return judge.led, host
+
+    def forget_ended(self, now: float) -> None:
+        ended = [(judge.ended_at, key) for key, judge in self.judges.items() if judge.ended_at is not None]
+        for index, (ended_at, key) in enumerate(sorted(ended, reverse=True)):
+            if index >= MAX_ENDED_LED_JOBS or now - ended_at > KEEP_ENDED_SECONDS:
+                del self.judges[key]
+
+    def _begin(self, told: Introduction, now: float) -> None:
+        # Nobody chose to open the port of a sidecar that `rankwatch run` started.
+        if self._settings.peer_listen == AUTO and all(run.incident_key != told.run for run in self._runs):
+            raise NotAllowed("this sidecar leads only jobs that have a rank on its host")
+        require(told.world_size and told.job and told.member, "an Introduction needs a job, size and member")
+        require(0 < told.stall_after_seconds < math.inf, "stall_after_seconds must be finite and above 0")
+        within(told.world_size, MAX_WORLD_SIZE, "ranks in a job")
+        within(len(self.running()) + 1, MAX_LED_JOBS, "jobs with one lead")
+        led = LedJob(told, self._settings.host, now)
+        self.judges[told.run] = Judge(led, self._registry)
+        log.info("leading %s, a job of %d ranks", led.name, told.world_size)

@@ -1,0 +1,238 @@
+"""A whole job as its lead sees it: what the hosts send, and what they are told."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from rankwatch.daemon.cluster.lead.comparison import Comparison
+from rankwatch.daemon.cluster.lead.host import Host
+from rankwatch.daemon.cluster.member.reporter import MAX_INCIDENTS_IN_ORDERS, MAX_PARTS
+from rankwatch.daemon.model.snapshot import SILENT_AFTER, Channel, Job, Rank
+from rankwatch.daemon.sources.peers.reader import Channels, DetailReader
+from rankwatch.daemon.sources.peers.timings import read_timings
+from rankwatch.daemon.sources.relay.definitions import placement_from, short
+from rankwatch.daemon.sources.relay.runs import MAX_RANKS
+from rankwatch.daemon.sources.validation import require, require_ranks, within
+from rankwatch.daemon.timing.attribution import WaitAttribution
+from rankwatch.proto.v1 import peer_pb2 as peer
+
+MAX_CHANNELS_PER_HOST = 65_536
+MAX_SILENCES = 16
+# Operations after the oldest unfinished one that the details hold, and so can be compared.
+COMPARED_IN_DETAILS = 4
+
+# What the lead takes in each second, shared among the hosts.
+_SUMMARIES_PER_SECOND = 600
+_POSITIONS_PER_SECOND = 5_000
+MAX_RANKS_WITH_FULL_DETAILS = 2_048
+_TIMINGS_PER_SECOND = 4_000
+_MAX_TIMINGS_PER_HOST = 500
+_SHORTEST_INTERVAL = 0.1
+# A first message that was held up makes its clock look this much later than it is, or more.
+_CLOCK_CORRECTION_SECONDS = 0.2
+
+
+class LedJob:
+    def __init__(self, told: peer.Introduction, lead: str, now: float) -> None:
+        self.id = self.incident_key = told.run
+        self.name, self.launch, self.lead = short(told.job), "", lead
+        self.job = Job(told.world_size, told.stall_after_seconds, now, compare_limit=COMPARED_IN_DETAILS)
+        self.job.is_helper = told.helper
+        self.is_huge = told.world_size > MAX_RANKS_WITH_FULL_DETAILS
+        self.attribution = WaitAttribution()
+        self.hosts: dict[str, Host] = {}
+        self.comparisons: dict[Channel, Comparison] = {}
+        self.unsettled: set[Comparison] = set()  # those that have moved, or that differ
+        self.has_new_details = False
+        self._host_channels = 0
+        self.focuses: dict[Channel, int] = {}
+        self.alert = self.finished = False
+        self.watched_ranks = 0
+        self.published: dict[str, bytes] = {}
+        self._channels = Channels(self.job)
+        self._owners: dict[int, Host] = {}
+        self._epochs = itertools.count(1)
+        self._most_ranks_on_a_host = 1
+
+    @property
+    def expected_hosts(self) -> int:
+        """From the first host on, so that those that come early leave the lead time to admit the rest."""
+        return max(len(self.hosts), self.job.world_size // self._most_ranks_on_a_host if self._owners else 1)
+
+    @property
+    def interval(self) -> float:
+        return max(self.expected_hosts / _SUMMARIES_PER_SECOND, _SHORTEST_INTERVAL)
+
+    def is_live(self, host: Host, now: float) -> bool:
+        return host.connected and now - host.heard_at <= self.job.silent_after
+
+    def connect(self, told: peer.Introduction, is_own: bool, now: float) -> Host:
+        require(told.world_size == self.job.world_size, "the world size is not that of the job")
+        member = short(told.member)
+        if earlier := self.hosts.pop(member, None):
+            self._note_silence(earlier, now)
+            earlier.connected = False
+            earlier.wake()
+            self._host_channels -= len(earlier.channels)
+            for channel in earlier.channels:
+                if channel in self.comparisons:
+                    self.comparisons[channel].forget(earlier)
+        within(len(self.hosts) + 1, 2 * self.job.world_size, "hosts in a job")
+        host = self.hosts[member] = Host(
+            member, is_own, now, incidents={} if is_own else dict(self.published)
+        )
+        host.epoch = next(self._epochs) if self.alert else 0
+        self.finished = False
+        if is_own:
+            self.launch = short(told.launch)
+        return host
+
+    def want_details(self, wanted: bool) -> None:
+        """Also to have them all again."""
+        self.alert = wanted
+        for host in self.hosts.values():
+            host.epoch = next(self._epochs) if wanted else 0
+            if wanted:
+                host.hurry()
+
+    def take(self, host: Host, summary: peer.Summary, now: float) -> None:
+        """Raises Refusal."""
+        require(math.isfinite(summary.sent_at), "a summary needs the time at which it was sent")
+        if (
+            now - summary.sent_at < host.offset - _CLOCK_CORRECTION_SECONDS
+            and host.detailed_epoch
+            and self.alert
+        ):
+            host.epoch = next(self._epochs)
+        host.offset = min(host.offset, now - summary.sent_at)
+        self._note_silence(host, now)
+        host.heard_at, host.troubled, host.done = now, summary.troubled, summary.done
+        host.ripe = summary.ripe
+        if summary.placements or summary.channels:
+            self._take_definitions(host, summary, now)
+        self._take_positions(host, summary, now)
+        host.disagreements = {
+            self._channel(host, each.channel): each.sequence for each in summary.disagreements
+        }
+        if summary.details:
+            self.has_new_details = True
+            reader = DetailReader(self.job, self._channels, host.channels, summary, host.offset)
+            for detail in summary.details:
+                reader.read(self._rank(host, detail.rank), detail)
+        host.detailed_epoch = summary.epoch
+        for number, heard, polled in zip(summary.ranks, summary.heard_until, summary.polled_at, strict=False):
+            require(heard == heard and polled == polled, "a time is not a number")
+            rank = self._rank(host, number)
+            # A rank's end is believed only together with its last details.
+            known = heard if summary.epoch else min(heard, summary.sent_at)
+            rank.heard_until, rank.polled_at = known + host.offset, polled + host.offset
+        if summary.timings.ranks:
+            read_timings(summary.timings, host.channels, host.ranks, self.attribution.collector, now)
+
+    def orders(self, host: Host, now: float) -> peer.SummarizeResponse | None:
+        """None while there is nothing to say. The host must still hear that its lead is alive."""
+        news = (
+            host.urgent
+            or host.inspect
+            or host.incidents
+            or self.finished
+            or (host.ranges and not self.is_huge)
+        )
+        if not news and now - host.ordered_at < self.job.stall_after / 4:
+            return None
+        orders = peer.SummarizeResponse(
+            interval_seconds=self.interval,
+            urgent=host.urgent,
+            epoch=host.epoch,
+            inspect=host.inspect,
+            timings_per_second=min(_TIMINGS_PER_SECOND // self.expected_hosts + 1, _MAX_TIMINGS_PER_HOST),
+            watched_ranks=self.watched_ranks,
+            lead=self.lead,
+            positions_seconds=self._host_channels / _POSITIONS_PER_SECOND,
+            terse=self.is_huge,
+        )
+        if host.ranges:
+            orders.stretches.channels.extend(host.ranges)
+            after, until, parts = zip(*host.ranges.values(), strict=True)
+            orders.stretches.after.extend(after)
+            orders.stretches.until.extend(until)
+            orders.stretches.parts.extend(parts)
+        for channel, sequence in self.focuses.items():
+            if channel in host.ids:
+                orders.focuses.add(channel=host.ids[channel], sequence=sequence)
+        for key in list(host.incidents)[:MAX_INCIDENTS_IN_ORDERS]:
+            orders.incidents.append(host.incidents.pop(key))
+        orders.finished = self.finished and not host.incidents
+        ranks = [number for number in host.ranks if number in self.attribution.waited]
+        orders.ranks.extend(ranks)
+        orders.waited_seconds.extend(self.attribution.waited[number] for number in ranks)
+        orders.caused_wait_seconds.extend(map(self.attribution.caused, ranks))
+        host.urgent, host.ranges, host.inspect, host.ordered_at = False, {}, [], now
+        return orders
+
+    def can_inspect(self, number: int) -> bool:
+        host, rank = self._owners.get(number), self.job.ranks.get(number)
+        return bool(host and host.connected and rank and rank.heard_until < math.inf)
+
+    def ask_for_stacks(self, number: int) -> None:
+        self._owners[number].inspect.append(number)
+        self._owners[number].wake()
+
+    def _note_silence(self, host: Host, now: float) -> None:
+        """Those that overlap count as one."""
+        since, silences = host.heard_at, self.job.silences
+        if now - since > self.job.silent_after:
+            while silences and silences[-1][1] >= since:
+                since = min(since, silences.pop()[0])
+            silences.append((since, now))
+            del silences[:-MAX_SILENCES]
+
+    def _take_definitions(self, host: Host, summary: peer.Summary, now: float) -> None:
+        for told in summary.placements:
+            require_ranks([told.rank], self.job.world_size, "a placement")
+            within(len(host.ranks | {told.rank}), MAX_RANKS, "ranks on one host")
+            if (owner := self._owners.get(told.rank)) and owner is not host:
+                owner.ranks.discard(told.rank)
+                if not owner.ranks and not owner.connected and self.hosts.get(owner.member) is owner:
+                    del self.hosts[owner.member]
+            self._owners[told.rank] = host
+            host.ranks.add(told.rank)
+            rank = self.job.ranks.setdefault(told.rank, Rank(told.rank, joined_at=now))
+            rank.placement = placement_from(told)
+        self._most_ranks_on_a_host = max(self._most_ranks_on_a_host, len(host.ranks))
+        self.job.silent_after = SILENT_AFTER + 2 * self.expected_hosts / _SUMMARIES_PER_SECOND
+        within(len(host.channels) + len(summary.channels), MAX_CHANNELS_PER_HOST, "channels on one host")
+        for definition in summary.channels:
+            require(definition.id == len(host.channels), "channels must be defined in order")
+            channel = self._channels.define(definition)
+            host.ids[channel] = definition.id
+            host.channels.append(channel)
+        self._host_channels += len(summary.channels)
+
+    def _take_positions(self, host: Host, summary: peer.Summary, now: float) -> None:
+        moved = zip(summary.moved_channels, summary.moved_members, summary.moved_sequences, strict=False)
+        for number, members, sequence in moved:
+            channel = self._channel(host, number)
+            if channel not in self.comparisons:
+                self.comparisons[channel] = Comparison(channel, now)
+            comparison = self.comparisons[channel]
+            comparison.moved(host, members, sequence)
+            self.unsettled.add(comparison)
+        asked = summary.digests.stretches
+        answers = zip(summary.digests.values, summary.digests.balances, strict=False)
+        for number, after, until, parts in zip(
+            asked.channels, asked.after, asked.until, asked.parts, strict=False
+        ):
+            own = list(itertools.islice(answers, min(parts, MAX_PARTS)))
+            require(len(own) == parts, "a digest lacks some of its parts")
+            if asker := self.comparisons.get(self._channel(host, number)):
+                asker.answered(host, (after, until, parts), own, now)
+
+    def _channel(self, host: Host, number: int) -> Channel:
+        require(number < len(host.channels), "a summary names an undefined channel")
+        return host.channels[number]
+
+    def _rank(self, host: Host, number: int) -> Rank:
+        require(number in host.ranks, "a summary speaks of a rank that is not on its host")
+        return self.job.ranks[number]

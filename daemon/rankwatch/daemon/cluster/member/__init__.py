@@ -1,0 +1,1 @@
+"""One host's side of a job that has a lead."""

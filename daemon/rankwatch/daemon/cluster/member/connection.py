@@ -1,0 +1,89 @@
+"""Keeps a host's stream to its lead going for as long as the job lives."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import random
+import time
+from typing import Any
+
+import grpc
+
+from rankwatch.daemon.cluster.member.reporter import Reporter
+from rankwatch.daemon.sources.relay.definitions import short
+from rankwatch.daemon.sources.validation import Refusal
+from rankwatch.proto.limits import MAX_ANSWER_BYTES
+from rankwatch.proto.v1 import peer_pb2 as peer
+from rankwatch.proto.v1.peer_pb2_grpc import PeerServiceStub
+
+Call = Any  # grpc.aio.StreamStreamCall, which is generic only in its stubs
+
+_RETRY_SECONDS = 0.4
+# A link that is cut gives no error, so a new one is tried after this much silence beyond the usual.
+_SILENCE_SECONDS = 3.0
+_CONNECT_SECONDS = 2.0
+
+_OPTIONS = [
+    ("grpc.max_receive_message_length", MAX_ANSWER_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+async def keep_reporting(reporter: Reporter, credentials: grpc.ChannelCredentials | None) -> None:
+    addresses = itertools.cycle(reporter.membership.addresses)
+    address = next(addresses)
+    while not reporter.finished:
+        heard_before = reporter.lead_heard_at
+        # The scheme is ours, so that a job cannot name a Unix socket or another resolver.
+        target = f"dns:///{address}"
+        if credentials:
+            channel = grpc.aio.secure_channel(target, credentials, _OPTIONS)
+        else:
+            channel = grpc.aio.insecure_channel(target, _OPTIONS)
+        try:
+            async with channel:
+                await _report(reporter, channel)
+        except grpc.aio.AioRpcError as error:
+            reporter.problem = short(f"{address}: {error.details()}")
+        except (Refusal, asyncio.TimeoutError, asyncio.InvalidStateError) as error:
+            reporter.problem = short(f"{address}: {str(error) or 'it does not answer'}")
+        if reporter.lead_heard_at == heard_before:
+            address = next(addresses)
+        await asyncio.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
+
+
+async def _report(reporter: Reporter, channel: grpc.aio.Channel) -> None:
+    call: Call = PeerServiceStub(channel).Summarize()  # type: ignore[call-arg]
+    await asyncio.wait_for(_introduce(call, reporter), _CONNECT_SECONDS)
+    due = asyncio.Event()
+    reporter.on_news = due.set
+    speaking = asyncio.create_task(_speak(call, reporter, due))
+    try:
+        while not reporter.finished:
+            usual = max(reporter.run.job.stall_after / 4, reporter.interval) + reporter.interval
+            orders = await asyncio.wait_for(call.read(), usual + _SILENCE_SECONDS + 2 * reporter.interval)
+            if not isinstance(orders, peer.SummarizeResponse):
+                return
+            reporter.obey(orders, time.monotonic())
+            if orders.urgent:
+                due.set()
+    finally:
+        speaking.cancel()
+        call.cancel()
+
+
+async def _introduce(call: Call, reporter: Reporter) -> None:
+    await call.write(peer.SummarizeRequest(introduction=reporter.begin_stream(time.monotonic())))
+
+
+async def _speak(call: Call, reporter: Reporter, due: asyncio.Event) -> None:
+    # A write fails when the stream has ended, and the reading side then learns why.
+    with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+        while True:
+            due.clear()
+            await call.write(peer.SummarizeRequest(summary=reporter.summary(time.monotonic())))
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(due.wait(), reporter.interval * random.uniform(0.8, 1.0))

@@ -1,0 +1,207 @@
+"""One host's side of a job that has a lead: its summaries, and what it does with the lead's orders."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import deque
+from collections.abc import Callable
+
+from google.protobuf.message import DecodeError
+
+from rankwatch.daemon.cluster.digests import digest
+from rankwatch.daemon.incidents.registry import IncidentRegistry
+from rankwatch.daemon.model import agreement
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Placement
+from rankwatch.daemon.sources.peers.timings import TimingSampler
+from rankwatch.daemon.sources.peers.writer import DetailWriter, define_channel
+from rankwatch.daemon.sources.relay.definitions import short
+from rankwatch.daemon.sources.relay.runs import HostRun, Membership
+from rankwatch.daemon.sources.validation import Malformed, require, within
+from rankwatch.daemon.timing.collector import MAX_UNSETTLED, Timing
+from rankwatch.proto.documents import make_printable
+from rankwatch.proto.limits import MAX_TEXT_CHARS
+from rankwatch.proto.v1 import peer_pb2 as peer
+from rankwatch.proto.v1.process_pb2 import Inspection
+from rankwatch.proto.v1.query_pb2 import Incident
+
+MAX_PARTS = 32
+MAX_INSPECTIONS_WAITING = 32
+MAX_INCIDENTS_IN_ORDERS = 16
+
+
+class Reporter:
+    def __init__(
+        self, run: HostRun, membership: Membership, registry: IncidentRegistry, sidecar_id: str, now: float
+    ) -> None:
+        self.run = run
+        self.membership = membership
+        self.troubled = False
+        self.ripe = False
+        self.done = False
+        self.finished = False  # the lead has said that the whole job is over
+        self.lead_heard_at = now
+        self.lead = ""
+        self.problem = ""
+        self.watched_ranks = 0
+        self.interval = 0.1
+        self.waits: dict[int, tuple[float, float]] = {}
+        self.inspections: deque[Inspection] = deque(maxlen=MAX_INSPECTIONS_WAITING)
+        self.on_news: Callable[[], None] = lambda: None  # makes the link send a summary at once
+        self._registry = registry
+        self._sidecar_id = sidecar_id
+        self._timings: deque[tuple[Channel, int, Timing]] = deque(maxlen=MAX_UNSETTLED)
+        run.attribution.collector.copies = self._timings
+        self.begin_stream(now)
+
+    def begin_stream(self, now: float) -> peer.Introduction:
+        self._ids: dict[Channel, int] = {}
+        self._channels: list[Channel] = []
+        self._placements: dict[int, Placement] = {}
+        self._positions: dict[Channel, tuple[int, int]] = {}
+        self._versions: dict[int, object] = {}
+        self._ranges: dict[int, tuple[int, int, int]] = {}
+        self._focuses: dict[Channel, int] = {}
+        self._epoch = self._timings_per_second = 0
+        self._terse = False
+        self._positions_seconds = self._positions_at = 0.0
+        self._sampler, self._summarised_at = TimingSampler(), now
+        run = self.run
+        return peer.Introduction(
+            run=self.membership.run,
+            secret=self.membership.secret,
+            member=run.id,
+            job=run.wanted_name,
+            world_size=run.job.world_size,
+            stall_after_seconds=run.job.stall_after,
+            helper=run.job.is_helper,
+            sidecar=self._sidecar_id,
+            launch=run.launch,
+        )
+
+    def hold_back_forgetting(self) -> None:
+        """Operations that other hosts have a part in are kept until the lead has compared them."""
+        for channel in self.run.job.channels.values():
+            if channel.confirmed is None and self._spans_hosts(channel):
+                channel.confirmed = channel.agreed
+
+    def summary(self, now: float) -> peer.Summary:
+        job, summary = self.run.job, peer.Summary(sent_at=now, troubled=self.troubled, done=self.done)
+        summary.ripe = self.ripe
+        for number, rank in job.ranks.items():
+            summary.ranks.append(number)
+            summary.heard_until.append(rank.heard_until if rank.watched else float("inf"))
+            summary.polled_at.append(rank.polled_at)
+            if self._placements.get(number) != rank.placement:
+                self._placements[number] = dataclasses.replace(rank.placement)
+                summary.placements.add(rank=number, **dataclasses.asdict(rank.placement))
+        with_positions = (
+            self.done
+            or (self.troubled and not self._terse)
+            or now >= self._positions_at + self._positions_seconds
+        )
+        self._positions_at = now if with_positions else self._positions_at
+        for channel in job.channels.values():
+            self._add_channel(summary, channel, with_positions)
+        self._add_digests(summary.digests)
+        if self._epoch:
+            self._add_details(summary)
+        while self.inspections:
+            summary.inspections.append(self.inspections.popleft())
+        seconds, self._summarised_at = now - self._summarised_at, now
+        self._sampler.write(summary.timings, self._timings, self._ids, seconds, self._timings_per_second)
+        self._timings.clear()
+        return summary
+
+    def obey(self, orders: peer.SummarizeResponse, now: float) -> None:
+        """Raises Refusal."""
+        self.lead_heard_at, self.lead, self.problem = now, short(orders.lead), ""
+        self.interval = min(orders.interval_seconds, 10.0) if orders.interval_seconds > 0.05 else 0.05
+        self.watched_ranks, self._timings_per_second = orders.watched_ranks, orders.timings_per_second
+        self.finished, self._terse = orders.finished, orders.terse
+        self._positions_seconds = min(orders.positions_seconds, 60.0) if orders.positions_seconds > 0 else 0.0
+        if orders.epoch != self._epoch:
+            self._epoch, self._versions = orders.epoch, {}
+        self._focuses = {self._channel(focus.channel): focus.sequence for focus in orders.focuses}
+        asked = orders.stretches
+        for number, after, until, parts in zip(
+            asked.channels, asked.after, asked.until, asked.parts, strict=False
+        ):
+            channel = self._channel(number)
+            require(
+                0 < parts <= MAX_PARTS and 0 < until - after <= agreement.MAX_COMPARED,
+                "a stretch is malformed",
+            )
+            self._ranges[number] = after, until, parts
+            channel.started_everywhere = max(channel.started_everywhere, until)
+            channel.confirmed = min(after, self._focuses.get(channel, until) - 1)
+        for number, waited, caused in zip(
+            orders.ranks, orders.waited_seconds, orders.caused_wait_seconds, strict=False
+        ):
+            if number in self.run.feeds:
+                self.waits[number] = waited, caused
+        for number in orders.inspect[:MAX_INSPECTIONS_WAITING]:
+            if self.run.can_inspect(number):
+                self.run.ask_for_stacks(number)
+        within(len(orders.incidents), MAX_INCIDENTS_IN_ORDERS, "incidents in one message")
+        for data in orders.incidents:
+            self._mirror(data)
+
+    def _channel(self, number: int) -> Channel:
+        require(number < len(self._channels), "the lead names an undefined channel")
+        return self._channels[number]
+
+    def _spans_hosts(self, channel: Channel) -> bool:
+        here, members = self.run.job.ranks, channel.members
+        return channel.kind is not ChannelKind.ANY_SOURCE and (
+            len(members) > len(here) or not all(member in here for member in members)
+        )
+
+    def _add_channel(self, summary: peer.Summary, channel: Channel, with_position: bool) -> None:
+        if channel not in self._ids:
+            self._ids[channel] = len(self._channels)
+            self._channels.append(channel)
+            summary.channels.append(define_channel(self._ids[channel], channel))
+        if channel.disagreed_since is not None and channel.aligned:
+            summary.disagreements.add(channel=self._ids[channel], sequence=channel.disagreed_at)
+        tracks = agreement.watched_tracks(channel) if with_position else []
+        if tracks and self._spans_hosts(channel) and all(t.counted and t.base_is_exact for t in tracks):
+            position = len(tracks), min(map(agreement.settled, tracks))
+            if self._positions.get(channel) != position:
+                self._positions[channel] = position
+                summary.moved_channels.append(self._ids[channel])
+                summary.moved_members.append(position[0])
+                summary.moved_sequences.append(max(position[1], 0))
+
+    def _add_digests(self, digests: peer.Digests) -> None:
+        stretches, self._ranges, answered = self._ranges, {}, digests.stretches
+        for number, (after, until, parts) in stretches.items():
+            answered.channels.append(number)
+            answered.after.append(after)
+            answered.until.append(until)
+            answered.parts.append(parts)
+            for value, balance in digest(self._channels[number], after, until, parts):
+                digests.values.append(value)
+                digests.balances.append(balance)
+
+    def _add_details(self, summary: peer.Summary) -> None:
+        summary.epoch, writer = self._epoch, DetailWriter(summary, self._ids, self._focuses, self._terse)
+        for number, feed in self.run.feeds.items():
+            rank = feed.rank
+            version = feed, feed.changes, rank.watched, rank.stopped, rank.failed, rank.stop_signal_at
+            unseen = [track.first_not_started_everywhere for track in rank.tracks]
+            if self._versions.get(number) != (version, unseen):
+                self._versions[number] = version, unseen
+                writer.add(rank)
+
+    def _mirror(self, data: bytes) -> None:
+        try:
+            incident = Incident.FromString(data)
+        except DecodeError:
+            raise Malformed("the lead sent something that is no incident") from None
+        make_printable(incident, MAX_TEXT_CHARS)
+        known = self._registry.get(incident.id)
+        # A lead may speak of its own job only.
+        if incident.id and incident.kind and (known is None or known.incident.run == self.membership.run):
+            incident.run, incident.launch, incident.job = self.membership.run, self.run.launch, self.run.name
+            incident.lead, incident.mirrored = self.lead, True
+            self._registry.put(incident)

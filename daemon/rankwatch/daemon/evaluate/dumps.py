@@ -1,0 +1,61 @@
+"""HostRuns the checks on a folder of dumps."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+
+from rankwatch.daemon.checks import Finding, diagnose
+from rankwatch.daemon.incidents.evidence import describe
+from rankwatch.daemon.model.snapshot import MAIN, ChannelKind, Job, Rank
+from rankwatch.daemon.sources.dumps.builder import NOW, build_job
+from rankwatch.daemon.sources.dumps.files import Folder
+from rankwatch.proto.limits import MAX_NAME_CHARS
+from rankwatch.proto.text import name_ranks, printable
+from rankwatch.proto.v1.query_pb2 import Incident
+
+_LAST_PLAUSIBLE_TIME = 2**33
+
+
+def analyze(root: Path, folder: Folder) -> tuple[Job, list[Incident]]:
+    job = build_job(folder.dumps, folder.unreadable_ranks)
+    # A dump does not say whether a rank waits for a message. One with a collective queued behind it is taken
+    # to hold the rank. The others are first taken to be merely posted, and then, failing a culprit, not.
+    for rank in job.ranks.values():
+        _assume_waiting(rank, also_last=False)
+    finding = diagnose(job, NOW)
+    if not isinstance(finding, Finding) or not finding.culprits:
+        for rank in job.ranks.values():
+            _assume_waiting(rank, also_last=True)
+        second = diagnose(job, NOW)
+        finding = second if isinstance(second, Finding) else finding
+    return job, [_incident(root, folder, job, finding)] if isinstance(finding, Finding) else []
+
+
+def _assume_waiting(rank: Rank, also_last: bool) -> None:
+    pending = [operation for track in rank.tracks for operation in track.pending.values()]
+    collectives = [op.started_at for op in pending if op.channel.kind is ChannelKind.COLLECTIVE]
+    until = NOW if also_last else max(collectives, default=-NOW)
+    for operation in pending:
+        if (
+            operation.channel.kind is ChannelKind.PAIR
+            and rank.overtaken_before[MAIN] < operation.started_at < until
+        ):
+            operation.waited_at = operation.started_at
+
+
+def _incident(root: Path, folder: Folder, job: Job, finding: Finding) -> Incident:
+    newest = max(entry.created_ns for dump in folder.dumps.values() for entry in dump.entries) / 1e9
+    name = printable(root.resolve().name, MAX_NAME_CHARS)
+    incident = Incident(job=name, open=True, opened_at=min(max(newest, 0), _LAST_PLAUSIBLE_TIME))
+    describe(incident, finding, job, {})
+    incident.id = hashlib.sha256(f"{name} {newest} {finding.summary}".encode()).hexdigest()[:8]
+    incident.updated_at, incident.evidence.waited_seconds = incident.opened_at, 0
+    incident.advice = incident.advice.partition(" If that is slow by design")[0]
+    if absent := [number for number in finding.named if number not in folder.dumps]:
+        incident.evidence.notes.append(f"There is no readable dump of {name_ranks(absent)}.")
+        incident.advice = f"A rank that died or froze writes no dump. Read the log of {name_ranks(absent)}."
+    for rank in incident.evidence.ranks:
+        if file := folder.files.get(rank.placement.rank):
+            rank.dump = printable(str(file), 2 * MAX_NAME_CHARS)
+    return incident

@@ -1,0 +1,111 @@
+"""The incidents that a sidecar keeps, within its retention limits."""
+
+from __future__ import annotations
+
+import json
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from rankwatch.daemon.incidents.sink_writer import Change
+from rankwatch.proto.documents import to_document
+from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
+
+MAX_INCIDENTS = 1_000
+MAX_BYTES = 64 * 1024 * 1024
+MAX_AGE_SECONDS = 30 * 24 * 3600
+
+log = logging.getLogger(__name__)
+
+
+class Sink(Protocol):
+    problem: str
+
+    def submit(self, incident_id: str, change: Change) -> None: ...
+
+
+@dataclass(frozen=True)
+class Entry:
+    incident: Incident  # never changed, so other threads may read it
+    document: str
+
+
+class IncidentRegistry:
+    def __init__(self, stored: Iterable[Incident], sink: Sink) -> None:
+        self.opened: Counter[str] = Counter()  # by kind, since the sidecar started
+        self.sink = sink
+        self._entries = {incident.id: _entry(incident) for incident in stored}
+
+    def new_id(self) -> str:
+        while (incident_id := secrets.token_hex(4)) in self._entries:
+            pass
+        return incident_id
+
+    def get(self, incident_id: str) -> Entry | None:
+        return self._entries.get(incident_id)
+
+    def select(self, request: ListIncidentsRequest) -> list[Entry]:
+        """Newest first."""
+        chosen = [entry for entry in reversed(self._entries.values()) if matches(entry.incident, request)]
+        return chosen[: request.limit or None]
+
+    def open_incidents(self) -> list[Incident]:
+        return [entry.incident for entry in self._entries.values() if entry.incident.open]
+
+    def put(self, incident: Incident, save: bool = True) -> None:
+        before, copy = self._entries.get(incident.id), Incident()
+        copy.CopyFrom(incident)
+        entry = self._entries[incident.id] = _entry(copy)
+        if save:
+            self.sink.submit(incident.id, (entry.incident, entry.document))
+        if not incident.mirrored and (before is None or before.incident.kind != incident.kind):
+            self.opened[incident.kind] += 1
+        if before is None or _verdict(before.incident) != _verdict(incident):
+            log.warning(
+                "incident %s in %s: %s: %s", incident.id, incident.job, incident.kind, incident.summary
+            )
+        if before is None:
+            self.expire(incident.opened_at)
+
+    def expire(self, wall_time: float) -> None:
+        """Drop closed incidents. Open ones are bounded by the limit on running jobs."""
+        for incident in self._closed():
+            if wall_time - incident.closed_at > MAX_AGE_SECONDS:
+                self._delete(incident)
+        size = sum(len(entry.document) for entry in self._entries.values())
+        while (len(self._entries) > MAX_INCIDENTS or size > MAX_BYTES) and (closed := self._closed()):
+            size -= len(self._delete(_least_missed(closed)).document)
+
+    def _closed(self) -> list[Incident]:
+        return [entry.incident for entry in self._entries.values() if not entry.incident.open]
+
+    def _delete(self, incident: Incident) -> Entry:
+        self.sink.submit(incident.id, None)
+        return self._entries.pop(incident.id)
+
+
+def _least_missed(oldest_first: list[Incident]) -> Incident:
+    """A warning before a critical incident, and of the job that has the most. The newest tenth stays."""
+    older = oldest_first[: len(oldest_first) - len(oldest_first) // 10]
+    candidates = [incident for incident in older if incident.severity != "critical"] or older
+    by_job = Counter(incident.job for incident in candidates)
+    return max(candidates, key=lambda incident: by_job[incident.job])
+
+
+def matches(incident: Incident, request: ListIncidentsRequest) -> bool:
+    return (
+        request.job in ("", incident.job)
+        and request.launch in ("", incident.launch)
+        and (incident.open or not request.open_only)
+    )
+
+
+def _entry(incident: Incident) -> Entry:
+    return Entry(incident, json.dumps(to_document(incident), separators=(",", ":")))
+
+
+def _verdict(incident: Incident) -> tuple[str, list[int]]:
+    return incident.kind, list(incident.culprits)

@@ -1,0 +1,1 @@
+"""The snapshot of a job, the rule of agreement, and the pass that applies it."""

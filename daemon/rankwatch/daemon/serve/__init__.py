@@ -1,0 +1,1 @@
+"""All that listens: gRPC, HTTP, the page and the metrics."""

@@ -1,0 +1,148 @@
+"""The gRPC services."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from rankwatch.daemon.clock import read_clock
+from rankwatch.daemon.serve import status
+from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.sources.relay.definitions import short
+from rankwatch.daemon.sources.relay.feed import Feed
+from rankwatch.daemon.sources.relay.runs import MAX_RANKS, HostRun
+from rankwatch.daemon.sources.validation import Malformed, NotAllowed, PastLimit, Refusal, require
+from rankwatch.proto.limits import MAX_MESSAGE_BYTES
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1 import query_pb2 as query
+from rankwatch.proto.v1.query_pb2_grpc import add_QueryServiceServicer_to_server
+
+MAX_CALLS = 2 * MAX_RANKS
+
+_HELLO_SECONDS = 30.0
+_INGEST = ingest.DESCRIPTOR.services_by_name["IngestService"].full_name
+_QUERY = query.DESCRIPTOR.services_by_name["QueryService"].full_name
+
+Context = Any  # grpc.aio.ServicerContext, which is generic only in its stubs
+
+
+async def make_server(sidecar: Sidecar) -> grpc.aio.Server:
+    server = grpc.aio.server(
+        maximum_concurrent_rpcs=MAX_CALLS,
+        options=[
+            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            # With the defaults, some of many streams that open at once never do.
+            ("grpc.server.max_pending_requests", MAX_CALLS),
+            ("grpc.server.max_pending_requests_hard_limit", MAX_CALLS),
+        ],
+    )
+    # Requests arrive as bytes, so that one that does not parse gets an error that says so.
+    report: Any = grpc.stream_stream_rpc_method_handler(
+        _Ingest(sidecar).report, response_serializer=ingest.ReportResponse.SerializeToString
+    )
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_INGEST, {"Report": report})])
+    add_QueryServiceServicer_to_server(_Queries(sidecar), server)  # type: ignore[arg-type]
+    health_service = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    for name in ("", _INGEST, _QUERY):
+        await health_service.set(name, health_pb2.HealthCheckResponse.SERVING)
+    reflection.enable_server_reflection(
+        [_INGEST, _QUERY, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+    return server
+
+
+def status_of(refusal: Refusal) -> grpc.StatusCode:
+    if isinstance(refusal, NotAllowed):
+        return grpc.StatusCode.PERMISSION_DENIED
+    return (
+        grpc.StatusCode.RESOURCE_EXHAUSTED
+        if isinstance(refusal, PastLimit)
+        else grpc.StatusCode.INVALID_ARGUMENT
+    )
+
+
+class _Ingest:
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+
+    async def report(self, requests: AsyncIterator[bytes], context: Context) -> None:
+        feed = None
+        try:
+            run, feed = self._sidecar.join(await _hello(requests), time.monotonic())
+            await context.write(ingest.ReportResponse(welcome=ingest.Welcome(run=run.id)))
+            async for data in requests:
+                if feed.closed_at is not None:  # the rank has reconnected on another stream
+                    return
+                await self._take(run, feed, _parse(data), context)
+        except Refusal as refusal:
+            self._sidecar.refused(feed, refusal)
+            await context.abort(status_of(refusal), str(refusal))
+        finally:
+            if feed:
+                feed.close(time.monotonic())
+
+    async def _take(self, run: HostRun, feed: Feed, request: ingest.ReportRequest, context: Context) -> None:
+        if request.HasField("inspection"):
+            self._sidecar.take_inspection(run, request.inspection)
+            return
+        require(request.HasField("batch"), "only batches and inspections may follow the Hello")
+        self._sidecar.take_batch(run, feed, request.batch, time.monotonic())
+        while feed.wanted_inspections:
+            await context.write(
+                ingest.ReportResponse(inspect=ingest.Inspect(rank=feed.wanted_inspections.pop(0)))
+            )
+        await context.write(ingest.ReportResponse(acknowledgement={"batch": request.batch.number}))  # type: ignore[arg-type]
+
+
+async def _hello(requests: AsyncIterator[bytes]) -> ingest.Hello:
+    try:
+        request = _parse(await asyncio.wait_for(anext(aiter(requests), b""), _HELLO_SECONDS))
+    except asyncio.TimeoutError:
+        raise Malformed(f"no Hello came within {_HELLO_SECONDS:.0f} s") from None
+    require(request.HasField("hello"), "a stream must begin with a Hello")
+    return request.hello
+
+
+def _parse(data: bytes) -> ingest.ReportRequest:
+    try:
+        return ingest.ReportRequest.FromString(data)
+    except DecodeError:
+        raise Malformed("the message is not a ReportRequest") from None
+
+
+class _Queries:
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+
+    async def GetSidecar(
+        self, request: query.GetSidecarRequest, context: Context
+    ) -> query.GetSidecarResponse:
+        self._sidecar.used_at = time.monotonic()
+        return status.describe_sidecar(self._sidecar)
+
+    async def ListJobs(self, request: query.ListJobsRequest, context: Context) -> query.ListJobsResponse:
+        return query.ListJobsResponse(jobs=status.describe_jobs(self._sidecar, request.launch, read_clock()))
+
+    async def ListIncidents(
+        self, request: query.ListIncidentsRequest, context: Context
+    ) -> query.ListIncidentsResponse:
+        self._sidecar.used_at = time.monotonic()
+        return query.ListIncidentsResponse(
+            incidents=[e.incident for e in self._sidecar.registry.select(request)]
+        )
+
+    async def GetIncident(
+        self, request: query.GetIncidentRequest, context: Context
+    ) -> query.GetIncidentResponse:
+        entry = self._sidecar.registry.get(request.id)
+        if entry is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"there is no incident {short(request.id)!r}")
+        return query.GetIncidentResponse(incident=entry.incident if entry else None)

@@ -1,0 +1,287 @@
+"""The Prometheus metrics, read from the snapshots at scrape time. docs/metrics.md lists them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import psutil
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from rankwatch.daemon.checks.finding import KINDS
+from rankwatch.daemon.cluster.lead.led_job import LedJob
+from rankwatch.daemon.incidents.evidence import placement_of
+from rankwatch.daemon.model.snapshot import ChannelKind, Track
+from rankwatch.daemon.serve import status
+from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.sources.relay.feed import Feed
+from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRun
+from rankwatch.daemon.sources.relay.totals import DURATION_BUCKETS, Durations
+from rankwatch.proto.v1.query_pb2 import ListIncidentsRequest
+
+MAX_GROUPS_PER_RANK = 64
+MAX_ENDED_RANKS = 128
+MAX_CLOSED_INCIDENTS = 64
+MAX_BANDWIDTHS_PER_LED_JOB = 1_024
+MAX_CULPRITS_PER_INCIDENT = 64
+
+_JOB = ("training_job",)
+_RANK = ("training_job", "rank")
+_TRACK = ("training_job", "group", "backend", "rank")
+_OP = ("training_job", "group", "rank", "op")
+_GROUP_OP = ("training_job", "group", "op")
+_CHECKPOINT = ("training_job", "rank", "operation")
+
+# Name after `rankwatch_`: labels and help. Those that end in `_total` are counters.
+FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
+    "last_started_sequence": (_TRACK, "Sequence number of the last collective that the rank started."),
+    "last_finished_sequence": (_TRACK, "Highest sequence number that the rank finished."),
+    "sequence_lag": (_TRACK, "Collectives by which the rank is behind the furthest watched member."),
+    "oldest_pending_seconds": (_TRACK, "Age of the rank's oldest unfinished operation, or 0."),
+    "collectives_total": (_OP, "Collectives, sends and receives started."),
+    "collective_bytes_total": (_OP, "Bytes in the operations started."),
+    "failures_total": ((*_RANK, "code"), "Operations that ended with an error."),
+    "waited_seconds_total": (_RANK, "Time that the rank waited for others to arrive."),
+    "caused_wait_seconds_total": (_RANK, "Time by which the rank made the average other rank wait."),
+    "algorithm_bandwidth_bytes_per_second": (_GROUP_OP, "Size over time, for recent operations."),
+    "bus_bandwidth_bytes_per_second": (_GROUP_OP, "Algorithm bandwidth corrected for the number of ranks."),
+    "checkpoint_phase_seconds_total": ((*_CHECKPOINT, "phase"), "Time spent in each phase of checkpoints."),
+    "checkpoint_bytes_total": (_CHECKPOINT, "Bytes that the rank wrote or read."),
+    "checkpoint_failures_total": (_CHECKPOINT, "Checkpoints in which the rank's planner or storage raised."),
+    "checkpoint_last_save_timestamp_seconds": (_RANK, "When the rank's last successful save finished."),
+    "dropped_events_total": (_RANK, "Events that were overwritten before the sidecar got them."),
+    "rank_info": (
+        (*_RANK, "host", "device", "backend", "UUID", "gpu_name", "pod"),
+        "Where the rank runs. Always 1.",
+    ),
+    "rank_cpu_seconds_total": (_RANK, "CPU time of the trainer process."),
+    "rank_resident_memory_bytes": (_RANK, "Resident memory of the trainer process."),
+    "group_size": ((*_JOB, "group", "description"), "Members of the group."),
+    "job_running": (_JOB, "1 while the job runs, 0 for five minutes after its end."),
+    "job_world_size": (_JOB, "Ranks in the job."),
+    "job_watched_ranks": (_JOB, "Ranks that report to this sidecar."),
+    "lead_watched_ranks": (_JOB, "Ranks on all hosts that this sidecar hears as the job's lead."),
+    "open_incidents": ((*_JOB, "kind", "severity"), "Open incidents."),
+    "open_incident_culprit": (
+        (*_JOB, "kind", "severity", "rank", "host"),
+        "Open incidents that blame the rank.",
+    ),
+    "closed_incident_culprit": (
+        (*_JOB, "kind", "rank", "host"),
+        "1 for five minutes after a critical incident that blamed the rank has closed.",
+    ),
+    "incidents_total": (("kind",), "Incidents that opened as this kind, or became it."),
+    "sidecar_info": (("version", "host"), "The sidecar's release and host. Always 1."),
+    "sidecar_connected_ranks": ((), "Relays that are connected."),
+    "sidecar_events_total": ((), "Events taken in."),
+    "sidecar_peer_bytes_total": ((), "Bytes of summaries taken in as a lead."),
+    "sidecar_refusals_total": (("reason",), "Streams ended for a bad message, a limit or a wrong secret."),
+    "sidecar_check_seconds_total": ((), "Time spent in the checks."),
+    "sidecar_check_errors_total": ((), "Checks that ended in an internal error."),
+    "sidecar_store_healthy": ((), "1 while incidents can be saved."),
+    "sidecar_cpu_seconds_total": ((), "CPU time of the sidecar."),
+    "sidecar_resident_memory_bytes": ((), "Resident memory of the sidecar."),
+}
+
+Labels = tuple[str, ...]
+
+
+class _Samples:
+    """Values by family and labels. Two groups can share a name, and a series must not appear twice."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, defaultdict[Labels, float]] = {name: defaultdict(float) for name in FAMILIES}
+        self.durations: defaultdict[Labels, list[Durations]] = defaultdict(list)
+
+    def put(self, name: str, value: float, *labels: str) -> None:
+        self.values[name][labels] = value
+
+    def add(self, name: str, value: float, *labels: str) -> None:
+        self.values[name][labels] += value
+
+
+class SidecarCollector(Collector):
+    def __init__(self, sidecar: Sidecar, clock: Callable[[], float]) -> None:
+        self._sidecar = sidecar
+        self._clock = clock
+
+    def collect(self) -> Iterator[Metric]:
+        samples, now = _Samples(), self._clock()
+        runs = self._sidecar.runs.current()
+        for run in runs:
+            _sample_job(samples, run)
+        for run in _with_rank_series(runs):
+            _sample_ranks(samples, run, now)
+            for number, (waited, caused) in sorted(
+                status.waits_by_rank(run, self._sidecar.reporter_of(run)).items()
+            ):
+                samples.put("waited_seconds_total", waited, run.name, str(number))
+                samples.put("caused_wait_seconds_total", caused, run.name, str(number))
+        for judge in self._sidecar.leadership.running():
+            _sample_led_job(samples, judge.led)
+        _sample_incidents(samples, self._sidecar)
+        _sample_sidecar(samples, self._sidecar)
+        for name, (labels, text) in FAMILIES.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"rankwatch_{name}", text, labels=labels)
+            for values, value in samples.values[name].items():
+                family.add_metric(values, value)
+            yield family
+        yield _histogram(samples)
+
+
+def _with_rank_series(runs: list[HostRun]) -> Iterator[HostRun]:
+    """A scrape holds up the checks, so a burst of short jobs must not make it long."""
+    yield from (run for run in runs if run.ended_at is None)
+    ended, room = [run for run in runs if run.ended_at is not None], MAX_ENDED_RANKS
+    for run in sorted(ended, key=lambda run: run.ended_at or 0, reverse=True):
+        if room <= 0:
+            return
+        room -= len(run.feeds)
+        yield run
+
+
+def _sample_job(samples: _Samples, run: HostRun) -> None:
+    samples.put("job_running", run.ended_at is None, run.name)
+    samples.put("job_world_size", run.job.world_size, run.name)
+    samples.put("job_watched_ranks", len(run.job.watched_ranks()), run.name)
+
+
+def _sample_ranks(samples: _Samples, run: HostRun, now: float) -> None:
+    for _, feed in sorted(run.feeds.items()):
+        _sample_process(samples, run.name, feed)
+        _sample_lanes(samples, run.name, feed, now)
+        _sample_checkpoints(samples, run.name, feed, now)
+    for group, op, algorithm, bus in run.attribution.bandwidth.rates():
+        if (run.name, group.name, group.description) in samples.values["group_size"]:
+            samples.put("algorithm_bandwidth_bytes_per_second", algorithm, run.name, group.name, op)
+            samples.put("bus_bandwidth_bytes_per_second", bus, run.name, group.name, op)
+
+
+def _sample_led_job(samples: _Samples, led: LedJob) -> None:
+    samples.put("lead_watched_ranks", led.watched_ranks, led.name)
+    # A group within one host is that host's to export.
+    spanning = {channel.group for channel in led.comparisons}
+    rates = (each for each in led.attribution.bandwidth.rates() if each[0] in spanning)
+    for group, op, algorithm, bus in itertools.islice(rates, MAX_BANDWIDTHS_PER_LED_JOB):
+        samples.put("algorithm_bandwidth_bytes_per_second", algorithm, led.name, group.name, op)
+        samples.put("bus_bandwidth_bytes_per_second", bus, led.name, group.name, op)
+
+
+def _sample_checkpoints(samples: _Samples, job: str, feed: Feed, now: float) -> None:
+    rank, totals = str(feed.rank.number), feed.totals
+    for (operation, phase), seconds in totals.checkpoint_seconds.items():
+        samples.put("checkpoint_phase_seconds_total", seconds, job, rank, operation, phase)
+        samples.put("checkpoint_bytes_total", totals.checkpoint_bytes[operation], job, rank, operation)
+        samples.put("checkpoint_failures_total", totals.checkpoint_failures[operation], job, rank, operation)
+    if totals.last_save_at is not None:
+        finished_at = round(time.time() - (now - totals.last_save_at), 1)
+        samples.put("checkpoint_last_save_timestamp_seconds", finished_at, job, rank)
+
+
+def _sample_process(samples: _Samples, job: str, feed: Feed) -> None:
+    rank, totals, where = str(feed.rank.number), feed.totals, feed.rank.placement
+    backends = ",".join(
+        sorted({track.channel.backend for track in feed.rank.tracks if not track.channel.is_setup})[:4]
+    )
+    samples.put(
+        "rank_info",
+        1,
+        job,
+        rank,
+        where.host,
+        where.device,
+        backends,
+        where.gpu_uuid,
+        where.gpu_name,
+        where.pod,
+    )
+    samples.put("dropped_events_total", totals.dropped_events, job, rank)
+    if totals.cpu_seconds is not None and totals.resident_bytes is not None:
+        samples.put("rank_cpu_seconds_total", totals.cpu_seconds, job, rank)
+        samples.put("rank_resident_memory_bytes", totals.resident_bytes, job, rank)
+    for code, number in totals.failures.items():
+        samples.put("failures_total", number, job, rank, code.label)
+
+
+def _sample_lanes(samples: _Samples, job: str, feed: Feed, now: float) -> None:
+    rank = str(feed.rank.number)
+    tracks: defaultdict[tuple[str, str], list[Track]] = defaultdict(list)
+    for lane in feed.definitions.lanes.values():
+        track, group = lane.track, lane.track.channel.group
+        if group is None or lane.is_setup or track.closed_at is not None:
+            continue
+        key = group.name, track.channel.backend
+        if key not in tracks and len(tracks) >= MAX_GROUPS_PER_RANK:
+            continue
+        tracks[key].append(track)
+        samples.put("group_size", len(group.members), job, group.name, group.description)
+        if track.channel.kind is ChannelKind.COLLECTIVE:
+            samples.put("last_started_sequence", track.reached, job, *key, rank)
+            samples.put("last_finished_sequence", track.finished, job, *key, rank)
+            if track.channel.aligned and track.rank.watched:
+                furthest = max(other.reached for other in track.channel.tracks.values())
+                samples.put("sequence_lag", furthest - track.reached, job, *key, rank)
+        for op, totals in lane.totals_by_op.items():
+            samples.add("collectives_total", totals.started, job, group.name, rank, op)
+            samples.add("collective_bytes_total", totals.bytes, job, group.name, rank, op)
+            for timing, durations in totals.durations.items():
+                samples.durations[job, group.name, op, timing].append(durations)
+    for key, own in tracks.items():
+        samples.put("oldest_pending_seconds", status.oldest_pending_seconds(own, now), job, *key, rank)
+
+
+def _histogram(samples: _Samples) -> Metric:
+    text = "Time from an operation's start to its end, waiting for other ranks included."
+    family = HistogramMetricFamily(
+        "rankwatch_collective_duration_seconds", text, labels=(*_GROUP_OP, "timing")
+    )
+    bounds = [floatToGoString(bound) for bound in (*DURATION_BUCKETS, math.inf)]  # type: ignore[no-untyped-call]
+    for labels, totals_by_op in samples.durations.items():
+        counts = itertools.accumulate(map(sum, zip(*(totals.counts for totals in totals_by_op), strict=True)))
+        family.add_metric(
+            labels, list(zip(bounds, counts, strict=True)), sum(t.seconds for t in totals_by_op)
+        )
+    return family
+
+
+def _sample_incidents(samples: _Samples, sidecar: Sidecar) -> None:
+    jobs = {run.id: run.job for run in sidecar.runs}
+    jobs |= {key: judge.led.job for key, judge in sidecar.leadership.judges.items()}
+    for incident in sidecar.registry.open_incidents():
+        if not incident.mirrored and (job := jobs.get(incident.run)):
+            labels = incident.job, incident.kind, incident.severity
+            samples.add("open_incidents", 1, *labels)
+            for number in incident.culprits[:MAX_CULPRITS_PER_INCIDENT]:
+                samples.add("open_incident_culprit", 1, *labels, str(number), placement_of(job, number).host)
+    # A crash ends its job, and so closes its incident, sooner than the next scrape.
+    for entry in sidecar.registry.select(ListIncidentsRequest(limit=MAX_CLOSED_INCIDENTS)):
+        incident = entry.incident
+        recent = not incident.open and sidecar.checked.wall - incident.closed_at < KEEP_ENDED_SECONDS
+        if recent and incident.severity == "critical" and not incident.mirrored:
+            for where in (each.placement for each in incident.evidence.ranks if each.role == "culprit"):
+                samples.put(
+                    "closed_incident_culprit", 1, incident.job, incident.kind, str(where.rank), where.host
+                )
+    for kind in KINDS:
+        samples.put("incidents_total", sidecar.registry.opened[kind], kind)
+
+
+def _sample_sidecar(samples: _Samples, sidecar: Sidecar) -> None:
+    health, process = sidecar.health, psutil.Process()
+    samples.put("sidecar_info", 1, status.VERSION, sidecar.settings.host)
+    samples.put("sidecar_connected_ranks", sidecar.runs.connected_ranks())
+    samples.put("sidecar_peer_bytes_total", health.peer_bytes)
+    samples.put("sidecar_events_total", health.events)
+    for reason in ("malformed", "limit", "not_allowed"):
+        samples.put("sidecar_refusals_total", health.refusals[reason], reason)
+    samples.put("sidecar_check_seconds_total", health.check_seconds)
+    samples.put("sidecar_check_errors_total", health.check_errors)
+    samples.put("sidecar_store_healthy", not sidecar.registry.sink.problem)
+    samples.put("sidecar_cpu_seconds_total", sum(process.cpu_times()[:2]))
+    samples.put("sidecar_resident_memory_bytes", process.memory_info().rss)

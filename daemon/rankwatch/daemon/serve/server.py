@@ -1,0 +1,138 @@
+"""HostRuns a sidecar: its servers, and the loop that checks its jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import os
+import resource
+import signal
+import time
+
+from aiohttp import web
+
+from rankwatch.daemon.clock import read_clock
+from rankwatch.daemon.garbage import collect_rarely
+from rankwatch.daemon.incidents.registry import IncidentRegistry
+from rankwatch.daemon.incidents.sink_writer import Saver
+from rankwatch.daemon.incidents.sinks.store import NO_SPACE, Store, StoreError, StoreUnwritable
+from rankwatch.daemon.serve.access import read_token, require_token
+from rankwatch.daemon.serve.handover import taking_descriptors
+from rankwatch.daemon.serve.http import make_app
+from rankwatch.daemon.serve.listening import bind_port, claim_socket
+from rankwatch.daemon.serve.local_services import make_server
+from rankwatch.daemon.serve.peer_network import Network
+from rankwatch.daemon.serve.tls import http_context
+from rankwatch.daemon.settings import Settings, StartupError, join_address
+from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.proto.addresses import grpc_target
+from rankwatch.proto.v1.query_pb2 import Incident
+
+CHECK_SECONDS = 0.1
+
+# After a pause of the sidecar's own, some relays have caught up and others have not.
+_PAUSE_SECONDS = 1.0
+_CATCH_UP_SECONDS = 0.5
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    """Return on SIGTERM or SIGINT. Raises StartupError."""
+    # A lead has a connection from every host, and 1,024 is a usual soft limit.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    collect_rarely()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # `rankwatch run` blocks them all
+    asyncio.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(claim_socket(settings.socket))
+        port = stack.enter_context(bind_port(settings.http))
+        sidecar = Sidecar(settings, _open_registry(settings, stack), read_clock())
+        sidecar.http_address = join_address(*port.getsockname()[:2])
+
+        stack.push_async_callback(_let_calls_unwind)
+        network = Network(sidecar)
+        stack.push_async_callback(network.stop)
+        await network.start()
+
+        stack.enter_context(taking_descriptors(sidecar))
+        server = await make_server(sidecar)
+        try:
+            server.add_insecure_port(grpc_target(settings.socket))
+            # Who may connect is for the folder's permissions to say.
+            os.chmod(settings.socket, 0o666)
+        except (RuntimeError, OSError) as error:
+            raise StartupError(f"cannot listen on {settings.socket}: {error}") from error
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+
+        app = make_app(sidecar)
+        if settings.http_token_file or not ipaddress.ip_address(port.getsockname()[0]).is_loopback:
+            app.middlewares.append(require_token(read_token(settings)))
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, port, ssl_context=http_context(settings)).start()
+
+        log.info("listening on %s and http://%s", settings.socket, sidecar.http_address)
+        await _check_until(stop, sidecar, network)
+
+
+async def _let_calls_unwind() -> None:
+    # gRPC logs a traceback for each call that is still unwinding when the event loop closes.
+    if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(unwinding, timeout=1.0)
+
+
+def _open_registry(settings: Settings, stack: contextlib.AsyncExitStack) -> IncidentRegistry:
+    store, problem = Store(settings.state_dir), ""
+    stored: list[Incident] = []
+    damaged = 0
+    try:
+        stored, damaged = store.load()
+        store.prepare()
+    except StoreError as error:
+        # Nobody is there to mend the settings of a sidecar that `rankwatch run` has started.
+        if not isinstance(error, StoreUnwritable) and settings.exit_when_idle is None:
+            raise StartupError(str(error)) from error
+        problem = str(error)
+    try:
+        if settings.report_dir:
+            settings.report_dir.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        if error.errno not in NO_SPACE:
+            raise StartupError(
+                f"cannot use the report folder {settings.report_dir}: {error.strerror}"
+            ) from error
+    if damaged:
+        log.warning("%d incidents in %s cannot be read, and are left as they are", damaged, store.path)
+    saver = Saver(store, settings.report_dir, problem)
+    stack.callback(saver.close)
+    return IncidentRegistry(stored, saver)
+
+
+async def _check_until(stop: asyncio.Event, sidecar: Sidecar, network: Network) -> None:
+    idle_limit = sidecar.settings.exit_when_idle
+    while not stop.is_set():
+        slept_at = time.monotonic()
+        await asyncio.sleep(CHECK_SECONDS)
+        if time.monotonic() - slept_at > _PAUSE_SECONDS:
+            sidecar.was_paused(time.monotonic())
+            await asyncio.sleep(_CATCH_UP_SECONDS)
+        now = read_clock()
+        sidecar.check(now)
+        sidecar.health.check_seconds += time.monotonic() - now.monotonic
+        await network.tend()
+        unused = idle_limit is not None and now.monotonic - sidecar.used_at > idle_limit
+        if unused and sidecar.is_idle:
+            log.info("exiting, as no job is left to watch")
+            return

@@ -1,0 +1,196 @@
+"""Describes runs and the sidecar itself in the messages of query.proto."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from rankwatch.daemon.clock import Now
+from rankwatch.daemon.cluster.member.reporter import Reporter
+from rankwatch.daemon.incidents.evidence import placement_of
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Checkpoint, Track
+from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.sources.relay.feed import Feed
+from rankwatch.daemon.sources.relay.runs import HostRun
+from rankwatch.daemon.wording.phrases import group_label
+from rankwatch.proto.text import count, name_ranks
+from rankwatch.proto.v1 import query_pb2 as query
+
+MAX_BLIND_SPOTS_SHOWN = 32
+VERSION = importlib.metadata.version("rankwatch")
+
+_WAITING_SECONDS = 1.0
+
+
+def describe_sidecar(sidecar: Sidecar) -> query.GetSidecarResponse:
+    settings = sidecar.settings
+    return query.GetSidecarResponse(
+        version=VERSION,
+        host=settings.host,
+        pid=os.getpid(),
+        socket=_path_text(settings.socket),
+        http=sidecar.http_address,
+        state_dir=_path_text(settings.state_dir),
+        stall_after_seconds=settings.stall_after,
+        store_problem=_path_text(sidecar.registry.sink.problem),
+        exits_when_idle=settings.exit_when_idle is not None,
+        peer_address=sidecar.peer_address,
+        refusals=sidecar.health.latest_refusals,
+    )
+
+
+def describe_jobs(sidecar: Sidecar, launch: str, now: Now) -> list[query.Job]:
+    """A launch's jobs include the runs that later ones have replaced."""
+    runs = [run for run in sidecar.runs if run.launch == launch] if launch else sidecar.runs.current()
+    incidents = sidecar.registry.open_incidents()
+    return [
+        query.Job(
+            name=run.name,
+            run=run.incident_key,
+            lead=reporter.lead if reporter else "",
+            watched_ranks=_watched(run, reporter),
+            state="running" if run.ended_at is None else "ended",
+            world_size=run.job.world_size,
+            started_at=now.wall - (now.monotonic - run.job.first_heard_at),
+            stall_after_seconds=run.job.stall_after,
+            ranks=[_rank(run, reporter, feed, now.monotonic) for _, feed in sorted(run.feeds.items())],
+            groups=map(_group, collective_channels(run)),
+            blind_spots=list(_blind_spots(run, reporter))[:MAX_BLIND_SPOTS_SHOWN],
+            open_incidents=[
+                incident.id for incident in incidents if incident.run in (run.id, run.incident_key)
+            ],
+        )
+        for run, reporter in ((run, sidecar.reporter_of(run)) for run in runs)
+    ] + ([] if launch else _jobs_led_from_afar(sidecar, now))
+
+
+def _jobs_led_from_afar(sidecar: Sidecar, now: Now) -> list[query.Job]:
+    local, incidents = {run.incident_key for run in sidecar.runs}, sidecar.registry.open_incidents()
+    return [
+        query.Job(
+            name=judge.led.name,
+            run=key,
+            state="running" if judge.ended_at is None else "ended",
+            world_size=judge.led.job.world_size,
+            started_at=now.wall - (now.monotonic - judge.led.job.first_heard_at),
+            stall_after_seconds=judge.led.job.stall_after,
+            open_incidents=[incident.id for incident in incidents if incident.run == key],
+            lead=judge.led.lead,
+            watched_ranks=judge.led.watched_ranks,
+        )
+        for key, judge in sidecar.leadership.judges.items()
+        if key not in local
+    ]
+
+
+def _watched(run: HostRun, reporter: Reporter | None) -> int:
+    from_lead = reporter.watched_ranks if reporter and not reporter.problem else 0
+    return min(max(len(run.job.watched_ranks()), from_lead), run.job.world_size)
+
+
+def waits_by_rank(run: HostRun, reporter: Reporter | None) -> dict[int, tuple[float, float]]:
+    """Seconds waited and caused. Only a lead sees all of a job's groups."""
+    if reporter and reporter.lead:
+        return reporter.waits
+    return {
+        number: (waited, run.attribution.caused(number)) for number, waited in run.attribution.waited.items()
+    }
+
+
+def collective_channels(run: HostRun) -> list[Channel]:
+    """Those of groups that some watched member has not destroyed."""
+    return [
+        channel
+        for channel in run.job.channels.values()
+        if channel.kind is ChannelKind.COLLECTIVE
+        and not channel.is_setup
+        and any(t.closed_at is None for t in channel.tracks.values())
+    ]
+
+
+def oldest_pending_seconds(tracks: Iterable[Track], now: float) -> float:
+    """Leaves out what may be over, and messages that nobody waits for yet."""
+    ages = (
+        min(now, track.rank.heard_until) - operation.started_at
+        for track in tracks
+        if track.rank.watched and track.rank.departure is None
+        for operation in track.pending.values()
+        if operation.waited_at is not None or not operation.end_hidden
+    )
+    return max(0.0, max(ages, default=0.0))
+
+
+def _rank(run: HostRun, reporter: Reporter | None, feed: Feed, now: float) -> query.RankStatus:
+    rank, waited = feed.rank, oldest_pending_seconds(feed.rank.tracks, now)
+    waits = waits_by_rank(run, reporter)
+    states = {
+        "left": rank.departure is not None,
+        "unwatched": not rank.watched,
+        "silent": rank.heard_until < now - run.job.silent_after,
+        "stopped": rank.stopped,
+        "waiting": waited >= _WAITING_SECONDS,
+    }
+    return query.RankStatus(
+        placement=placement_of(run.job, rank.number),
+        state=next((state for state, holds in states.items() if holds), "running"),
+        operations=min(sum(max(t.reached - t.base, 0) for t in rank.tracks if not t.channel.is_setup), 2**63),
+        dropped_events=min(feed.totals.dropped_events, 2**63),
+        oldest_pending_seconds=waited,
+        torch_version=feed.torch_version,
+        waited_seconds=waits.get(rank.number, (0, 0))[0],
+        caused_wait_seconds=waits.get(rank.number, (0, 0))[1],
+        checkpoint=_checkpoint(feed.totals.last_checkpoint),
+    )
+
+
+def _checkpoint(known: Checkpoint | None) -> query.Checkpoint | None:
+    if known is None:
+        return None
+    return query.Checkpoint(
+        operation=known.operation,
+        phase=known.phase,
+        planner=known.planner,
+        planned_items=known.planned_items,
+        planned_bytes=known.planned_bytes,
+    )
+
+
+def _group(channel: Channel) -> query.GroupStatus:
+    assert channel.group is not None
+    reached = [track.reached for track in channel.tracks.values()]
+    return query.GroupStatus(
+        name=channel.group.name,
+        description=channel.group.description,
+        backend=channel.backend,
+        members=channel.members,
+        timeout_seconds=channel.group.timeout or 0,
+        lowest_sequence=min(reached),
+        highest_sequence=max(reached),
+        sequence_checked=channel.aligned,
+    )
+
+
+def _blind_spots(run: HostRun, reporter: Reporter | None) -> Iterator[str]:
+    job = run.job
+    if unwatched := job.world_size - _watched(run, reporter):
+        yield f"{count(unwatched, 'rank')} of {job.world_size:,} not watched"
+    if reporter and reporter.problem and not reporter.finished:
+        yield f"the lead cannot be reached ({reporter.problem})"
+    ranks_by_reason = defaultdict(list)
+    for number, feed in run.feeds.items():
+        lost = ["events were dropped"] if feed.totals.dropped_events else []
+        for reason in [*feed.rank.blind_spots, *lost]:
+            ranks_by_reason[reason].append(number)
+    yield from (f"{name_ranks(numbers)}: {reason}" for reason, numbers in ranks_by_reason.items())
+    for channel in collective_channels(run):
+        if not channel.aligned:
+            yield f"{group_label(channel)} has no sequence check: it was in use before install()"
+        if any(track.last_end_unobserved for track in channel.tracks.values()):
+            yield f"the end of the last operation on {group_label(channel)} could not be observed"
+
+
+def _path_text(path: object) -> str:
+    """A path need not be UTF-8, and a protobuf string must be."""
+    return str(path).encode(errors="replace").decode()

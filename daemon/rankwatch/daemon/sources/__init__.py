@@ -1,0 +1,1 @@
+"""All that fills a snapshot."""

@@ -1,0 +1,1 @@
+"""What crosses between hosts: ranks' details and a sample of durations."""

@@ -1,0 +1,90 @@
+"""Carries a bounded sample of durations to the lead. Hosts that sample less choose a subset."""
+
+from __future__ import annotations
+
+import functools
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from rankwatch.daemon.model.snapshot import Channel, Signature
+from rankwatch.daemon.sources.peers.writer import OP_NUMBERS
+from rankwatch.daemon.sources.relay.definitions import OP_NAMES
+from rankwatch.daemon.sources.validation import require, within
+from rankwatch.daemon.timing.collector import Timing, TimingCollector
+from rankwatch.proto.sampling import is_sampled
+from rankwatch.proto.v1.peer_pb2 import Timings
+
+MAX_TIMINGS_PER_SUMMARY = 4_096
+
+_BLOCKING, _POLLED = 1, 2
+_RATE_SECONDS = 2.0
+# Another sample than that of device timing, so that the two multiply.
+_SALT = 0x5BD1E995
+
+
+class TimingSampler:
+    def __init__(self) -> None:
+        self._rates: dict[Channel, float] = {}
+
+    def write(
+        self,
+        columns: Timings,
+        taken: Iterable[tuple[Channel, int, Timing]],
+        ids: Mapping[Channel, int],
+        seconds: float,
+        per_second: int,
+    ) -> None:
+        by_channel = defaultdict(list)
+        for channel, sequence, timing in taken:
+            if channel in ids and (timing.signature.op != "all_to_all" or timing.signature.needs_everyone):
+                by_channel[channel].append((sequence, timing))
+        fading = math.exp(-seconds / _RATE_SECONDS)
+        self._rates = {channel: rate * fading for channel, rate in self._rates.items() if rate > 0.01}
+        for channel, timings in by_channel.items():
+            self._rates[channel] = self._rates.get(channel, 0.0) + len(timings) / _RATE_SECONDS
+        share = max(per_second, 1) / max(len(self._rates), 1)
+        for channel, timings in by_channel.items():
+            period = 2 ** max(math.ceil(math.log2(self._rates[channel] / share)), 0)
+            for sequence, timing in timings:
+                if len(columns.ranks) < MAX_TIMINGS_PER_SUMMARY and is_sampled(sequence + _SALT, period):
+                    _append(columns, ids[channel], sequence, timing, period)
+
+
+def _append(columns: Timings, channel: int, sequence: int, timing: Timing, period: int) -> None:
+    signature = timing.signature
+    columns.channels.append(channel)
+    columns.sequences.append(sequence)
+    columns.ranks.append(timing.rank)
+    columns.seconds.append(timing.seconds)
+    columns.elsewhere.append(timing.elsewhere)
+    columns.flags.append(_BLOCKING * timing.blocking | _POLLED * timing.polled)
+    columns.steps.append(timing.step)
+    columns.weights.append(min(timing.weight * period, 2**31))
+    columns.ops.append(OP_NUMBERS[signature.op])
+    columns.bytes.append(min(signature.bytes, 2**63))
+    columns.roots.append(-1 if signature.root is None else signature.root)
+    columns.sites.append(zlib.crc32(signature.call_site.encode()))
+
+
+def read_timings(
+    columns: Timings, ids: Sequence[Channel], own: Container[int], collector: TimingCollector, now: float
+) -> None:
+    within(len(columns.ranks), MAX_TIMINGS_PER_SUMMARY, "timings in a summary")
+    every = [getattr(columns, field.name) for field in Timings.DESCRIPTOR.fields]
+    require(len(set(map(len, every))) == 1, "the columns of the timings differ in length")
+    for channel, sequence, rank, seconds, elsewhere, flags, step, weight, *call in zip(*every, strict=True):
+        valid = channel < len(ids) and rank in own and 0 <= seconds < math.inf and 0 <= elsewhere < math.inf
+        require(valid and weight, "a timing is malformed")
+        blocking, polled = bool(flags & _BLOCKING), bool(flags & _POLLED)
+        timing = Timing(rank, seconds, elsewhere, blocking, step, _signature(*call), polled, weight)
+        collector.add(ids[channel], sequence, timing, now)
+
+
+@functools.lru_cache(maxsize=4_096)
+def _signature(op: int, size: int, root: int, site: int) -> Signature:
+    name = OP_NAMES.get(op, "unspecified")
+    return Signature(
+        name, element_size=1, elements=size, root=None if root < 0 else root, call_site=str(site)
+    )

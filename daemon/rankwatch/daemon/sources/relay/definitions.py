@@ -1,0 +1,213 @@
+"""What a stream's ids stand for: its groups, lanes, signatures and failures."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from rankwatch.daemon.model.snapshot import (
+    BACKGROUND,
+    MAIN,
+    Channel,
+    ChannelKind,
+    Failure,
+    Group,
+    Job,
+    Operation,
+    Placement,
+    Rank,
+    Signature,
+    Track,
+)
+from rankwatch.daemon.sources.relay.totals import OpTotals
+from rankwatch.daemon.sources.validation import require, within
+from rankwatch.proto import limits
+from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.text import printable
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1 import process_pb2 as process
+
+# The hooks define a signature again before they have used up this much, so none in use is lost.
+MAX_DEFINITION_BYTES = 4 * 1024 * 1024
+MAX_DEVICES_PER_RANK = 64
+MAX_MEMBERSHIPS_PER_JOB = 4 * 1024 * 1024
+
+_SMALLEST_DEFINITION_BYTES = 128
+OP_NAMES: dict[int, str] = {number: name.removeprefix("OP_").lower() for name, number in ingest.Op.items()}
+_FAILURE_CODES = {int(code): code for code in FailureCode}
+
+
+@dataclass(slots=True, eq=False)
+class LaneState:
+    track: Track
+    involves_others: bool
+    is_setup: bool
+    totals_by_op: defaultdict[str, OpTotals] = field(default_factory=lambda: defaultdict(OpTotals))
+    being_timed: dict[int, Operation] = field(default_factory=dict)
+
+
+class Definitions:
+    def __init__(self, job: Job, rank: Rank) -> None:
+        self.lanes: dict[int, LaneState] = {}
+        self.groups: dict[int, Group] = {}
+        self.signatures: dict[int, Signature] = {}
+        self.failures: dict[int, Failure] = {}
+        self._devices: set[str] = set()
+        self._job = job
+        self._rank = rank
+        self._times_defined: Counter[object] = Counter()
+        self._sizes: OrderedDict[int, int] = OrderedDict()
+        self._bytes = 0
+
+    def take(self, batch: ingest.Batch) -> None:
+        within(len(self.groups) + len(batch.groups), limits.MAX_GROUPS_PER_RANK, "groups on one rank")
+        within(len(self.lanes) + len(batch.lanes), limits.MAX_LANES_PER_RANK, "lanes on one rank")
+        for group in batch.groups:
+            self._add_group(group)
+        for lane in batch.lanes:
+            self._add_lane(lane)
+        within(len(self._devices) + len(batch.devices), MAX_DEVICES_PER_RANK, "GPUs of one rank")
+        for device in batch.devices:
+            self._add_device(device)
+        for signature in batch.signatures:
+            self._make_room(signature.id, signature.ByteSize())
+            self.signatures[signature.id] = signature_of(signature)
+            self._note_device(self.signatures[signature.id])
+        for failure in batch.failures:
+            self._make_room(failure.id, failure.ByteSize())
+            self.failures[failure.id] = failure_of(failure)
+
+    def forget_signatures(self) -> None:
+        self.signatures.clear()
+        self.failures.clear()
+        self._sizes.clear()
+        self._bytes = 0
+
+    def _make_room(self, new_id: int, size: int) -> None:
+        self._bytes -= self._sizes.pop(new_id, 0)
+        self._sizes[new_id] = max(size, _SMALLEST_DEFINITION_BYTES)
+        self._bytes += self._sizes[new_id]
+        while self._bytes > MAX_DEFINITION_BYTES and len(self._sizes) > 1:
+            oldest, freed = self._sizes.popitem(last=False)
+            self._bytes -= freed
+            self.signatures.pop(oldest, None)
+            self.failures.pop(oldest, None)
+
+    def _add_device(self, message: ingest.Device) -> None:
+        device, uuid, placement = short(message.device), short(message.uuid), self._rank.placement
+        self._devices.add(device)
+        if uuid and not message.may_be_shared:
+            self._rank.exclusive_gpus[device] = uuid
+        if not placement.gpu_uuid:
+            placement.device, placement.gpu_uuid, placement.gpu_name = device, uuid, short(message.name)
+
+    def _note_device(self, signature: Signature) -> None:
+        placement = self._rank.placement
+        if signature.device and placement.device in ("", "cpu"):
+            placement.device = signature.device
+
+    def _add_group(self, message: ingest.Group) -> None:
+        require(message.id not in self.groups, f"group {message.id} is defined twice")
+        require(self._rank.number in message.members, "a rank reports a group that it is no member of")
+        name, members = short(message.name), tuple(message.members)
+        # A hashed name comes back when a group is destroyed and made again.
+        key = name, members, self._times_defined[name]
+        self._times_defined[name] += 1
+        groups = self._job.groups
+        if key not in groups:
+            memberships = len(members) + sum(len(group.members) for group in groups.values())
+            within(memberships, MAX_MEMBERSHIPS_PER_JOB, "memberships in the groups of a job")
+            groups[key] = Group(
+                name, short(message.description), members, message.timeout_seconds or None, key[2]
+            )
+        self.groups[message.id] = groups[key]
+
+    def _add_lane(self, message: ingest.Lane) -> None:
+        require(message.id not in self.lanes, f"lane {message.id} is defined twice")
+        channel, rank = self._channel(message), self._rank
+        require(rank.number not in channel.tracks, f"lane {message.id} repeats an earlier lane")
+        to_itself = channel.kind is ChannelKind.PAIR and message.peer == rank.number
+        track = channel.tracks[rank.number] = Track(
+            rank,
+            channel,
+            base=message.base,
+            base_is_exact=not message.base_is_inexact,
+            counted=not message.uncounted and not to_itself,
+            started=message.base,
+            finished=message.base,
+        )
+        # What the others agreed on without this rank is compared again.
+        if channel.disagreed_since is None:
+            channel.agreed = min(channel.agreed, message.base)
+        rank.tracks.append(track)
+        self.lanes[message.id] = LaneState(
+            track, len(channel.members) > 1 and not to_itself, channel.is_setup
+        )
+
+    def _channel(self, lane: ingest.Lane) -> Channel:
+        own, backend, group = self._rank.number, short(lane.backend), None
+        members: Sequence[int]
+        detail: object = None
+        if lane.kind == ingest.LANE_KIND_GROUP_CREATION:
+            kind, members, detail = ChannelKind.CREATION, range(self._job.world_size), lane.uncounted
+        else:
+            require(lane.group in self.groups, f"lane {lane.id} names the undefined group {lane.group}")
+            group = self.groups[lane.group]
+            if lane.kind == ingest.LANE_KIND_COLLECTIVE:
+                kind, members = ChannelKind.COLLECTIVE, group.members
+            elif lane.kind == ingest.LANE_KIND_RECEIVE_ANY:
+                kind, members, detail = ChannelKind.ANY_SOURCE, group.members, own
+            else:
+                known = lane.kind in (ingest.LANE_KIND_SEND, ingest.LANE_KIND_RECEIVE)
+                require(known, f"lane {lane.id} has the unknown kind {lane.kind}")
+                require(lane.peer in group.members, f"the peer of lane {lane.id} is not in its group")
+                kind = ChannelKind.PAIR
+                members = (own, lane.peer) if lane.kind == ingest.LANE_KIND_SEND else (lane.peer, own)
+                detail = members, lane.kind if lane.peer == own else None
+        key = kind, group, backend, lane.tag, detail
+        if key not in self._job.channels:
+            channel = Channel(kind, group, backend, members, lane.tag, agreed=lane.base, variant=str(detail))
+            self._job.channels[key] = channel
+        return self._job.channels[key]
+
+
+def short(text: str) -> str:
+    return printable(text, limits.MAX_NAME_CHARS)
+
+
+def failure_code(number: int) -> FailureCode | None:
+    return _FAILURE_CODES.get(number)
+
+
+def failure_of(message: ingest.Failure) -> Failure:
+    return Failure(
+        failure_code(message.code) or FailureCode.OTHER, printable(message.text, limits.MAX_TEXT_CHARS)
+    )
+
+
+def placement_from(told: process.Placement) -> Placement:
+    texts = told.device, told.gpu_uuid, told.pod, told.slurm_job, told.gpu_name
+    return Placement(short(told.host), told.pid, *map(short, texts))
+
+
+def signature_of(message: ingest.Signature) -> Signature:
+    return Signature(
+        op=OP_NAMES.get(message.op, "unspecified"),
+        dtype=short(message.dtype),
+        element_size=message.element_size,
+        elements=message.elements,
+        parts=tuple(message.parts),
+        root=message.root if message.HasField("root") else None,
+        reduce_op=short(message.reduce_op),
+        send_splits=tuple(message.send_splits),
+        receive_splits=tuple(message.receive_splits),
+        members=tuple(message.members),
+        device=short(message.device),
+        thread=short(message.thread),
+        flow=BACKGROUND if message.background else MAIN,
+        call_site=short(message.call_site),
+        caller=short(message.caller),
+        checkpoint_phase=short(message.checkpoint_phase),
+        needs_all_ranks=message.needs_all_ranks,
+    )

@@ -1,0 +1,57 @@
+"""Records how a rank leaves: stop signals, its last words, and the end of its process."""
+
+from __future__ import annotations
+
+from rankwatch.daemon.model.snapshot import Departure, RaisedException, Rank
+from rankwatch.daemon.sources.relay.definitions import failure_code, short
+from rankwatch.proto.limits import MAX_TEXT_CHARS
+from rankwatch.proto.text import printable
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1 import process_pb2 as process
+
+
+def raised_exception(told: process.RaisedException) -> RaisedException:
+    return RaisedException(short(told.type), printable(told.text, MAX_TEXT_CHARS), short(told.call_site))
+
+
+def apply_stop_signal(rank: Rank, at: float) -> None:
+    # A launcher signals again those that are slow to go, which is not why they left.
+    if rank.stop_signal_at is None or rank.departure is None or at <= rank.departure.left_at:
+        rank.stop_signal_at = at
+
+
+def apply_leaving(rank: Rank, leaving: ingest.Leaving, at: float) -> None:
+    if leaving.kind == ingest.LEAVING_KIND_UNWATCHED:
+        rank.watched = False
+        return
+    departure = rank.departure = rank.departure or Departure(at)
+    # What a rank raises after it has finished with the others is no concern of theirs.
+    was_done = departure.destroyed and departure.exception is None
+    if leaving.kind == ingest.LEAVING_KIND_DESTROYED:
+        departure.destroyed = True
+    elif leaving.kind == ingest.LEAVING_KIND_EXITED:
+        departure.exited_at = at
+    if was_done or not leaving.HasField("exception"):
+        return
+    departure.raised = departure.raised or leaving.kind != ingest.LEAVING_KIND_DESTROYED
+    if departure.exception is None:
+        departure.exception = raised_exception(leaving.exception)
+        departure.code = failure_code(leaving.code)
+    if leaving.exception.type == "KeyboardInterrupt":
+        rank.stop_signal_at = min(rank.stop_signal_at or departure.left_at, departure.left_at)
+
+
+def apply_end(
+    rank: Rank, end: ingest.ProcessEnd, at: float, container: int, usage: ingest.ProcessUsage
+) -> None:
+    rank.stopped = False
+    if end.still_running:
+        rank.watched = rank.watched and rank.departure is not None
+        return
+    departure = rank.departure = rank.departure or Departure(at)
+    departure.ended_at, departure.oom_kills = at, end.oom_kills
+    departure.container, departure.resident_bytes = container, usage.resident_bytes
+    departure.cgroup_bytes, departure.cgroup_limit_bytes = usage.cgroup_bytes, usage.cgroup_limit_bytes
+    departure.exit_status = end.exit_status if end.HasField("exit_status") else None
+    if end.HasField("exception") and departure.vanished:
+        departure.exception, departure.code = raised_exception(end.exception), failure_code(end.code)

@@ -1,0 +1,210 @@
+"""Applies a rank's events to its tracks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from rankwatch.daemon.model.snapshot import (
+    LONG_WAIT_SECONDS,
+    MAIN,
+    Failure,
+    Operation,
+    Rank,
+    Signature,
+    State,
+)
+from rankwatch.daemon.sources.relay.blocks import Columns, take_blocks
+from rankwatch.daemon.sources.relay.definitions import Definitions, LaneState
+from rankwatch.daemon.sources.relay.totals import RankTotals
+from rankwatch.daemon.sources.validation import require
+from rankwatch.daemon.timing.collector import TimedBlock
+from rankwatch.daemon.timing.rank_times import HostEnd, RankTimes
+from rankwatch.proto import ring as layout
+from rankwatch.proto.failures import FailureCode
+from rankwatch.proto.ring import COARSE, END, START
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+
+MAX_BEING_TIMED = 512  # for each lane
+
+_FINISHED = State.FINISHED  # an enum is slow to look in
+_UNKNOWN_FAILURE = Failure(FailureCode.ABORTED, "(the error's text was lost)")
+
+
+def apply_events(
+    events: ingest.Events, offset: float, definitions: Definitions, totals: RankTotals, times: RankTimes
+) -> None:
+    """`offset` turns the rank's clock into the sidecar's."""
+    lanes, signature_of = definitions.lanes, definitions.signatures.get
+    # A slice copies a column several times faster than iterating does.
+    columns = Columns(*(getattr(events, name)[:] for name in Columns._fields))
+    require(lanes.keys() >= set(columns.lanes), "an event names an undefined lane")
+    require(all(START <= kind <= layout.TIMED for kind in set(columns.kinds)), "an event has no known kind")
+    host_ends: list[HostEnd] = []
+    timed: list[TimedBlock] = []
+    columns = take_blocks(columns, offset, definitions, timed)
+    for kind, lane_id, sequence, time_ns, reference, detail, flags in zip(*columns, strict=True):
+        lane, at = lanes[lane_id], time_ns * 1e-9 + offset
+        if kind == START:
+            _start(lane, sequence, signature_of(reference), at, detail, flags)
+        elif kind == END:
+            _finish(lane, sequence, at, detail, flags, host_ends)
+        elif kind == layout.PENDING:
+            _update(lane, sequence, at, detail, flags)
+        elif kind == layout.TIMED:
+            _time_on_device(lane, sequence, detail * 1e-9, flags, times)
+        elif kind == layout.UNOBSERVED:
+            _close(lane, sequence, State.UNOBSERVED, detail)
+            lane.track.last_end_unobserved = True
+        elif kind == layout.FAILED:
+            failure = definitions.failures.get(reference, _UNKNOWN_FAILURE)
+            totals.failures[failure.code] += 1
+            _fail(lane, sequence, at, detail, failure)
+        else:
+            _refuse(lane, sequence)
+    times.on_host(host_ends, timed)
+
+
+def lose_events(rank: Rank, until: float) -> None:
+    """Any pending operation may have ended among the lost events, and any other may have begun."""
+    rank.active_at = [until, until]
+    for track in rank.tracks:
+        for operation in track.pending.values():
+            operation.state = State.UNOBSERVED
+            if not operation.taken:  # refused, perhaps, and its number used again
+                track.recent.pop(operation.sequence, None)
+        track.pending.clear()
+        track.has_unknown_pending = True
+
+
+def apply_counters(counters: Iterable[ingest.LaneCounters], lanes: dict[int, LaneState]) -> None:
+    for counter in counters:
+        require(counter.lane in lanes, "counters name an undefined lane")
+        track = lanes[counter.lane].track
+        track.counter_started = counter.started
+        track.has_unknown_pending = counter.pending > len(track.pending)
+        if not counter.pending and not track.last_end_unobserved and track.rank.failed is None:
+            track.finished = counter.started
+
+
+# `_start` and `_finish` run for very many events, so they use no property, no `max` and no helper.
+
+
+def _start(
+    lane: LaneState, sequence: int, signature: Signature | None, at: float, step: int, flags: int
+) -> None:
+    track = lane.track
+    operation = track.pending[sequence] = track.recent[sequence] = Operation(
+        track, sequence, signature, at, step
+    )
+    track.started = sequence
+    if flags:
+        _take_start_flags(lane, operation, flags)
+    if lane.involves_others:
+        track.rank.active_at[signature.flow if signature else MAIN] = at
+    if signature:
+        totals = lane.totals_by_op[signature.op]
+        totals.started += 1
+        totals.bytes += signature.bytes
+
+
+def _finish(
+    lane: LaneState, sequence: int, at: float, backend_sequence: int, flags: int, host_ends: list[HostEnd]
+) -> None:
+    track = lane.track
+    rank, channel = track.rank, track.channel
+    if sequence > track.finished:
+        track.finished = sequence
+    if sequence > channel.finished:
+        channel.finished = sequence
+    track.last_end_unobserved = False
+    operation = track.pending.pop(sequence, None)
+    if operation is None:
+        rank.active_at = [at, at]
+        return
+    operation.state, operation.taken, operation.blocking = _FINISHED, True, False
+    operation.backend_sequence, operation.ended_at = backend_sequence, at
+    signature, began, flow = operation.signature, operation.started_at, MAIN
+    seconds = at - began if at > began else 0.0
+    if signature:
+        flow = signature.flow
+        lane.totals_by_op[signature.op].durations["coarse" if flags & COARSE else "host"].add(seconds)
+        if not flags & COARSE and lane.involves_others and channel.group:
+            host_ends.append((began + seconds, began, track, sequence, operation.step, signature, flags))
+    if lane.involves_others:
+        rank.active_at[flow] = at
+        if seconds > LONG_WAIT_SECONDS:
+            rank.active_at = [at, at]
+        # A host makes groups whatever its GPU still waits in.
+        if began > rank.overtaken_before[flow] and not lane.is_setup:
+            rank.overtaken_before[flow] = began
+        if rank.failed and began >= (rank.failed.ended_at or at):
+            rank.recovered = True
+
+
+def _take_start_flags(lane: LaneState, operation: Operation, flags: int) -> None:
+    if flags & layout.BEING_TIMED:
+        lane.being_timed[operation.sequence] = operation
+        if len(lane.being_timed) > MAX_BEING_TIMED:
+            del lane.being_timed[next(iter(lane.being_timed))]
+    if flags & layout.RACED:
+        operation.raced = True
+        if previous := lane.track.recent.get(operation.sequence - 1):
+            previous.raced = True
+
+
+def _close(lane: LaneState, sequence: int, state: State, backend_sequence: int) -> Operation | None:
+    if operation := lane.track.pending.pop(sequence, None):
+        operation.state, operation.taken, operation.blocking = state, True, False
+        operation.backend_sequence = backend_sequence
+    return operation
+
+
+def _time_on_device(lane: LaneState, sequence: int, seconds: float, flags: int, times: RankTimes) -> None:
+    operation = lane.being_timed.pop(sequence, None)
+    if operation and (signature := operation.signature):
+        lane.totals_by_op[signature.op].durations["device"].add(seconds)
+        if lane.involves_others:
+            times.on_device(operation, signature, seconds, bool(flags & layout.WAITED))
+
+
+def _update(lane: LaneState, sequence: int, at: float, backend_sequence: int, flags: int) -> None:
+    # The polling thread may write this just after the calling thread wrote the end.
+    if operation := lane.track.pending.get(sequence):
+        operation.taken, operation.backend_sequence = True, backend_sequence
+        operation.blocking = bool(flags & layout.BLOCKING)
+        operation.posted = bool(flags & layout.POSTED)
+        operation.end_hidden = bool(flags & layout.END_HIDDEN)
+        if flags & layout.BATCHED and operation.batch is None:
+            _join_batch(operation)
+        if flags & layout.WAITED and operation.waited_at is None:
+            operation.waited_at = lane.track.rank.active_at[operation.flow] = at
+
+
+def _join_batch(operation: Operation) -> None:
+    channel, start = operation.channel, operation.started_at
+    earlier = (
+        other
+        for track in operation.track.rank.tracks
+        if track.channel.group is channel.group and track.channel.backend == channel.backend
+        for other in track.pending.values()
+        if other.started_at < start
+    )
+    if previous := max(earlier, key=lambda other: other.started_at, default=None):
+        operation.batch = previous.batch = previous.batch or previous
+
+
+def _fail(lane: LaneState, sequence: int, at: float, backend_sequence: int, failure: Failure) -> None:
+    rank = lane.track.rank
+    operation = _close(lane, sequence, State.FAILED, backend_sequence)
+    operation = operation or Operation(lane.track, sequence, None, at, state=State.FAILED)
+    operation.ended_at, operation.failure = at, failure
+    if rank.failed is None or rank.recovered:
+        rank.failed, rank.recovered = operation, False
+
+
+def _refuse(lane: LaneState, sequence: int) -> None:
+    track = lane.track
+    track.pending.pop(sequence, None)
+    track.recent.pop(sequence, None)
+    track.started = max(sequence - 1, 0)
+    track.counter_started = min(track.counter_started, track.started)

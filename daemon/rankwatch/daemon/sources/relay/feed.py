@@ -1,0 +1,141 @@
+"""One stream from one relay, and the rank of the snapshot that it writes."""
+
+from __future__ import annotations
+
+import math
+
+from rankwatch.daemon.model.reconcile import forget_old
+from rankwatch.daemon.model.snapshot import Job, Rank
+from rankwatch.daemon.sources.relay import departures, events
+from rankwatch.daemon.sources.relay.checkpoints import apply_checkpoint_step
+from rankwatch.daemon.sources.relay.definitions import Definitions, placement_from, short
+from rankwatch.daemon.sources.relay.totals import RankTotals
+from rankwatch.daemon.sources.validation import require, validate_batch, within
+from rankwatch.daemon.timing.collector import TimingCollector
+from rankwatch.daemon.timing.rank_times import RankTimes
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+
+MAX_PENDING_PER_RANK = 65_536
+MAX_BLIND_SPOTS = 8
+
+_HEARTBEAT_FIELDS = {
+    "number",
+    "complete_until_ns",
+    "polled_ns",
+    "events",
+    "usage",
+    "stop_signal_ns",
+    "position",
+}
+# A rank whose messages take less than this, by our clock against its own, has our clock.
+_SAME_CLOCK_SECONDS = 1.0
+
+
+class Clock:
+    """Turns a rank's monotonic time into the sidecar's. They differ only across time namespaces."""
+
+    def __init__(self) -> None:
+        self._least_delay = math.inf
+
+    def observe(self, sent_ns: int, received_at: float) -> None:
+        if sent_ns:
+            self._least_delay = min(self._least_delay, received_at - sent_ns * 1e-9)
+
+    @property
+    def offset(self) -> float:
+        delay = self._least_delay
+        return 0.0 if 0 <= delay < _SAME_CLOCK_SECONDS or delay == math.inf else delay
+
+    def at(self, time_ns: int) -> float:
+        return time_ns * 1e-9 + self.offset
+
+    def ranks_time(self, at: float) -> int:
+        return min(max(int((at - self.offset) * 1e9), 1), 2**63)
+
+
+class Feed:
+    """Replaces whatever an earlier stream said of the rank, because a stream stands alone."""
+
+    def __init__(
+        self, job: Job, hello: ingest.Hello, clock: Clock, collector: TimingCollector, host_name: str
+    ) -> None:
+        told = hello.placement
+        placement = placement_from(told)
+        placement.host = host_name or placement.host
+        if earlier := job.ranks.get(told.rank):
+            for track in earlier.tracks:
+                del track.channel.tracks[told.rank]
+        self.rank = job.ranks[told.rank] = Rank(told.rank, placement, joined_at=clock.at(hello.sent_ns))
+        self.instance = short(hello.instance)
+        self.torch_version = short(hello.torch_version)
+        self.definitions = Definitions(job, self.rank)
+        self.totals = RankTotals()
+        self.changes = 0  # batches that said more than that time has passed
+        self.ended = False  # the relay has said that nothing more will come
+        self.closed_at: float | None = None  # its stream is over, with or without that
+        self.wanted_inspections: list[int] = []
+        self._times = RankTimes(collector, hello.device_timing_period)
+        self._job = job
+        self.clock = clock
+        self.position = ingest.RingPosition()
+        self.may_be_recovered = False  # from its ring, whose events then need the signatures
+        self._container = hello.pid_namespace
+        self._usage = ingest.ProcessUsage()
+
+    def take(self, batch: ingest.Batch, now: float) -> None:
+        """Raises Refusal, after which the rank must be treated as unwatched."""
+        require(not self.ended, "a batch came after the last one")
+        validate_batch(batch, self._job.world_size)
+        rank, clock = self.rank, self.clock
+        self.position.CopyFrom(batch.position)
+        clock.observe(max(batch.complete_until_ns, batch.polled_ns), now)
+        self.definitions.take(batch)
+        if batch.dropped_events:
+            self.totals.dropped_events += batch.dropped_events
+            events.lose_events(rank, clock.at(batch.events.times_ns[0]) if batch.events.kinds else now)
+        if batch.events.kinds:
+            events.apply_events(batch.events, clock.offset, self.definitions, self.totals, self._times)
+            pending = sum(len(track.pending) for track in rank.tracks)
+            within(pending, MAX_PENDING_PER_RANK, "pending operations on one rank")
+            for track in rank.tracks:
+                forget_old(track)
+        events.apply_counters(batch.counters, self.definitions.lanes)
+        self._take_process(batch)
+        self.changes += any(field.name not in _HEARTBEAT_FIELDS for field, _ in batch.ListFields()) or bool(
+            batch.events.kinds
+        )
+
+    def close(self, now: float) -> None:
+        if self.closed_at is None:
+            self.closed_at = now
+            self.rank.relay_lost = not self.ended
+            self.changes += 1
+            if not self.may_be_recovered:
+                self.definitions.forget_signatures()
+
+    def _take_process(self, batch: ingest.Batch) -> None:
+        rank, clock = self.rank, self.clock
+        for closed in batch.closed_groups:
+            require(closed.group in self.definitions.groups, "an undefined group was closed")
+            for track in rank.tracks:
+                if track.channel.group is self.definitions.groups[closed.group]:
+                    track.closed_at = clock.at(closed.time_ns)
+        rank.blind_spots += map(short, batch.blind_spots[: MAX_BLIND_SPOTS - len(rank.blind_spots)])
+        if batch.HasField("usage"):
+            self.totals.cpu_seconds = batch.usage.cpu_seconds
+            self.totals.resident_bytes = batch.usage.resident_bytes
+            rank.stopped = batch.usage.stopped
+            self._usage.CopyFrom(batch.usage)
+        if batch.polled_ns:
+            rank.polled_at = clock.at(batch.polled_ns)
+        for step in batch.checkpoints:
+            apply_checkpoint_step(rank, self.totals, step, clock.at(step.time_ns))
+        if batch.stop_signal_ns:
+            departures.apply_stop_signal(rank, clock.at(batch.stop_signal_ns))
+        for leaving in batch.leavings:
+            departures.apply_leaving(rank, leaving, clock.at(leaving.time_ns))
+        if batch.complete_until_ns:
+            rank.heard_until = clock.at(batch.complete_until_ns)
+        if batch.HasField("end"):
+            departures.apply_end(rank, batch.end, clock.at(batch.end.time_ns), self._container, self._usage)
+            rank.heard_until, self.ended = math.inf, True

@@ -1,0 +1,111 @@
+"""Finishes the stream of a relay that has died, from the descriptors that it handed over."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import select
+import stat
+from collections.abc import Iterator
+
+from rankwatch.daemon.sources.relay.feed import Feed
+from rankwatch.daemon.sources.validation import Malformed, Refusal
+from rankwatch.proto import ring as layout
+from rankwatch.proto.handover import Descriptors
+from rankwatch.proto.process_state import STOP_SIGNALS, exit_status, is_readable, tells_of_a_stop
+from rankwatch.proto.ring import Ring
+from rankwatch.proto.ring_reader import RingReader
+from rankwatch.proto.v1.ingest_pb2 import Batch, ProcessEnd, RingPosition
+
+# A process has an exit status only once it has been reaped.
+_REAPING_SECONDS = 0.3
+# A trainer whose heartbeat stops within this time of its relay's end was killed along with it.
+_TOGETHER_SECONDS = 0.5
+_MAX_BATCHES = 16  # twice what a full ring makes
+
+
+def are_plausible(descriptors: Descriptors) -> bool:
+    """Any local user can send descriptors, and reading other kinds of file could block."""
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptors.ring, fcntl.F_GET_SEALS)  # only shared memory has seals
+        pipes = descriptors.signals, descriptors.unforwarded_signals
+        return all(stat.S_ISFIFO(os.fstat(fd).st_mode) and not os.get_blocking(fd) for fd in pipes) and (
+            descriptors.process < 0 or "pidfd" in os.readlink(f"/proc/self/fd/{descriptors.process}")
+        )
+    return False
+
+
+class Recovery:
+    def __init__(self, feed: Feed, descriptors: Descriptors) -> None:
+        self._feed = feed
+        self._descriptors = descriptors
+        self._gone_at: float | None = None
+        feed.may_be_recovered = True
+
+    def close(self) -> None:
+        for fd in self._descriptors:
+            if fd >= 0:
+                os.close(fd)
+        self._feed.may_be_recovered = False
+        if self._feed.closed_at is not None:
+            self._feed.definitions.forget_signatures()
+
+    def look(self, now: float) -> None:
+        """Ends the feed if its relay and its trainer are both gone. Raises Refusal."""
+        feed = self._feed
+        if feed.closed_at is None or feed.ended or not self._is_gone():
+            return
+        self._gone_at = now if self._gone_at is None else self._gone_at
+        status = exit_status(self._descriptors.process)
+        if status is None and now - self._gone_at < _REAPING_SECONDS:
+            return
+        ring = self._copy_of_the_ring()
+        relay_ended_ns = feed.clock.ranks_time(feed.closed_at)
+        ended_ns = max(relay_ended_ns, ring.words[layout.POLLED_NS])
+        try:
+            for batch in self._last_batches(ring, ProcessEnd(time_ns=ended_ns, exit_status=status), now):
+                feed.take(batch, now)
+        except Refusal:
+            raise
+        except Exception as error:
+            raise Malformed(f"the ring that a relay left cannot be read: {type(error).__name__}") from error
+        if departure := feed.rank.departure:
+            departure.with_relay = departure.vanished and ended_ns - relay_ended_ns < _TOGETHER_SECONDS * 1e9
+
+    def _is_gone(self) -> bool:
+        if self._descriptors.process >= 0:
+            return is_readable(0, self._descriptors.process)
+        hangup = select.poll()
+        hangup.register(self._descriptors.signals, select.POLLHUP)
+        return bool(hangup.poll(0))
+
+    def _copy_of_the_ring(self) -> Ring:
+        """Not mapped, since its owner could shrink it. One of another release counts as empty."""
+        memory = bytearray(layout.RING_BYTES)
+        with contextlib.suppress(OSError):
+            os.preadv(self._descriptors.ring, [memory], 0)
+        ring = Ring(memory)
+        return (
+            ring
+            if ring.words[layout.VERSION] == layout.LAYOUT_VERSION
+            else Ring(bytearray(layout.RING_BYTES))
+        )
+
+    def _last_batches(self, ring: Ring, end: ProcessEnd, now: float) -> Iterator[Batch]:
+        reader = RingReader(ring, self._feed.position if ring.words[layout.VERSION] else RingPosition())
+        now_ns = self._feed.clock.ranks_time(now)
+        for _ in range(_MAX_BATCHES):
+            yield (batch := reader.read(now_ns))
+            if batch.complete_until_ns:
+                break
+        end.still_running = bool(ring.words[layout.RETIRED])
+        reader.add_abort_message(end)
+        stop_signal_ns = ring.words[layout.STOP_SIGNAL_NS]
+        if not stop_signal_ns and (-end.exit_status in STOP_SIGNALS or self._has_unread_stop_signal()):
+            stop_signal_ns = ring.words[layout.SIGNAL_UNREAD_NS] or end.time_ns
+        yield Batch(stop_signal_ns=stop_signal_ns, end=end)
+
+    def _has_unread_stop_signal(self) -> bool:
+        pipes = self._descriptors.signals, self._descriptors.unforwarded_signals
+        return any(is_readable(0, fd) and tells_of_a_stop(os.read(fd, 65_536)) for fd in pipes)

@@ -1,0 +1,191 @@
+"""Sorts ranks into runs: one for each initialisation of each job."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rankwatch.daemon.checks.context import is_gathering
+from rankwatch.daemon.model.snapshot import Job
+from rankwatch.daemon.settings import Settings
+from rankwatch.daemon.sources.relay.definitions import short
+from rankwatch.daemon.sources.relay.feed import Clock, Feed
+from rankwatch.daemon.sources.validation import require, validate_hello, within
+from rankwatch.daemon.timing.attribution import WaitAttribution
+from rankwatch.proto.limits import MAX_TEXT_CHARS
+from rankwatch.proto.membership import MAX_ADDRESSES, is_address, run_of
+from rankwatch.proto.text import printable
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1.ingest_pb2 import Hello
+
+MAX_RUNNING_JOBS = 256
+MAX_ENDED_JOBS = 256
+MAX_RANKS = 1_024
+KEEP_ENDED_SECONDS = 300.0
+# A relay reconnects within a second, so one that stays away this long is gone.
+LOST_AFTER_SECONDS = 30.0
+
+_RUN_ID = re.compile(r"[0-9a-f]{16}")
+
+
+@dataclass(frozen=True)
+class Membership:
+    """What rank 0 has told the job's ranks."""
+
+    run: str
+    secret: str = field(repr=False)
+    addresses: tuple[str, ...]
+
+
+class HostRun:
+    def __init__(self, run_id: str, name: str, hello: Hello, stall_after: float, now: float) -> None:
+        self.id = run_id
+        self.name, self.wanted_name = name, short(hello.job)
+        self.membership: Membership | None = None
+        self._told_by_rank_0 = False
+        self.rendezvous = _rendezvous(hello)
+        self.launch = short(hello.launch)
+        self.job = Job(hello.world_size, hello.stall_after_seconds or stall_after, first_heard_at=now)
+        self.job.is_helper = hello.helper
+        self.attribution = WaitAttribution()
+        self.feeds: dict[int, Feed] = {}
+        self.ended_at: float | None = None
+        self.replaced = False  # a later run has its name, and its series
+
+    @property
+    def first_left_at(self) -> float:
+        times = [feed.rank.departure.left_at for feed in self.feeds.values() if feed.rank.departure]
+        times += [feed.closed_at for feed in self.feeds.values() if feed.closed_at is not None]
+        return min(times, default=math.inf)
+
+    @property
+    def incident_key(self) -> str:
+        """The `run` of the incidents that a lead opens."""
+        return self.membership.run if self.membership else self.id
+
+    def learn_membership(self, rank: int, told: ingest.Membership) -> None:
+        addresses = tuple(told.lead_addresses)
+        valid = 0 < len(addresses) <= MAX_ADDRESSES and all(map(is_address, addresses))
+        require(valid and 0 < len(told.secret) <= 128, "a membership needs a secret and the lead's HOST:PORT")
+        # Other ranks may first have read what an earlier try left in the store.
+        if rank == 0 or not self._told_by_rank_0:
+            self.membership, self._told_by_rank_0 = (
+                Membership(run_of(told.secret), told.secret, addresses),
+                rank == 0,
+            )
+
+    def can_inspect(self, number: int) -> bool:
+        return self._inspector_of(number) is not None
+
+    def ask_for_stacks(self, number: int) -> None:
+        if feed := self._inspector_of(number):
+            feed.wanted_inspections.append(number)
+
+    def _inspector_of(self, number: int) -> Feed | None:
+        """A rank that never joined has no relay, so that of a sibling looks for it."""
+        siblings = self.feeds.values() if number in self.job.expected else ()
+        candidates = [self.feeds[number]] if number in self.feeds else siblings
+        return next((feed for feed in candidates if feed.closed_at is None and not feed.ended), None)
+
+    def is_over(self, now: float) -> bool:
+        """Also gives up on the ranks whose relays are lost."""
+        over = not is_gathering(self.job, now)
+        for feed in self.feeds.values():
+            if not feed.ended:
+                lost = feed.closed_at is not None and now - feed.closed_at > LOST_AFTER_SECONDS
+                feed.rank.watched = feed.rank.watched and not lost
+                over = over and lost
+        return over
+
+    def is_followed_by(self, hello: Hello) -> bool:
+        """The rank belongs to a restart of this job, and not to another job of the same name."""
+        gone = [feed for feed in self.feeds.values() if feed.rank.departure or feed.closed_at is not None]
+        if len(gone) == len(self.feeds):
+            return True
+        same_address = self.rendezvous.rpartition("|")[0] == _rendezvous(hello).rpartition("|")[0]
+        same_process = any(feed.rank.placement.pid == hello.placement.pid for feed in gone)
+        return bool(gone) and (same_address or same_process)
+
+
+class HostRuns:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._runs: dict[str, HostRun] = {}
+
+    def __iter__(self) -> Iterator[HostRun]:
+        """Oldest first."""
+        return iter(list(self._runs.values()))
+
+    def current(self) -> list[HostRun]:
+        return [run for run in self if not run.replaced]
+
+    def connected_ranks(self) -> int:
+        return sum(feed.closed_at is None for run in self for feed in run.feeds.values())
+
+    def join(self, hello: Hello, now: float) -> tuple[HostRun, Feed]:
+        validate_hello(hello)
+        within(self.connected_ranks() + 1, MAX_RANKS, "ranks on one sidecar")
+        clock = Clock()
+        clock.observe(hello.sent_ns, now)
+        run = self._find(hello, clock.at(hello.announced_ns)) or self._begin(hello, now)
+        require(hello.world_size == run.job.world_size, "the world size is not that of the rank's job")
+        number = hello.placement.rank
+        if earlier := run.feeds.get(number):
+            earlier.close(now)
+        else:
+            within(len(run.feeds) + 1, MAX_RANKS, "ranks of one job on one sidecar")
+        run.job.expected.update(hello.local_ranks)
+        run.job.expected_have_hooks = hello.switched_on_by_environment and (
+            run.job.expected_have_hooks or not run.feeds
+        )
+        run.ended_at = None
+        feed = run.feeds[number] = Feed(
+            run.job, hello, clock, run.attribution.collector, self._settings.host_name
+        )
+        return run, feed
+
+    def forget_ended(self, now: float) -> list[HostRun]:
+        ended = sorted((run for run in self if run.ended_at is not None), key=lambda run: run.ended_at or 0)
+        old = [run for run in ended if now - (run.ended_at or now) > KEEP_ENDED_SECONDS]
+        forgotten = max(old, ended[:-MAX_ENDED_JOBS], key=len)
+        for run in forgotten:
+            del self._runs[run.id]
+        return forgotten
+
+    def _find(self, hello: Hello, announced_at: float) -> HostRun | None:
+        number, alike = hello.placement.rank, [run for run in self if run.rendezvous == _rendezvous(hello)]
+        for run in alike:
+            if number in run.feeds and run.feeds[number].instance == short(hello.instance):
+                return run
+        free = [run for run in alike if number not in run.feeds]
+        named = [run for run in free if run.id == hello.run]
+        # A rank that began after a member had left belongs to the job's next try.
+        return next(itertools.chain(named, (run for run in free if announced_at <= run.first_left_at)), None)
+
+    def _begin(self, hello: Hello, now: float) -> HostRun:
+        running = sum(run.ended_at is None for run in self)
+        within(running + 1, MAX_RUNNING_JOBS, "running jobs on one sidecar")
+        resumed = _RUN_ID.fullmatch(hello.run) and hello.run not in self._runs
+        run_id = hello.run if resumed else secrets.token_hex(8)
+        run = self._runs[run_id] = HostRun(
+            run_id, self._take_name(hello), hello, self._settings.stall_after, now
+        )
+        return run
+
+    def _take_name(self, hello: Hello) -> str:
+        holders, wanted = {run.name: run for run in self.current()}, short(hello.job)
+        name, number = wanted, 1
+        while (holder := holders.get(name)) and not holder.is_followed_by(hello):
+            number += 1
+            name = f"{wanted}-{number}"
+        if holder:
+            holder.replaced = True
+        return name
+
+
+def _rendezvous(hello: Hello) -> str:
+    return printable(hello.rendezvous, MAX_TEXT_CHARS)

@@ -1,0 +1,180 @@
+"""Charges each wait to the rank where the delay began.
+
+All members end an operation together, so the one with the shortest duration came last, and the others waited
+for the difference. As far as that rank had itself spent longer in other groups, the charge passes on to
+whoever it waited for there.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Lateness
+from rankwatch.daemon.timing.bandwidth import Bandwidth
+from rankwatch.daemon.timing.collector import OperationTimings, Timing, TimingCollector
+
+WINDOW_SECONDS = 15.0
+# Slow steps lengthen the window, up to this.
+MAX_WINDOW_SECONDS = 600.0
+MIN_STEPS = 8
+MAX_TOTALS = 80_000  # slices times ranks
+MAX_SITES = 4_096  # in each slice
+
+_SLICE_SECONDS = 1.0
+# Being later by less than this is jitter.
+_SIGNIFICANT_SECONDS = 0.001
+
+Seconds = defaultdict[int, float]
+
+
+def _seconds() -> Seconds:
+    return defaultdict(float)
+
+
+@dataclass
+class _Slice:
+    began_at: float
+    waited: Seconds = field(default_factory=_seconds)
+    caused: Seconds = field(default_factory=_seconds)
+    # By site, or under None by optimizer step: how many there were, and in how many each rank was the cause.
+    rounds: Counter[object] = field(default_factory=Counter)
+    samples: Counter[object] = field(default_factory=Counter)
+    causes: Counter[tuple[object, int]] = field(default_factory=Counter)
+
+
+class WaitAttribution:
+    def __init__(self) -> None:
+        self.collector = TimingCollector()
+        self.bandwidth = Bandwidth()
+        self.waited = _seconds()
+        self._caused = _seconds()  # summed over those who waited
+        self._slices: deque[_Slice] = deque()
+        self._origins: dict[int, tuple[int, float]] = {}  # for whom a rank has lately waited, and how long
+        self._leads: dict[tuple[Channel, int], tuple[int, float]] = {}
+        self._step, self._step_charges = 0, _seconds()
+
+    def caused(self, rank: int) -> float:
+        """The seconds by which the rank has made the average other rank wait."""
+        return self._caused.get(rank, 0.0) / max(len(self.waited) - 1, 1)
+
+    def settle(self, now: float, slice_seconds: float = _SLICE_SECONDS) -> bool:
+        """True when there is a new window to judge."""
+        rolled = not self._slices or now - self._slices[-1].began_at >= slice_seconds
+        if rolled:
+            self._slices.append(_Slice(now))
+        for timed, stands_for in self.collector.take_complete():
+            self.bandwidth.add(timed)
+            self._charge(timed, stands_for, self._slices[-1])
+        return rolled
+
+    def lateness(self, now: float) -> Lateness | None:
+        while self._slices and now - self._slices[0].began_at > MAX_WINDOW_SECONDS:
+            self._slices.popleft()
+        while len(self._slices) > max(MAX_TOTALS // max(len(self.waited), 1), 4):
+            self._slices.popleft()
+        total = _Slice(now)
+        for each in reversed(self._slices):
+            steps = total.samples.get(None) or max(total.samples.values(), default=0)
+            if now - each.began_at > WINDOW_SECONDS and steps >= MIN_STEPS:
+                break
+            if each.rounds or each.waited:
+                total.began_at = each.began_at
+                _merge(total, each)
+        return self._summarise(total, now - total.began_at) if total.caused and now > total.began_at else None
+
+    def _summarise(self, total: _Slice, seconds: float) -> Lateness:
+        rank = max(total.caused, key=total.caused.__getitem__)
+        sites = [site for site, samples in total.samples.items() if samples >= MIN_STEPS]
+        site = max(sites, key=lambda s: total.causes[s, rank] / total.rounds[s], default=None)
+        others = sorted(waited for number, waited in total.waited.items() if number != rank)
+        return Lateness(
+            rank=rank,
+            seconds=seconds,
+            caused=total.caused[rank] / max(len(others), 1),
+            own_wait=total.waited[rank],
+            usual_wait=others[(len(others) - 1) // 2] if others else 0.0,
+            steps=total.rounds[site] if sites else 0,
+            late_steps=min(total.causes[site, rank], total.rounds[site]),
+            waiting=tuple(sorted(n for n, s in total.waited.items() if n != rank and s > total.waited[rank])),
+        )
+
+    def _charge(self, timed: OperationTimings, stands_for: int, current: _Slice) -> None:
+        last = min(timed.timings, key=lambda timing: timing.seconds)
+        if not _shows_who_came_last(timed, last):
+            return
+        weight = stands_for * max(timing.weight for timing in timed.timings)
+        charges, origin = _seconds(), self._origins.get(last.rank, (None, 0))[0]
+        for timing in timed.timings:
+            wait = self._new_wait(timed.channel, timing, timing.seconds - last.seconds)
+            inherited = min(wait, max(last.elsewhere - timing.elsewhere, 0.0))
+            self.waited[timing.rank] += wait * weight
+            current.waited[timing.rank] += wait * weight
+            charges[last.rank] += wait - inherited
+            if 2 * inherited <= wait:
+                self._note_origin(timing.rank, last.rank, wait)
+            if origin is not None and origin != timing.rank:
+                charges[origin] += inherited
+                if 2 * inherited > wait:
+                    self._note_origin(timing.rank, origin, wait)
+        for rank, seconds in charges.items():
+            self._caused[rank] += seconds * weight
+            current.caused[rank] += seconds * weight
+        if last.step and weight == stands_for:  # a sample of the long ones too misses most of each step
+            self._count_step(last, charges, weight, current)
+        else:
+            site = timed.channel, last.signature.op, last.signature.elements, last.signature.call_site
+            if site in current.rounds or len(current.rounds) < MAX_SITES:
+                _count_round(current, site, charges, len(timed.timings) - 1, weight)
+
+    def _new_wait(self, channel: Channel, timing: Timing, lead: float) -> float:
+        """A rank that does not block keeps its lead from one operation to the next, and pays for it once."""
+        if timing.blocking or not timing.step:
+            return lead
+        step, counted = self._leads.get((channel, timing.rank), (0, 0.0))
+        counted = counted if step == timing.step else 0.0
+        self._leads[channel, timing.rank] = timing.step, max(counted, lead)
+        return max(lead - counted, 0.0)
+
+    def _note_origin(self, rank: int, origin: int, wait: float) -> None:
+        """A long wait outweighs the jitter that follows it, for a while."""
+        known, weight = self._origins.get(rank, (origin, 0.0))
+        if wait > weight / 2:
+            self._origins[rank] = origin, wait
+        elif wait:
+            self._origins[rank] = known, weight * 0.95
+
+    def _count_step(self, last: Timing, charges: Seconds, weight: int, current: _Slice) -> None:
+        if last.step > self._step:
+            if self._step:
+                _count_round(current, None, self._step_charges, 1, last.step - self._step)
+            self._step, self._step_charges = last.step, _seconds()
+        for rank, seconds in charges.items():
+            self._step_charges[rank] += seconds * weight
+
+
+def _shows_who_came_last(timed: OperationTimings, quickest: Timing) -> bool:
+    signature = quickest.signature
+    if timed.channel.kind is ChannelKind.PAIR:
+        return all(timing.blocking for timing in timed.timings)
+    if signature.op in ("broadcast", "scatter"):
+        return quickest.rank == signature.root
+    return signature.needs_everyone
+
+
+def _count_round(current: _Slice, site: object, charges: Seconds, waiters: int, rounds: int) -> None:
+    current.rounds[site] += rounds
+    current.samples[site] += 1
+    if charges:
+        rank = max(charges, key=charges.__getitem__)
+        if charges[rank] >= max(_SIGNIFICANT_SECONDS * waiters, sum(charges.values()) / 2):
+            current.causes[site, rank] += 1 if site is None else rounds
+
+
+def _merge(total: _Slice, part: _Slice) -> None:
+    for mine, theirs in ((total.waited, part.waited), (total.caused, part.caused)):
+        for rank, seconds in theirs.items():
+            mine[rank] += seconds
+    total.samples.update(part.samples)
+    total.rounds.update(part.rounds)
+    total.causes.update(part.causes)

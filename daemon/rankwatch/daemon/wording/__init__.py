@@ -1,0 +1,1 @@
+"""Sentences for people. Nothing here decides who is at fault."""

@@ -1,0 +1,117 @@
+"""Says in words what a rank is doing, from its process state and the stack of one thread."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from rankwatch.daemon.wording.phrases import quote
+from rankwatch.proto.frames import call_site
+from rankwatch.proto.v1.process_pb2 import Inspection, ThreadStack
+
+_BUSY_PERCENT = 50.0
+
+
+@dataclass(frozen=True)
+class Activity:
+    """`words` follow "it", as in "it is compiling". The rest is for a rank that others wait for."""
+
+    words: str
+    points_at: str = "neither"
+    advice: str = ""
+
+
+_STOPPED = Activity(
+    "is stopped by a signal or a debugger", advice="Send it SIGCONT or detach the debugger, and it goes on."
+)
+_IN_KERNEL = Activity(
+    "is blocked in the kernel", advice="Check the disks and network file systems of its host, and dmesg."
+)
+_COLLECTING = Activity(
+    "is collecting garbage", "code", "Call gc.freeze() after start-up, and collect on all ranks at once."
+)
+_TEARDOWN = Activity("is tearing down", "code", "Find out why it left its training loop before the others.")
+
+# By `file:function`, anywhere in the stack. The first match wins.
+_BY_FRAME = (
+    (r"/(pdb|bdb)\.py:", Activity("is at a debugger's prompt", "code", "Remove the breakpoint.")),
+    (
+        r":destroy_process_group$|/threading\.py:_shutdown$|/multiprocessing/util\.py:_exit_function$",
+        _TEARDOWN,
+    ),
+    (
+        r"/torch/utils/data/dataloader\.py:(_try_get_data|_get_data|_shutdown_workers)$",
+        Activity(
+            "is waiting for its DataLoader",
+            advice="Look at the DataLoader's workers with `py-spy dump`, and at the storage they read.",
+        ),
+    ),
+    (
+        r"/torch/utils/data/dataloader\.py:",
+        Activity("is in its DataLoader", advice="Check the dataset's code, and the storage it reads."),
+    ),
+    (
+        r"/_dynamo/convert_frame\.py:|/_inductor/(compile_fx|async_compile)\.py:|/triton/compiler/"
+        r"|/torch/utils/cpp_extension\.py:",
+        Activity("is compiling", "code", "If only this rank compiles, TORCH_LOGS=recompiles says why."),
+    ),
+    (
+        r"/torch/serialization\.py:|/torch/distributed/checkpoint/",
+        Activity(
+            "is saving or loading a checkpoint",
+            advice="Check the storage. If it is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
+        ),
+    ),
+    (
+        r"/torch/cuda/(__init__|streams)\.py:synchronize$",
+        Activity(
+            "is waiting for its GPU",
+            "hardware",
+            "Check that GPU: dmesg for Xid errors, and dcgmi diag. A kernel that never ends does this too.",
+        ),
+    ),
+    (r"/torch/distributed/distributed_c10d\.py:", Activity("is in a call to torch.distributed")),
+    (r"<frozen importlib\._bootstrap>:_find_and_load$", Activity("is importing a module")),
+)
+
+
+def activity_of(inspection: Inspection, thread_name: str = "") -> Activity | None:
+    """Of the named thread if there is one, and of the main thread otherwise."""
+    threads = [t for t in inspection.threads if t.name == thread_name] or inspection.threads
+    thread = threads[0] if threads else ThreadStack()
+    activity = _recognise(inspection, thread)
+    if activity is None:
+        return None
+    words = activity.words
+    if inspection.HasField("handling"):
+        error = inspection.handling
+        text = f"{error.type}: {quote(error.text)}" if error.text else error.type
+        if activity.points_at == "code" and (activity is _TEARDOWN or not activity.advice):
+            where = f" at {error.call_site}" if error.call_site else ""
+            activity = Activity("", "code", f"Fix the {error.type}{where}, or let it end the process.")
+            words = f"is tearing down after an exception ({text})"
+        else:
+            words += f" after an exception ({text})"
+    if own := next((frame for frame in thread.frames if not frame.library), None):
+        words += f" at {call_site(own.file, own.line, own.function)}"
+    return Activity(words, activity.points_at, activity.advice)
+
+
+def _recognise(inspection: Inspection, thread: ThreadStack) -> Activity | None:
+    if inspection.state in ("stopped", "tracing-stop"):
+        return _STOPPED
+    if thread.frames and re.search(r"\bgc\.collect\(", thread.frames[0].source):
+        return _COLLECTING
+    places = [f"{frame.file}:{frame.function}" for frame in thread.frames]
+    for pattern, activity in _BY_FRAME:
+        if any(re.search(pattern, place) for place in places):
+            return activity
+    if inspection.state == "disk-sleep":
+        return _IN_KERNEL
+    if not thread.frames:
+        return None
+    if inspection.cpu_percent >= _BUSY_PERCENT:
+        return Activity("is computing", "code")
+    if thread.holds_gil and inspection.state == "sleeping":
+        return Activity("is blocked in native code that holds the GIL", "code")
+    return Activity("is running" if inspection.state == "running" else "is idle", "code")

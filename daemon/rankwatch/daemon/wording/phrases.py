@@ -1,0 +1,128 @@
+"""Words for operations, groups and departures, shared by all checks."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Iterable, Sequence
+
+from rankwatch.daemon.checks.context import was_told_to_stop
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation, Rank, Signature
+from rankwatch.proto.text import name_ranks, printable, ranges
+
+_MAX_SPLITS_SHOWN = 8
+_MAX_QUOTED_CHARS = 160
+_WHY_ALL_MUST_COME = {
+    "split_group": " Every member of the parent group must call split_group.",
+    "init_communicator": " A group's first sends make its NCCL communicator, which takes every member:"
+    " call barrier on the group before them, or pass device_id to init_process_group.",
+}
+
+
+def op_name(operation: Operation) -> str:
+    return operation.signature.op if operation.signature else "an operation"
+
+
+def arguments(signature: Signature | None) -> str:
+    if signature is None:
+        return ""
+    words = [f"{signature.dtype}[{signature.elements}]"] if signature.dtype else []
+    if signature.reduce_op:
+        words.append(f"op={signature.reduce_op}")
+    if signature.root is not None:
+        words.append(f"root={signature.root}")
+    if signature.members:
+        words.append(f"ranks={_members(signature.members)}")
+    counts = {"parts": signature.parts, "sends": signature.send_splits, "expects": signature.receive_splits}
+    words += [f"{name}={_counts(values)}" for name, values in counts.items() if values]
+    return " ".join(words)
+
+
+def group_label(channel: Channel) -> str:
+    """Such as `default_pg`, `mesh_tp (group 3)` or `group 3`."""
+    group = channel.group
+    if group is None:
+        return "the making of groups"
+    if group.description == "default_pg":
+        return group.description
+    name = group.name[:12]
+    return f"{group.description} (group {name})" if group.description else f"group {name}"
+
+
+def position(operation: Operation) -> str:
+    channel, number = operation.channel, operation.sequence
+    tag = f" with tag {channel.tag}" if channel.tag > 0 else ""
+    if channel.kind is ChannelKind.PAIR:
+        return f"message {number} from rank {channel.members[0]} to rank {channel.members[-1]}{tag}"
+    if channel.kind is ChannelKind.ANY_SOURCE:
+        return f"a message from any rank to rank {operation.rank}{tag}"
+    if not channel.is_setup:
+        return f"collective {number}"
+    if channel.group or op_name(operation) == "init_process_group":
+        return op_name(operation)
+    return f"new_group call {number - 1}" if channel.aligned else "new_group"
+
+
+def waited_in(operation: Operation) -> str:
+    """Such as `all_reduce on default_pg`."""
+    name = op_name(operation)
+    return f"{name} on {group_label(operation.channel)}" if operation.channel.group else name
+
+
+def call_site(operation: Operation | None) -> str:
+    """Such as `train.py:212`."""
+    return operation.signature.call_site.partition(" in ")[0] if operation and operation.signature else ""
+
+
+def why_all_must_come(operation: Operation) -> str:
+    """A sentence with a space before it, for the operations that wait for ranks with no part in them."""
+    if operation.signature and operation.signature.needs_all_ranks:
+        return " With a device_id, every rank must call new_group, also those outside the group."
+    return _WHY_ALL_MUST_COME.get(op_name(operation), "")
+
+
+def subject(ranks: Iterable[int], singular: str, plural: str) -> str:
+    """Such as `rank 1 waits` or `ranks 0,2 wait`."""
+    distinct = set(ranks)
+    return f"{name_ranks(distinct)} {singular if len(distinct) == 1 else plural}"
+
+
+def quote(text: str) -> str:
+    return printable(" ".join(text.split()), _MAX_QUOTED_CHARS)
+
+
+def how_it_left(rank: Rank) -> str:
+    """Such as `was killed by SIGKILL`. Empty for a rank that is still there."""
+    departure = rank.departure
+    if departure is None:
+        return ""
+    status, exception = departure.exit_status, departure.exception
+    if was_told_to_stop(rank):
+        return "was told to stop by a signal"
+    if exception:
+        verb = "raised" if departure.raised else "destroyed its groups while handling"
+        verb = "was aborted by" if departure.vanished else verb
+        return f"{verb} {exception.type}" + (f": {quote(exception.text)}" if exception.text else "")
+    if departure.destroyed:
+        return "destroyed its groups"
+    if not departure.vanished:
+        return f"exited with code {status}" if status and status > 0 else "exited"
+    if departure.oom_kills and status in (None, -signal.SIGKILL):
+        return "was killed as its cgroup ran out of memory"
+    if departure.with_relay and status in (None, -signal.SIGKILL):
+        return "died with its container" if status is None else "was killed with its container"
+    if status is None:
+        return "died without a word"
+    return f"was killed by {_signal_name(-status)}" if status < 0 else f"exited abruptly with code {status}"
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def _members(members: Sequence[int]) -> str:
+    return f"[{ranges(members)}]" if list(members) == sorted(members) else _counts(members)
+
+
+def _counts(values: Sequence[int]) -> str:
+    more = ",…" if len(values) > _MAX_SPLITS_SHOWN else ""
+    return f"[{','.join(map(str, values[:_MAX_SPLITS_SHOWN]))}{more}]"

@@ -1,0 +1,1 @@
+"""Groups, and how operations end on Gloo and NCCL."""

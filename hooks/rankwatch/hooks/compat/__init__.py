@@ -1,0 +1,1 @@
+"""Private torch names, with the versions that they hold for, and the means of patching."""

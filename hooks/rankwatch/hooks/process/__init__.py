@@ -1,0 +1,1 @@
+"""The trainer's process: its stacks, exceptions, signals, children and standard error."""

@@ -1,0 +1,69 @@
+"""Copies what Python writes to its signal wakeup descriptor to both the relay and the job's event loop."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+
+from rankwatch.hooks.process.prctl import name_this_thread
+from rankwatch.proto.process_state import is_readable
+
+THREAD_NAME = "rankwatch-tee"
+
+_STOP = b"\0"  # no signal has this number
+
+
+class WakeupTee:
+    """Its thread starts only once the job has a wakeup descriptor of its own."""
+
+    def __init__(self, relays_fd: int) -> None:
+        self.read_fd, self.write_fd = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.jobs_fd = -1
+        self._relays_fd = relays_fd
+        self._copy_fd = -1  # of the job's, whose number may be another file's by the time of a write
+        self._lock = threading.RLock()
+        self._thread: threading.Thread | None = None
+
+    def forward_to(self, jobs_fd: int) -> None:
+        """-1 for none."""
+        with self._lock:
+            self._forward()
+            self._close_copy()
+            if jobs_fd >= 0:
+                self._copy_fd = os.dup(jobs_fd)
+                if self._thread is None:
+                    thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
+                    thread.start()
+                    self._thread = thread
+            self.jobs_fd = jobs_fd
+
+    def close(self, forked: bool) -> None:
+        if self._thread and not forked:
+            os.write(self.write_fd, _STOP)
+            self._thread.join()
+        self._close_copy()
+        os.close(self.read_fd)
+        os.close(self.write_fd)
+
+    def _run(self) -> None:
+        name_this_thread(THREAD_NAME)
+        while is_readable(None, self.read_fd):
+            with self._lock:
+                if _STOP in self._forward():
+                    return
+
+    def _forward(self) -> bytes:
+        try:
+            data = os.read(self.read_fd, 4_096)
+        except BlockingIOError:
+            return b""
+        for fd in (self._relays_fd, self._copy_fd):
+            with contextlib.suppress(OSError):
+                os.write(fd, data.replace(_STOP, b""))
+        return data
+
+    def _close_copy(self) -> None:
+        fd, self._copy_fd = self._copy_fd, -1
+        if fd >= 0:
+            os.close(fd)

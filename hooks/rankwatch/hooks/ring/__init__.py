@@ -1,0 +1,1 @@
+"""Writes the ring, and starts the relay that reads it."""

@@ -1,0 +1,56 @@
+"""Notices communication that never passes c10d's ops, so that it is a stated blind spot."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rankwatch.hooks.compat import torch_internals
+from rankwatch.hooks.compat.after_import import AfterImport
+from rankwatch.hooks.compat.patches import Function, Patches
+from rankwatch.hooks.taps.run import TrainerRun
+
+_SYMMETRIC_MEMORY = "it uses symmetric memory, whose kernels are unobserved"
+_TORCHCOMMS = "it calls torchcomms, whose operations are unobserved"
+
+
+class UnseenLibraries:
+    def __init__(self, current_run: Callable[[], TrainerRun | None], contained: Callable[..., None]) -> None:
+        self.in_use: list[str] = []  # as blind spots, which outlast a run
+        self._current_run = current_run
+        self._contained = contained
+        self._patches = {_SYMMETRIC_MEMORY: Patches(), _TORCHCOMMS: Patches()}
+        self._watch(_SYMMETRIC_MEMORY, torch_internals.symmetric_memory_entries())
+        # torch imports it wherever it is installed, so only a call shows that it is in use.
+        self._import = AfterImport(torch_internals.TORCHCOMMS, lambda: contained(self._watch_torchcomms))
+
+    def detach(self) -> None:
+        self._import.cancel()
+        for patches in self._patches.values():
+            patches.undo()
+
+    def _watch_torchcomms(self) -> None:
+        self._watch(_TORCHCOMMS, torch_internals.torchcomms_entries(sys.modules[torch_internals.TORCHCOMMS]))
+
+    def _watch(self, reason: str, entries: Iterable[tuple[type, str]]) -> None:
+        for owner, name in entries:
+            is_static = isinstance(vars(owner)[name], staticmethod)
+            self._patches[reason].wrap(owner, name, functools.partial(self._noticing, reason, is_static))
+
+    def _noticing(self, reason: str, is_static: bool, original: Function) -> Function:
+        @torch_internals.never_inline
+        @functools.wraps(original)
+        def noticing(*args: Any, **kwargs: Any) -> Any:
+            if reason not in self.in_use:
+                self._contained(self._notice, reason)
+            return original(*args, **kwargs)
+
+        return staticmethod(noticing) if is_static else noticing
+
+    def _notice(self, reason: str) -> None:
+        self.in_use.append(reason)
+        self._patches[reason].undo()
+        if run := self._current_run():
+            run.recorder.blind_spot(reason)

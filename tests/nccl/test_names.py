@@ -8,15 +8,15 @@ import torch.distributed as dist
 
 from rankwatch.hooks.backends import nccl
 from rankwatch.hooks.compat import torch_internals
+from support.gpus import BACKENDS
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="NCCL2 came with torch 2.14")
 def test_the_backends_have_what_is_read_from_them():
-    for name in ("uid", "options", "get_error", "name", "_get_sequence_number_for_group"):
-        assert hasattr(dist.ProcessGroupNCCL, name), name
+    assert hasattr(dist.ProcessGroupNCCL, "uid") == ("nccl" in BACKENDS)
     assert dist.ProcessGroupNCCL.Options()._timeout.total_seconds() > 0
     for name in ("options", "get_error", "name", "_get_sequence_number_for_group"):
-        assert hasattr(dist.ProcessGroupNCCL2, name), name
+        assert hasattr(dist.ProcessGroupNCCL, name) and hasattr(dist.ProcessGroupNCCL2, name), name
 
 
 def test_every_nccl_backend_is_known_by_its_name():

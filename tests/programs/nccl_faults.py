@@ -150,7 +150,7 @@ def sends_past_the_collectives(rank):
 @kit.initialises_itself
 def shares_a_gpu(rank):
     torch.cuda.set_device(0)
-    gpu.initialise()
+    gpu.initialise(eager=torch.__version__ >= "2.15")  # which would otherwise pick a GPU by the rank
     all_reduce()
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from rankwatch.proto import stderr
 from rankwatch.proto.limits import MAX_TEXT_CHARS
 from rankwatch.proto.text import printable
@@ -10,7 +12,10 @@ _STALLED_READER_SECONDS = 2.0
 
 
 def write(text: str) -> None:
-    stderr.write(text, _STALLED_READER_SECONDS)
+    if sys.stderr is sys.__stderr__:
+        stderr.write(text, _STALLED_READER_SECONDS)
+    else:  # a program that calls us has redirected it
+        sys.stderr.write(text)
 
 
 def say(words: str) -> None:

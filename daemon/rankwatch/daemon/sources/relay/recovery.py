@@ -22,13 +22,14 @@ from rankwatch.proto.v1.ingest_pb2 import Batch, ProcessEnd, RingPosition
 _REAPING_SECONDS = 0.3
 # A trainer whose heartbeat stops within this time of its relay's end was killed along with it.
 _TOGETHER_SECONDS = 0.5
+_F_GET_SEALS = 1034  # which not every build of Python names
 _MAX_BATCHES = 16  # twice what a full ring makes
 
 
 def are_plausible(descriptors: Descriptors) -> bool:
     """Any local user can send descriptors, and reading other kinds of file could block."""
     with contextlib.suppress(OSError):
-        fcntl.fcntl(descriptors.ring, fcntl.F_GET_SEALS)  # only shared memory has seals
+        fcntl.fcntl(descriptors.ring, _F_GET_SEALS)  # only shared memory has seals
         pipes = descriptors.signals, descriptors.unforwarded_signals
         return all(stat.S_ISFIFO(os.fstat(fd).st_mode) and not os.get_blocking(fd) for fd in pipes) and (
             descriptors.process < 0 or "pidfd" in os.readlink(f"/proc/self/fd/{descriptors.process}")

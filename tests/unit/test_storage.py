@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from rankwatch.daemon.incidents import registry
-from rankwatch.daemon.incidents.sink_writer import Saver
+from rankwatch.daemon.incidents.sink_writer import SinkWriters
+from rankwatch.daemon.incidents.sinks import Entry
 from rankwatch.daemon.incidents.sinks.store import Store
 from rankwatch.proto.documents import to_document
 from rankwatch.proto.reports import MAX_REPORT_BYTES, ReportError, read_report, write_report
@@ -52,7 +53,7 @@ def test_version_1_files_open_whole(tmp_path):
 
 def test_the_oldest_closed_incidents_make_room_on_disk_too(tmp_path):
     store = Store(tmp_path)
-    saver = Saver(store, None)
+    saver = SinkWriters([store])
     incidents = registry.IncidentRegistry([], saver)
     incidents.put(closed(0, open=True))
     for number in range(1, registry.MAX_INCIDENTS + 5):
@@ -94,7 +95,8 @@ def test_old_critical_incidents_leave_room_for_new_warnings():
 
 def test_a_damaged_row_is_counted_and_the_rest_is_read(tmp_path):
     store = Store(tmp_path)
-    store.write({"1": json.dumps(to_document(closed(1))), "2": "{", "3": "[]"})
+    documents = {"1": json.dumps(to_document(closed(1))), "2": "{", "3": "[]"}
+    store.write({key: Entry(Incident(), document) for key, document in documents.items()})
     assert store.load() == ([closed(1)], 2)
     assert sqlite3.connect(store.path).execute("SELECT count(*) FROM incidents").fetchone() == (3,)
 

@@ -25,6 +25,7 @@ from rankwatch.daemon.sources.relay.recovery import Recovery, are_plausible
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun, HostRuns
 from rankwatch.daemon.sources.validation import Refusal, require_ranks, within
 from rankwatch.proto import limits
+from rankwatch.proto.closing import CloseReason
 from rankwatch.proto.documents import make_printable
 from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.v1.ingest_pb2 import Batch, Hello
@@ -183,7 +184,7 @@ class Sidecar:
             running |= {judge.led.id for judge in self.leadership.running()}
             for incident in self.registry.open_incidents():
                 if incident.run not in running:
-                    close(self.registry, incident, "the job stopped reporting", now)
+                    close(self.registry, incident, CloseReason.JOB_SILENT, now)
         self.registry.expire(now.wall)
 
 

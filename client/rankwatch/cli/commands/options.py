@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from rankwatch.daemon.checks.finding import KINDS
+from rankwatch.daemon.checks.kinds import KINDS
 from rankwatch.daemon.settings import AUTO_HTTP, split_address
 from rankwatch.proto.addresses import default_state_dir, find_socket
 from rankwatch.proto.membership import is_address

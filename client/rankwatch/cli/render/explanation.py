@@ -11,6 +11,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
+from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.proto.text import count, duration, name_ranks, ranges, sentence
 from rankwatch.proto.v1.process_pb2 import Frame, Placement, ThreadStack
 from rankwatch.proto.v1.query_pb2 import Call, Incident, RankEvidence, Side
@@ -87,7 +88,7 @@ def _side_row(incident: Incident, side: Side) -> list[str | Text]:
         _one_or_count(side.hosts, "host"),
         side.devices[0] if len(side.devices) == 1 else "",
     ]
-    if incident.kind == "stuck" and not named and side.call.state in ("", "finished"):
+    if policy_of(incident.kind).is_partly_finished and not named and side.call.state in ("", "finished"):
         return [*where, "(finished)", "", ""]
     if not side.HasField("call"):
         return [*where, "(no call)", "", ""]
@@ -124,7 +125,7 @@ def _ranks(incident: Incident, detail: Detail) -> Parts:
     for ranks in named[: detail.ranks]:
         yield from _rank(ranks, detail, incident.kind)
     yield from _more(sum(map(len, named[detail.ranks :])), "rank")
-    if detail.waiter and waiters and (detail.all_threads or incident.kind != "mismatch"):
+    if detail.waiter and waiters and (detail.all_threads or not policy_of(incident.kind).corrupts_results):
         yield from _rank(waiters[0], detail, incident.kind)
 
 
@@ -137,9 +138,9 @@ def _rank(alike: list[RankEvidence], detail: Detail, kind: str) -> Parts:
         text(f" ({role}{others})  {rank.dump or _where(rank.placement)}"),
     )
     if rank.role != "waiting":
-        yield from _last_words(rank, detail, "it" if kind == "exited" else "afterwards it")
+        yield from _last_words(rank, detail, "it" if policy_of(kind).is_departure else "afterwards it")
     # After a mismatch a rank runs on, so where it is now says little.
-    stacks_matter = detail.all_threads or kind != "mismatch"
+    stacks_matter = detail.all_threads or not policy_of(kind).corrupts_results
     if rank.activity and stacks_matter and rank.role != "waiting":
         yield indented(text(f"It {rank.activity} ({inspection.state}, {inspection.cpu_percent:.0f}% CPU)."))
     for each in rank.checkpoints if rank.role != "waiting" else ():

@@ -11,6 +11,7 @@ from pathlib import Path
 from rankwatch.cli.render import explanation, terminal
 from rankwatch.cli.render.log import say
 from rankwatch.cli.render.terminal import BLANK
+from rankwatch.proto.closing import CloseReason, mark_closed, was_closed_as
 from rankwatch.proto.reports import write_report
 from rankwatch.proto.text import count, duration, name_ranks
 from rankwatch.proto.v1.query_pb2 import Incident, Job
@@ -117,7 +118,7 @@ class IncidentPrinter:
                 BLANK,
             ]
             terminal.show(lines, to_log=True)
-        if incident.closed_because == "the job moved on" and not followed.closing_printed:
+        if was_closed_as(incident, CloseReason.JOB_MOVED_ON) and not followed.closing_printed:
             followed.closing_printed = True
             lasted = duration(incident.closed_at - incident.opened_at)
             say(f"incident {incident.id} is over: the job moved on after {lasted}")
@@ -143,16 +144,14 @@ class IncidentPrinter:
 
 
 def _worst_first(incident: Incident) -> tuple[bool, bool, float]:
-    passed = incident.closed_because == "the job moved on"
+    passed = was_closed_as(incident, CloseReason.JOB_MOVED_ON)
     return incident.severity != "critical", passed, -incident.evidence.waited_seconds
 
 
 def _ended(incident: Incident) -> Incident:
     ended = Incident()
     ended.CopyFrom(incident)
-    ended.open = ended.gathering = False
-    ended.closed_because, ended.closed_at = "the job ended", max(time.time(), incident.updated_at)
-    ended.updated_at = ended.closed_at
+    mark_closed(ended, CloseReason.JOB_ENDED, max(time.time(), incident.updated_at))
     return ended
 
 

@@ -19,6 +19,7 @@ from rankwatch.cli.run.incident_printer import IncidentPrinter
 from rankwatch.cli.run.shared_sidecar import ensure_sidecar, is_listening
 from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
 from rankwatch.daemon.settings import AUTO_HTTP
+from rankwatch.proto.closing import CloseReason, was_closed_as
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
 ABORT_EXIT_CODE = 86
@@ -152,7 +153,7 @@ class _Watcher:
         return None
 
     def ended_job(self, incident: Incident) -> bool:
-        lasted = incident.open or incident.closed_because == "the job ended"
+        lasted = incident.open or was_closed_as(incident, CloseReason.JOB_ENDED)
         return lasted and incident.kind in (self._plan.abort_on or ()) and incident.severity == "critical"
 
     def _watch(self) -> None:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
-from rankwatch.daemon.model.snapshot import CheckpointFailure, Rank
-from rankwatch.daemon.wording import phrases
-from rankwatch.proto.text import name_ranks, sentence
+from rankwatch.daemon.model.snapshot import Rank
+from rankwatch.daemon.wording.failed import checkpoint_failed
 
 # A job that catches the error and trains on has it reported for this long.
 _REPORTED_SECONDS = 5.0
@@ -29,19 +28,14 @@ def check_checkpoint(context: CheckContext) -> Verdict:
         return UNDECIDED
     ranks, first = tuple(sorted(failures)), failures[min(failures)]
     everywhere = len(ranks) == context.job.world_size > 1
-    error, who = first.exception, "every rank" if everywhere else name_ranks(ranks)
     return Finding(
         kind="failed",
         # Trying to load a checkpoint that is not there yet is how many jobs begin.
         critical=fatal or not (everywhere and first.operation == "load"),
         final=True,
         culprits=() if everywhere else ranks,
-        summary=sentence(
-            f"the checkpoint {first.operation} failed on {who} in phase {first.phase}:"
-            f" {error.type}: {phrases.quote(error.text)}"
-        ),
-        points_at="code" if error.call_site else "neither",
-        advice=_advice(first, who),
+        in_checkpoint_code=True,
+        **checkpoint_failed(first, ranks, everywhere),
     )
 
 
@@ -49,10 +43,3 @@ def _left_over_it(rank: Rank, at: float) -> bool:
     departure = rank.departure
     exception = departure and departure.exception
     return bool(departure and exception and -_SPREAD_SECONDS <= departure.left_at - at <= _FATAL_SECONDS)
-
-
-def _advice(failure: CheckpointFailure, who: str) -> str:
-    lost = " This checkpoint is incomplete, so keep the one before it." if failure.operation == "save" else ""
-    if site := failure.exception.call_site:
-        return f"Fix the {failure.exception.type} at {site}.{lost}"
-    return f"Check the path, space and permissions of the storage on {who}, and the state dict.{lost}"

@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Iterable
 
-from rankwatch.daemon.checks.context import RELAY_LAG, CheckContext
+from rankwatch.daemon.checks.context import CheckContext
+from rankwatch.daemon.model.departures import RELAY_LAG, is_nearly_full, went_with_its_container
 from rankwatch.daemon.model.snapshot import Departure, Rank
-from rankwatch.proto.text import size
 
 # A container's first process exits within this time of the rank whose end makes it do so.
 _TEARDOWN_SECONDS = 5.0
-# Memory is sampled twice a second, so the last sample falls short of the limit that was hit.
-_NEARLY_FULL = 0.9
-
-
-def went_with_its_container(departure: Departure) -> bool:
-    """Nothing shows a cause of its own."""
-    return (
-        departure.with_relay and not departure.exception and departure.exit_status in (None, -signal.SIGKILL)
-    )
 
 
 def ended_by_a_neighbour(context: CheckContext) -> set[int]:
@@ -47,29 +37,3 @@ def may_hide_a_crash(departure: Departure, ranks: Iterable[Rank]) -> bool:
         return False
     others = (rank.departure for rank in ranks if rank.departure and rank.departure is not departure)
     return any(other.container == departure.container and other.with_relay for other in others)
-
-
-def is_nearly_full(departure: Departure) -> bool:
-    return departure.cgroup_bytes >= _NEARLY_FULL * departure.cgroup_limit_bytes > 0
-
-
-def memory_use(departure: Departure) -> str:
-    """Such as `the container last used 1.9 GiB of its limit of 2.0 GiB`."""
-    if departure.cgroup_limit_bytes:
-        used, limit = size(departure.cgroup_bytes), size(departure.cgroup_limit_bytes)
-        return f"the container last used {used} of its memory limit of {limit}"
-    if departure.resident_bytes:
-        return f"the process last used {size(departure.resident_bytes)} of memory, with no limit"
-    return "its use of memory is not known"
-
-
-def next_step(departure: Departure, who: str) -> tuple[str, str]:
-    if is_nearly_full(departure):
-        return "code", (
-            "The container most likely ran out of memory. Use less, with fewer DataLoader workers for one, or"
-            " raise its limit."
-        )
-    return "neither", (
-        f"The host is up. Find out why the container of {who} ended: its exit code and log, `kubectl describe"
-        " pod`, and dmesg for a crash or an out-of-memory kill."
-    )

@@ -6,25 +6,11 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from rankwatch.daemon.model.snapshot import NEVER, Failure, Job, Operation, Rank
+from rankwatch.daemon.model.departures import CANCELLATION_SECONDS, RELAY_LAG, was_told_to_stop
+from rankwatch.daemon.model.snapshot import Failure, Job, Operation, Rank
 
-# How long a job's other relays get to start, or to find a restarted sidecar.
-GATHERING_SECONDS = 2.0
-# After this long, a call that is still in its backend is not going to be refused.
-SETTLE_SECONDS = 0.5
-# Relays time signals and deaths when they wake up, so those times are only this good.
-RELAY_LAG = 0.1
 # A signal for the whole job reaches all its ranks within this time.
 SIGNAL_SECONDS = 1.0
-# A job may save a checkpoint between being told to stop and stopping.
-CANCELLATION_SECONDS = 600.0
-
-
-def is_gathering(job: Job, now: float) -> bool:
-    if now - job.first_heard_at >= GATHERING_SECONDS:
-        return False
-    heard = {number for number, rank in job.ranks.items() if rank.heard_until > NEVER}
-    return not heard.issuperset(job.expected or range(job.world_size))
 
 
 @dataclass(frozen=True)
@@ -51,13 +37,6 @@ def error_of(rank: Rank) -> CommunicationError | None:
             else CommunicationError(rank, left_at, Failure(departure.code, text), None)
         )
     return None
-
-
-def was_told_to_stop(rank: Rank) -> bool:
-    """It left because of a signal."""
-    if rank.departure is None or rank.stop_signal_at is None:
-        return False
-    return -RELAY_LAG <= rank.departure.left_at - rank.stop_signal_at <= CANCELLATION_SECONDS
 
 
 class CheckContext:

@@ -5,45 +5,43 @@ from __future__ import annotations
 import math
 import signal
 from collections import defaultdict
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rankwatch.daemon.checks import containers
-from rankwatch.daemon.checks.context import (
-    RELAY_LAG,
-    SETTLE_SECONDS,
-    SIGNAL_SECONDS,
-    CheckContext,
-    was_told_to_stop,
-)
+from rankwatch.daemon.checks.context import SIGNAL_SECONDS, CheckContext
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.daemon.checks.waits import Certainty, Wait, attendance, members_of, waits_of
+from rankwatch.daemon.model.agreement import SETTLE_SECONDS
+from rankwatch.daemon.model.departures import (
+    RELAY_LAG,
+    is_nearly_full,
+    was_told_to_stop,
+    went_with_its_container,
+)
 from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Departure, Operation, Rank, State
-from rankwatch.daemon.wording import gpu_errors, phrases
+from rankwatch.daemon.wording.exited import Doubt, ranks_left
 from rankwatch.proto.failures import FailureCode, is_gpu_error
-from rankwatch.proto.text import name_ranks, sentence
 
 # A rank that lives this much longer than another was not killed along with it.
 _OUTLIVE_SECONDS = 0.3
-# Ranks that fall this soon after the first fell with it.
+# Ranks that die this soon after the first died of the same cause.
 _TOGETHER_SECONDS = 2.0
 # A launcher stops the other ranks within this time of a bad exit, at the latest.
 _TEARDOWN_SECONDS = 5.0
 # A dying process closes its connections before it is gone, long before if it has a GPU to release.
 _DYING_SECONDS = 30.0
-_HARDWARE_SIGNALS = (-signal.SIGBUS, -signal.SIGILL)
 
 Needs = dict[int, list[list[Operation]]]  # for each rank, the others' parts of each operation
 
 
-@dataclass(frozen=True)
-class _Leaver:
+class _Leaver(NamedTuple):
     rank: Rank
     departure: Departure
-    how: str
+    destroyed: Channel | None = None  # if it left only that group
 
 
 def check_exited(context: CheckContext) -> Verdict:
-    leavers = [_Leaver(r, r.departure, phrases.how_it_left(r)) for r in context.ranks if r.departure]
+    leavers = [_Leaver(r, r.departure) for r in context.ranks if r.departure]
     if not leavers and not any(track.closed_at for rank in context.ranks for track in rank.tracks):
         return None
     waits = {rank.number: waits_of(context, rank) for rank in context.ranks if context.hears(rank)}
@@ -54,7 +52,7 @@ def check_exited(context: CheckContext) -> Verdict:
         for leaver in (*leavers, *group_leavers)
         if leaver.rank.number not in ended_by_a_neighbour
         and not _is_victim(context, leaver, waits.get(leaver.rank.number, []))
-        and _mattered(context, leaver, needs)
+        and _harmed_the_job(context, leaver, needs)
     ]
     if not leavers:
         return None
@@ -65,10 +63,10 @@ def check_exited(context: CheckContext) -> Verdict:
         return UNDECIDED
     if was_told_to_stop(first.rank) and context.may_be_cancelled(first.rank.stop_signal_at or 0):
         return UNDECIDED
-    fallen = [leaver for leaver in leavers if _fell_with(context, leaver, first)]
+    at_fault = [leaver for leaver in leavers if _shares_the_fault(context, leaver, first)]
     return (
-        _finding(context, sorted(fallen, key=lambda leaver: leaver.departure.left_at), needs, waits)
-        if fallen
+        _finding(context, sorted(at_fault, key=lambda leaver: leaver.departure.left_at), needs, waits)
+        if at_fault
         else None
     )
 
@@ -83,11 +81,12 @@ def _needs(context: CheckContext, waits: dict[int, list[Wait]]) -> tuple[Needs, 
     needs: Needs = defaultdict(list)
     group_leavers = {}
     for (channel, _, overdue), operations in points.items():
-        for rank in _lacking(context, operations[0], overdue):
+        for rank in _missing_members(context, operations[0], overdue):
             track = channel.tracks.get(rank.number)
             if rank.departure is None and track and track.closed_at is not None:
-                how = f"destroyed {phrases.group_label(channel)}"
-                group_leavers[rank.number] = _Leaver(rank, Departure(track.closed_at, destroyed=True), how)
+                group_leavers[rank.number] = _Leaver(
+                    rank, Departure(track.closed_at, destroyed=True), channel
+                )
             if (rank.departure or rank.number in group_leavers) and any(
                 operation.rank != rank.number for operation in operations
             ):
@@ -95,7 +94,7 @@ def _needs(context: CheckContext, waits: dict[int, list[Wait]]) -> tuple[Needs, 
     return needs, list(group_leavers.values())
 
 
-def _lacking(context: CheckContext, operation: Operation, overdue: bool) -> list[Rank]:
+def _missing_members(context: CheckContext, operation: Operation, overdue: bool) -> list[Rank]:
     """The members that have not done their part of the operation."""
     ranks, found = context.job.ranks, attendance(context.job, operation)
     if operation.channel.kind is ChannelKind.ANY_SOURCE:
@@ -135,7 +134,7 @@ def _lacked_someone(context: CheckContext, wait: Wait) -> bool:
     return bool(found.missing or found.unheard)
 
 
-def _mattered(context: CheckContext, leaver: _Leaver, needs: Needs) -> bool:
+def _harmed_the_job(context: CheckContext, leaver: _Leaver, needs: Needs) -> bool:
     departure, number = leaver.departure, leaver.rank.number
     if number in needs:
         return True
@@ -143,7 +142,7 @@ def _mattered(context: CheckContext, leaver: _Leaver, needs: Needs) -> bool:
         return False
     others = [rank for rank in context.ranks if rank.number != number]
     status = departure.exit_status
-    if departure.raised or (departure.vanished and status) or containers.went_with_its_container(departure):
+    if departure.raised or (departure.vanished and status) or went_with_its_container(departure):
         done = sum(_finished_before(rank, departure.left_at) for rank in others)
         return done < context.job.world_size - 1
     if status == 0 or departure.ended_at is None or (departure.destroyed and not status):
@@ -163,7 +162,7 @@ def _finished_before(rank: Rank, time: float) -> bool:
     return bool(departure and departure.left_at < time and not departure.vanished and not departure.exception)
 
 
-def _fell_with(context: CheckContext, leaver: _Leaver, first: _Leaver) -> bool:
+def _shares_the_fault(context: CheckContext, leaver: _Leaver, first: _Leaver) -> bool:
     departure = leaver.departure
     if departure.vanished and not _was_outlived(context, leaver) and not _ended_a_container(context, leaver):
         return False  # the whole job was killed, or the launcher killed what was left of it
@@ -186,16 +185,12 @@ def _ended_a_container(context: CheckContext, leaver: _Leaver) -> bool:
     return any(r.departure and r.departure.with_relay and r.departure.container == own for r in context.ranks)
 
 
-def _doubt(context: CheckContext, leaver: _Leaver) -> str:
-    """Why it is only a suspect."""
-    departure = leaver.departure
-    if containers.went_with_its_container(departure) and not _was_outlived(context, leaver):
-        return "All of the job ended at once, so it may have been killed on purpose."
-    if containers.may_hide_a_crash(departure, context.ranks):
-        return "This sidecar cannot see their exit codes, so any one of them may have ended the container."
-    if _may_have_been_aborted(context, leaver):
-        return "It died inside an operation with ranks that we cannot see, which may be why."
-    return ""
+def _doubt(context: CheckContext, leaver: _Leaver) -> Doubt | None:
+    if went_with_its_container(leaver.departure) and not _was_outlived(context, leaver):
+        return Doubt.WHOLE_JOB
+    if containers.may_hide_a_crash(leaver.departure, context.ranks):
+        return Doubt.NO_EXIT_CODES
+    return Doubt.UNSEEN_PEERS if _may_have_been_aborted(context, leaver) else None
 
 
 def _is_orderly(departure: Departure) -> bool:
@@ -232,76 +227,24 @@ def _may_have_been_aborted(context: CheckContext, leaver: _Leaver) -> bool:
 
 
 def _finding(
-    context: CheckContext, fallen: list[_Leaver], needs: Needs, waits: dict[int, list[Wait]]
+    context: CheckContext, leavers: list[_Leaver], needs: Needs, waits: dict[int, list[Wait]]
 ) -> Finding:
-    sure = [leaver for leaver in fallen if not _doubt(context, leaver)]
-    named = tuple(sorted(leaver.rank.number for leaver in sure or fallen))
-    first = (sure or fallen)[0]
-    alike = [leaver.rank.number for leaver in sure or fallen if leaver.how == first.how]
-    how = (
-        first.how if len(alike) == 1 else first.how.replace("was ", "were ", 1).replace(" its ", " their ", 1)
-    )
-    rest = [number for number in named if number not in alike]
+    sure = [leaver for leaver in leavers if not _doubt(context, leaver)]
+    first, gone = (sure or leavers)[0], {leaver.rank.number for leaver in sure or leavers}
+    named = tuple(sorted(gone))
     points = {id(each): each for number in named for each in needs.get(number, ())}
-    gone = set(named)
     needed = [op for each in points.values() for op in each if op.rank not in gone]
     focus = min(needed, key=lambda op: op.started_at, default=None)
-    together = tuple(sorted({op.rank for op in needed if focus and op.channel is focus.channel}))
-    summary = f"{name_ranks(alike)} {how}"
-    if rest:
-        summary += f"; {name_ranks(rest)} left too"
-    elif focus and not first.departure.exception:
-        summary += f" while {name_ranks(together)} needed {'it' if len(named) == 1 else 'them'}"
-        summary += f" in {phrases.waited_in(focus)}"
-    departure = first.departure
-    if departure.with_relay and not departure.exception:
-        summary += f"; {containers.memory_use(departure)}"
-    points_at, advice = _next_step(first, focus)
-    unexplained = containers.went_with_its_container(departure) and not containers.is_nearly_full(departure)
+    needed_by = tuple(sorted({op.rank for op in needed if focus and op.channel is focus.channel}))
+    unexplained = went_with_its_container(first.departure) and not is_nearly_full(first.departure)
     return Finding(
         kind="exited",
-        summary=sentence(summary),
-        advice=advice,
-        points_at=points_at,
         final=True,
         critical=not unexplained or _was_outlived(context, first),
         culprits=named if sure else (),
         suspects=() if sure else named,
         waiting=tuple(sorted(number for number, own in waits.items() if own and number not in gone)),
         focus=focus,
-        sides=(Side(named), *([Side(together, focus)] if focus else [])),
-        notes=() if sure else (_doubt(context, first),),
-    )
-
-
-def _next_step(leaver: _Leaver, focus: Operation | None) -> tuple[str, str]:
-    departure, who = leaver.departure, f"rank {leaver.rank.number}"
-    if was_told_to_stop(leaver.rank):
-        return "neither", f"Find out who signalled {who} alone: a person, a scheduler or a memory watchdog."
-    if departure.exception and (step := gpu_errors.next_step(departure.code, departure.exception.text, who)):
-        return step
-    if departure.exception and departure.vanished:
-        return "neither", f"A thread in C++ threw this. The rest is at the end of the log of {who}."
-    if departure.exception:
-        where = f" at {departure.exception.call_site}" if departure.exception.call_site else ""
-        return "code", f"Fix the {departure.exception.type}{where}. Its traceback is in the log of {who}."
-    if departure.oom_kills and departure.vanished:
-        return (
-            "code",
-            "Use less host memory, with fewer DataLoader workers for one, or raise the job's limit.",
-        )
-    if containers.went_with_its_container(departure):
-        return containers.next_step(departure, who)
-    if departure.exit_status in _HARDWARE_SIGNALS:
-        return "neither", f"Look in dmesg on the host of {who}, and check that /dev/shm is not full."
-    if departure.vanished:
-        return (
-            "neither",
-            f"Look at the end of the log of {who}, and in dmesg on its host for a crash or a kill.",
-        )
-    site = phrases.call_site(focus)
-    call = f"the call at {site}" if site else "one more call"
-    return "code", (
-        f"Either {who} stopped early or the others made {call} once too often."
-        " Give all ranks the same number of batches, or use DDP's join()."
+        sides=(Side(named), *([Side(needed_by, focus)] if focus else [])),
+        **ranks_left(sure or leavers, focus, needed_by, _doubt(context, first)),
     )

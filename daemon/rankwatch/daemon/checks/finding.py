@@ -8,8 +8,6 @@ from typing import Final
 
 from rankwatch.daemon.model.snapshot import Operation
 
-KINDS = ("mismatch", "exited", "failed", "absent", "deadlock", "stuck", "straggler", "unreachable")
-
 Ranks = tuple[int, ...]
 
 
@@ -30,12 +28,14 @@ class WaitLink:
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    kind: str
+    kind: str  # a row of kinds.py
     summary: str
     advice: str
+    advice_while_running: str = ""  # which makes no sense for a job's dumps
     points_at: str = "neither"
     critical: bool = True
     final: bool = False  # the job cannot recover, so what happens next does not change the verdict
+    in_checkpoint_code: bool = False  # a planner or a storage class raised
     culprits: Ranks = ()
     suspects: Ranks = ()
     waiting: Ranks = ()

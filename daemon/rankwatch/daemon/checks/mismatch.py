@@ -10,12 +10,11 @@ from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
 from rankwatch.daemon.model import agreement
 from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation, State
-from rankwatch.daemon.wording import phrases
-from rankwatch.proto.text import count, name_ranks, sentence
+from rankwatch.daemon.wording import mismatch as wording
+from rankwatch.daemon.wording.words import Words
 
 # How long members that have not reached the collective get to break a tie.
 _VOTING_SECONDS = 1.0
-_MAX_SPLITS_NAMED = 8
 
 
 def check_mismatch(context: CheckContext) -> Verdict:
@@ -93,62 +92,21 @@ def _ranks(operations: Sequence[Operation]) -> Ranks:
 
 def _collective_finding(sides: list[list[Operation]], decided: bool, silent: int) -> Finding:
     majority, odd = sides[0], [operation for side in sides[1:] for operation in side]
-    everyone, example = majority + odd, sides[1][0]
-    raced = any(operation.raced for operation in everyone)
-    same_op = phrases.op_name(example) == phrases.op_name(majority[0])
-    others = name_ranks(_ranks(majority))
-    if decided and len(majority) > 1:
-        others = count(len(majority), "other rank")
-    theirs = f"passed {_passed(majority[0])}" if same_op else f"called {phrases.op_name(majority[0])}"
-    own = f"called {phrases.op_name(example)}" + (f" with {_passed(example)}" if same_op else "")
-    more = f", and {count(len(odd) - len(sides[1]), 'more rank')} differed too" if len(sides) > 2 else ""
-    notes = []
-    if raced:
-        notes.append("Two threads used this group at the same moment, so their order is not certain.")
-    elif not decided:
-        reason = f"{count(silent, 'member')} may still change it" if silent else "no side is the largest"
-        notes.append(f"There is no majority to go by: {reason}.")
+    raced = any(operation.raced for operation in majority + odd)
     certain = decided and not raced
     return _finding(
-        everyone,
-        summary=f"{name_ranks(_ranks(sides[1]))} {own} where {others} {theirs}{more}",
-        advice=_advice(example, majority[0], name_ranks(_ranks(odd)) if certain else ""),
+        majority + odd,
+        wording.collective(sides, decided, raced, silent),
         culprits=_ranks(odd) if certain else (),
-        suspects=() if certain else _ranks(everyone),
+        suspects=() if certain else _ranks(majority + odd),
         sides=[Side(_ranks(side), side[0]) for side in [*sides[1:], majority]],
-        notes=notes,
     )
-
-
-def _passed(operation: Operation) -> str:
-    return phrases.arguments(operation.signature)
-
-
-def _advice(odd: Operation, usual: Operation, who: str) -> str:
-    site, usual_site = phrases.call_site(odd), phrases.call_site(usual)
-    if odd.channel.kind is ChannelKind.CREATION:
-        where = f" Look at {site}." if site else ""
-        return f"Every rank must call new_group with the same ranks in the same order, members or not.{where}"
-    agreed = f"They agreed up to collective {odd.sequence - 1}. " if odd.sequence > 1 else ""
-    if odd.flow != usual.flow:
-        return f"{agreed}Two threads share this group. Give the background thread a group of its own."
-    if site and site == usual_site:
-        whose = f"on {who}" if who else "between ranks"
-        return f"{agreed}All called from {site}, so look for data or a branch that differs {whose}."
-    before = f" before {site}" if site else ""
-    return f"{agreed}Look for a branch that only {who or 'some ranks'} took{before}."
 
 
 def _pair_finding(operations: list[Operation]) -> Finding:
-    send, receive = sorted(operations, key=lambda op: phrases.op_name(op) != "send")
-    return _finding(
-        operations,
-        summary=f"rank {send.rank} sent {_passed(send)}"
-        f" where rank {receive.rank} expected {_passed(receive)}",
-        advice="Make the send and the receive agree, or look for a message that one side skipped before.",
-        suspects=_ranks(operations),
-        sides=[Side((op.rank,), op) for op in (send, receive)],
-    )
+    send, receive = sorted(operations, key=lambda op: not op.signature or op.signature.op != "send")
+    sides = [Side((op.rank,), op) for op in (send, receive)]
+    return _finding(operations, wording.message(send, receive), suspects=_ranks(operations), sides=sides)
 
 
 def _splits_finding(operations: list[Operation]) -> Finding:
@@ -158,49 +116,33 @@ def _splits_finding(operations: list[Operation]) -> Finding:
     pairs = {frozenset((split.sender.rank, split.receiver.rank)) for split in bad}
     common = [rank for rank, seen in Counter(r for pair in pairs for r in pair).items() if seen == len(pairs)]
     certain = len(common) == 1 and not any(op.raced for op in operations)
-    lines = [
-        f"rank {split.sender.rank} sends {count(split.sent, 'element')} to rank {split.receiver.rank},"
-        f" which expects {split.expected:,}"
-        for split in bad[:_MAX_SPLITS_NAMED]
-    ]
-    more = f", and {count(len(bad) - 1, 'more pair')} disagree" if len(bad) > 1 else ""
     return _finding(
         operations,
-        summary=f"in all_to_all, {lines[0]}{more}",
-        advice="Derive each rank's receive splits from the others' send splits: exchange the sizes first.",
+        wording.splits(bad),
         culprits=tuple(common) if certain else (),
         suspects=() if certain else _ranks(involved),
         sides=[Side((op.rank,), op) for op in involved],
-        notes=[sentence(line) for line in lines[1:]],
     )
 
 
 def _finding(
     operations: Sequence[Operation],
+    words: Words,
     *,
-    summary: str,
-    advice: str,
     sides: Sequence[Side],
     culprits: Ranks = (),
     suspects: Ranks = (),
-    notes: Sequence[str] = (),
 ) -> Finding:
     if all(operation.state is State.FINISHED for operation in operations):
-        notes = [
-            *notes,
-            "It finished without an error, so its results are wrong and nothing else will say so.",
-        ]
+        words["notes"] = (*words.get("notes", ()), wording.SILENTLY_WRONG)
     held = {op.rank for op in operations if op.state in (State.PENDING, State.FAILED)}
     return Finding(
         kind="mismatch",
-        summary=sentence(summary),
-        advice=advice,
-        points_at="code",
         final=True,
         culprits=culprits,
         suspects=suspects,
         waiting=tuple(sorted(held - {*culprits, *suspects})),
         focus=sides[0].operation,
         sides=tuple(sides),
-        notes=tuple(notes),
+        **words | Words(points_at="code"),
     )

@@ -8,11 +8,9 @@ from collections import defaultdict
 from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import Finding, Side, Verdict
 from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation
-from rankwatch.daemon.wording import phrases
+from rankwatch.daemon.wording.mismatch import shared_gpu, shared_gpu_reported_by
+from rankwatch.daemon.wording.words import Words
 from rankwatch.proto.failures import SHARED_GPU
-from rankwatch.proto.text import name_ranks, sentence
-
-_ADVICE = "Give each rank its own GPU: call torch.cuda.set_device(local_rank) before the first collective."
 
 
 def check_shared_gpu(context: CheckContext) -> Verdict:
@@ -22,8 +20,7 @@ def check_shared_gpu(context: CheckContext) -> Verdict:
         if untried and (shared := _sharing(channel)):
             uuid, operations = next(iter(shared.items()))
             ranks = sorted(op.rank for each in shared.values() for op in each)
-            where = f"{name_ranks(op.rank for op in operations)} of {phrases.group_label(channel)}"
-            return _finding(f"{where} are on one GPU, {uuid}", ranks, list(shared.values()))
+            return _finding(shared_gpu(uuid, operations), ranks, list(shared.values()))
     # With `device_id`, NCCL finds it inside init_process_group, before any tensor has shown its device.
     told = [
         rank.number
@@ -31,9 +28,7 @@ def check_shared_gpu(context: CheckContext) -> Verdict:
         if rank.failed and rank.failed.failure and re.search(SHARED_GPU, rank.failed.failure.text)
     ]
     if told and (operation := context.job.ranks[told[0]].failed):
-        return _finding(
-            f"NCCL found ranks on one GPU, as {name_ranks(told)} reported", sorted(told), [[operation]]
-        )
+        return _finding(shared_gpu_reported_by(told), sorted(told), [[operation]])
     return None
 
 
@@ -46,15 +41,13 @@ def _sharing(channel: Channel) -> dict[str, list[Operation]]:
     return {uuid: operations for uuid, operations in by_uuid.items() if len(operations) > 1}
 
 
-def _finding(summary: str, ranks: list[int], sides: list[list[Operation]]) -> Finding:
+def _finding(words: Words, ranks: list[int], sides: list[list[Operation]]) -> Finding:
     """Nothing says which of them was meant to have the GPU, so they are suspects."""
     return Finding(
         kind="mismatch",
-        summary=sentence(summary),
-        advice=_ADVICE,
-        points_at="code",
         final=True,
         suspects=tuple(ranks),
         focus=sides[0][0],
         sides=tuple(Side(tuple(sorted(op.rank for op in side)), side[0]) for side in sides),
+        **words | Words(points_at="code"),
     )

@@ -5,8 +5,7 @@ from __future__ import annotations
 from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import Finding, Side, Verdict
 from rankwatch.daemon.model.snapshot import Operation, Rank
-from rankwatch.daemon.wording import phrases
-from rankwatch.proto.text import sentence
+from rankwatch.daemon.wording.stalls import endless_shutdown
 
 # In stall thresholds. A host can be well ahead of its GPU, so a shutdown rightly takes longer than one.
 PATIENCE = 6
@@ -26,16 +25,11 @@ def check_shutdown(context: CheckContext) -> Verdict:
     return Finding(
         kind="stuck",
         critical=False,
-        summary=sentence(
-            f"{phrases.subject(ranks, 'waits', 'wait')} in destroy_process_group for GPU work that does not"
-            f" finish, from the {phrases.waited_in(first)} on"
-        ),
-        advice="Call torch.cuda.synchronize() before destroy_process_group, during which torch does not show"
-        " how far a GPU has got. If the work is only slow, this closes by itself.",
         waiting=ranks,
         focus=first,
         waited_seconds=context.horizon - max(context.job.ranks[ranks[0]].active_at),
         sides=(Side(ranks, first),),
+        **endless_shutdown(ranks, first),
     )
 
 

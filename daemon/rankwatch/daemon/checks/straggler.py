@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rankwatch.daemon.checks.finding import Finding
 from rankwatch.daemon.model.snapshot import Job
+from rankwatch.daemon.wording.straggler import straggler
 
 MIN_SECONDS = 10.0
 MIN_STEPS = 8
@@ -26,15 +27,6 @@ def check_straggler(job: Job, already_named: tuple[int, ...] = ()) -> Finding | 
     share = lost / late.seconds
     if share < (COST_TO_STAY if late.rank in already_named else COST_TO_OPEN):
         return None
-    lost_ms, step_ms = 1000 * lost / late.steps, 1000 * late.seconds / late.steps
     return Finding(
-        kind="straggler",
-        critical=False,
-        culprits=(late.rank,),
-        waiting=late.waiting,
-        summary=f"Rank {late.rank} holds the others up by {lost_ms:,.0f} ms in each step"
-        f" of {step_ms:,.0f} ms, which costs {share:.0%} of the job's time.",
-        advice=f"Compare rank {late.rank} with the others: its GPU's clocks and temperature, the load on its"
-        " host, its input, and whether it is given more work.",
-        notes=(f"It was the cause in {late.late_steps:,} of {late.steps:,} steps, in {late.seconds:.0f} s.",),
+        kind="straggler", critical=False, culprits=(late.rank,), waiting=late.waiting, **straggler(late, lost)
     )

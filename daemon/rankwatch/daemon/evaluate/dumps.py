@@ -48,10 +48,9 @@ def _incident(root: Path, folder: Folder, job: Job, finding: Finding) -> Inciden
     newest = max(entry.created_ns for dump in folder.dumps.values() for entry in dump.entries) / 1e9
     name = printable(root.resolve().name, MAX_NAME_CHARS)
     incident = Incident(job=name, open=True, opened_at=min(max(newest, 0), _LAST_PLAUSIBLE_TIME))
-    describe(incident, finding, job, {})
+    describe(incident, finding, job, {}, is_running=False)
     incident.id = hashlib.sha256(f"{name} {newest} {finding.summary}".encode()).hexdigest()[:8]
     incident.updated_at, incident.evidence.waited_seconds = incident.opened_at, 0
-    incident.advice = incident.advice.partition(" If that is slow by design")[0]
     if absent := [number for number in finding.named if number not in folder.dumps]:
         incident.evidence.notes.append(f"There is no readable dump of {name_ranks(absent)}.")
         incident.advice = f"A rank that died or froze writes no dump. Read the log of {name_ranks(absent)}."

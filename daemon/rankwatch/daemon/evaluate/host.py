@@ -10,10 +10,11 @@ from rankwatch.daemon.checks.waits import Certainty, may_have_waited, waits_of
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.tracker import Tracker
+from rankwatch.daemon.incidents.tracker import IncidentTracker
 from rankwatch.daemon.model.reconcile import reconcile
 from rankwatch.daemon.model.snapshot import Job
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun
+from rankwatch.proto.closing import CloseReason
 from rankwatch.proto.v1.process_pb2 import Inspection
 
 # After its own ranks have ended, how long a host waits for the lead's last word before it calls the run over.
@@ -28,7 +29,10 @@ class Watch:
         self.reporter: Reporter | None = None
         self._registry = registry
         self._sidecar_id = sidecar_id
-        self._faults, self._stragglers = Tracker(run, registry), Tracker(run, registry, stragglers=True)
+        self._faults, self._stragglers = (
+            IncidentTracker(run, registry),
+            IncidentTracker(run, registry, about_pace=True),
+        )
         self._over_at: float | None = None
 
     def inspected(self, inspection: Inspection) -> None:
@@ -81,7 +85,7 @@ class Watch:
         silence = at - max(reporter.lead_heard_at, job.listening_since)
         if silence < max(job.stall_after, 3 * reporter.interval) or reporter.finished:
             if reporter.lead and reporter.lead_heard_at > self._faults.found_at:
-                self._faults.withdraw("the lead judges the job", now)
+                self._faults.withdraw(CloseReason.LEAD_TOOK_OVER, now)
             return UNDECIDED
         ranks = job.watched_ranks()
         already_known = any(each.run == self.run.incident_key for each in self._registry.open_incidents())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from rankwatch.daemon.checks import Finding
+from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.model.snapshot import BACKGROUND, Job
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -16,7 +17,7 @@ _ALL_RANKS = (
 
 
 def add_checkpoints(incident: Incident, finding: Finding, job: Job) -> None:
-    phases = []
+    phases, ran_on = [], policy_of(finding.kind).corrupts_results
     for each in incident.evidence.ranks:
         rank = job.ranks.get(each.placement.rank)
         for thread, checkpoint in rank.checkpoints.items() if rank else ():
@@ -28,9 +29,9 @@ def add_checkpoints(incident: Incident, finding: Finding, job: Job) -> None:
                 planned_items=checkpoint.planned_items,
                 planned_bytes=checkpoint.planned_bytes,
             )
-            if each.role != "waiting" and finding.kind != "mismatch":
+            if each.role != "waiting" and not ran_on:
                 phases.append(f"{checkpoint.operation}:{checkpoint.phase}")
-        if rank and rank.checkpoint_failure and finding.kind == "failed" and not each.HasField("exception"):
+        if rank and rank.checkpoint_failure and finding.in_checkpoint_code and not each.HasField("exception"):
             error = rank.checkpoint_failure.exception
             each.exception.type, each.exception.text, each.exception.call_site = (
                 error.type,
@@ -42,11 +43,11 @@ def add_checkpoints(incident: Incident, finding: Finding, job: Job) -> None:
     ]
     within = [call for call in calls if call.checkpoint_phase]
     phases += [call.checkpoint_phase for call in within]
-    if not phases or (finding.kind == "failed" and not finding.sides):
+    if not phases or finding.in_checkpoint_code:
         return
     operation, _, phase = phases[0].partition(":")
     incident.evidence.checkpoint_phase = phases[0]
     rest = incident.summary[:1].lower() + incident.summary[1:]
     incident.summary = f"During a checkpoint {operation} (phase {phase}), {rest}"
-    if finding.kind == "mismatch" and within and len(within) < len(calls):
+    if ran_on and within and len(within) < len(calls):
         incident.advice = _OWN_GROUP if within[0].flow == BACKGROUND else _ALL_RANKS.format(operation)

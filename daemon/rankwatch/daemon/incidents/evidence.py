@@ -11,11 +11,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from rankwatch.daemon.checks import Finding
 from rankwatch.daemon.checks.context import error_of
 from rankwatch.daemon.checks.finding import Side, WaitLink
+from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.checks.stalls.wait_graph import MAX_LINKS
 from rankwatch.daemon.incidents.checkpoints import add_checkpoints
 from rankwatch.daemon.model.snapshot import BACKGROUND, Channel, ChannelKind, Divergence, Job, Operation, Rank
 from rankwatch.daemon.wording import phrases
 from rankwatch.daemon.wording.activity import Activity, activity_of
+from rankwatch.daemon.wording.exited import how_it_left
 from rankwatch.proto.text import count, name_ranks, ranges, sentence
 from rankwatch.proto.v1 import process_pb2 as process
 from rankwatch.proto.v1 import query_pb2 as query
@@ -30,16 +32,20 @@ RECENT_OPERATIONS = 5
 Inspections = Mapping[int, process.Inspection]
 
 
-def describe(incident: query.Incident, finding: Finding, job: Job, inspections: Inspections) -> None:
+def describe(
+    incident: query.Incident, finding: Finding, job: Job, inspections: Inspections, is_running: bool = True
+) -> None:
     """Replace the incident's verdict and evidence."""
     incident.kind = finding.kind
     incident.severity = "critical" if finding.critical else "warning"
     incident.culprits[:], incident.suspects[:] = finding.culprits, finding.suspects
     incident.waiting[:] = finding.waiting
     incident.summary, incident.advice = finding.summary, finding.advice
+    if is_running and finding.advice_while_running:
+        incident.advice += f" {finding.advice_while_running}"
     incident.points_at = finding.points_at
     incident.evidence.CopyFrom(_evidence(finding, job, inspections))
-    if finding.kind == "absent" and finding.culprits:
+    if policy_of(finding.kind).is_explained_by_stack and finding.culprits:
         _say_why(incident, finding, [_activity(finding, inspections.get(n)) for n in finding.culprits])
     add_checkpoints(incident, finding, job)
 
@@ -67,7 +73,7 @@ def _say_why(incident: query.Incident, finding: Finding, activities: list[Activi
         return
     who = "it" if len(activities) == 1 and len(finding.waiting) > 1 else f"rank {finding.culprits[0]}"
     incident.summary = sentence(f"{finding.summary.removesuffix('.')}; {who} {first.words}")
-    incident.points_at, incident.advice = first.points_at, first.advice or finding.advice
+    incident.points_at, incident.advice = first.points_at, first.advice or incident.advice
 
 
 def _activity(finding: Finding, inspection: process.Inspection | None) -> Activity | None:
@@ -163,7 +169,7 @@ def _rank(
     if activity := _activity(finding, inspection):
         evidence.activity = activity.words
     if rank := job.ranks.get(number):
-        evidence.departure = phrases.how_it_left(rank)
+        evidence.departure = how_it_left(rank)
         if rank.departure and rank.departure.exception:
             evidence.exception.CopyFrom(
                 process.RaisedException(**dataclasses.asdict(rank.departure.exception))
@@ -212,7 +218,7 @@ def _consequences(job: Job, named: set[int]) -> list[query.Consequence]:
                 number
             )
         elif rank.departure:
-            departures[phrases.how_it_left(rank)].append(number)
+            departures[how_it_left(rank)].append(number)
     left = [query.Consequence(ranks=numbers, text=how) for how, numbers in departures.items()]
     return [*errors.values(), *left]
 

@@ -7,10 +7,9 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Protocol
 
-from rankwatch.daemon.incidents.sink_writer import Change
+from rankwatch.daemon.incidents.sinks import Entry
 from rankwatch.proto.documents import to_document
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
 
@@ -21,22 +20,17 @@ MAX_AGE_SECONDS = 30 * 24 * 3600
 log = logging.getLogger(__name__)
 
 
-class Sink(Protocol):
-    problem: str
+class Sinks(Protocol):
+    @property
+    def problem(self) -> str: ...
 
-    def submit(self, incident_id: str, change: Change) -> None: ...
-
-
-@dataclass(frozen=True)
-class Entry:
-    incident: Incident  # never changed, so other threads may read it
-    document: str
+    def submit(self, incident_id: str, entry: Entry | None) -> None: ...
 
 
 class IncidentRegistry:
-    def __init__(self, stored: Iterable[Incident], sink: Sink) -> None:
+    def __init__(self, stored: Iterable[Incident], sinks: Sinks) -> None:
         self.opened: Counter[str] = Counter()  # by kind, since the sidecar started
-        self.sink = sink
+        self.sinks = sinks
         self._entries = {incident.id: _entry(incident) for incident in stored}
 
     def new_id(self) -> str:
@@ -60,7 +54,7 @@ class IncidentRegistry:
         copy.CopyFrom(incident)
         entry = self._entries[incident.id] = _entry(copy)
         if save:
-            self.sink.submit(incident.id, (entry.incident, entry.document))
+            self.sinks.submit(incident.id, entry)
         if not incident.mirrored and (before is None or before.incident.kind != incident.kind):
             self.opened[incident.kind] += 1
         if before is None or _verdict(before.incident) != _verdict(incident):
@@ -83,7 +77,7 @@ class IncidentRegistry:
         return [entry.incident for entry in self._entries.values() if not entry.incident.open]
 
     def _delete(self, incident: Incident) -> Entry:
-        self.sink.submit(incident.id, None)
+        self.sinks.submit(incident.id, None)
         return self._entries.pop(incident.id)
 
 

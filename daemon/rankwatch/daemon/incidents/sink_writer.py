@@ -1,82 +1,87 @@
-"""Writes incidents to disk on a thread of its own, so that a slow or full disk holds up no check."""
+"""Feeds each sink on a thread of its own, so that a slow or failing one holds up no check and no other."""
 
 from __future__ import annotations
 
 import logging
 import threading
-from pathlib import Path
+from collections.abc import Iterable
 
-from rankwatch.daemon.incidents.sinks.store import Store, StoreError
-from rankwatch.proto.reports import write_report
-from rankwatch.proto.v1.query_pb2 import Incident
+from rankwatch.daemon.incidents.sinks import Changes, Entry, Sink, SinkError
 
-# Deletions that wait for a failing disk. Past this they are left to the next start.
-MAX_UNSAVED = 4_096
+# Changes that wait for a failing sink. Past this the oldest is dropped.
+MAX_UNWRITTEN = 4_096
 
 _RETRY_SECONDS = 2.0
 _CLOSE_SECONDS = 10.0
 
 log = logging.getLogger(__name__)
 
-Change = tuple[Incident, str] | None  # an incident and its document, or its deletion
 
+class SinkWriters:
+    def __init__(self, sinks: Iterable[Sink]) -> None:
+        self._writers = list(map(_Writer, sinks))
 
-class Saver:
-    def __init__(self, store: Store, report_dir: Path | None, problem: str = "") -> None:
-        """With a `problem`, the store is tried until it works."""
-        self.problem = ""
-        self._note(problem)
-        self._store = store
-        self._report_dir = report_dir
-        self._unsaved: dict[str, Change] = {}
-        self._news = threading.Condition()
-        self._closing = False
-        self._thread = threading.Thread(target=self._run, name="rankwatch-save", daemon=True)
-        self._thread.start()
+    @property
+    def problem(self) -> str:
+        return next((writer.problem for writer in self._writers if writer.problem), "")
 
-    def submit(self, incident_id: str, change: Change) -> None:
-        with self._news:
-            self._unsaved.pop(incident_id, None)
-            if change or len(self._unsaved) < MAX_UNSAVED:
-                self._unsaved[incident_id] = change
-            self._news.notify()
+    def submit(self, incident_id: str, entry: Entry | None) -> None:
+        for writer in self._writers:
+            writer.submit(incident_id, entry)
 
     def close(self) -> None:
-        with self._news:
+        for writer in self._writers:
+            writer.close()
+
+
+class _Writer:
+    def __init__(self, sink: Sink) -> None:
+        self.problem = ""
+        self._sink = sink
+        self._unwritten: dict[str, Entry | None] = {}
+        self._changed = threading.Condition()
+        self._closing = False
+        self._write({})  # so that a problem shows before the first incident
+        self._thread = threading.Thread(target=self._run, name="rankwatch-sink", daemon=True)
+        self._thread.start()
+
+    def submit(self, incident_id: str, entry: Entry | None) -> None:
+        with self._changed:
+            self._unwritten.pop(incident_id, None)
+            self._unwritten[incident_id] = entry
+            while len(self._unwritten) > MAX_UNWRITTEN:
+                del self._unwritten[next(iter(self._unwritten))]
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._changed:
             self._closing = True
-            self._news.notify()
+            self._changed.notify()
         self._thread.join(_CLOSE_SECONDS)
 
     def _run(self) -> None:
         closing = False
         while not closing:
-            with self._news:
+            with self._changed:
                 if self.problem:
-                    self._news.wait_for(lambda: self._closing, _RETRY_SECONDS)
-                self._news.wait_for(lambda: self._unsaved or self._closing or self.problem)
-                changes, self._unsaved, closing = self._unsaved, {}, self._closing
-            if (changes or self.problem) and not self._save(changes):
-                with self._news:
-                    self._unsaved = changes | self._unsaved
+                    self._changed.wait_for(lambda: self._closing, _RETRY_SECONDS)
+                self._changed.wait_for(lambda: self._unwritten or self._closing or self.problem)
+                changes, self._unwritten, closing = self._unwritten, {}, self._closing
+            if (changes or self.problem) and not self._write(changes):
+                with self._changed:
+                    self._unwritten = changes | self._unwritten
 
-    def _save(self, changes: dict[str, Change]) -> bool:
+    def _write(self, changes: Changes) -> bool:
         problem = ""
         try:
-            self._store.write({key: change and change[1] for key, change in changes.items()})
-        except StoreError as error:
+            self._sink.write(changes)
+        except SinkError as error:
             problem = str(error)
-        try:
-            for change in changes.values():
-                if change and self._report_dir:
-                    write_report(self._report_dir, change[0])
-        except OSError as error:
-            problem = problem or f"cannot write a report in {self._report_dir}: {error.strerror}"
-        self._note(problem)
-        return not problem
-
-    def _note(self, problem: str) -> None:
+        except Exception as error:  # a sink's bug must not end its thread unseen
+            problem = f"{type(self._sink).__name__} failed: {error!r}"
         if problem and not self.problem:
             log.error("%s; incidents stay in memory until they can be saved", problem)
         elif self.problem and not problem:
             log.info("incidents are being saved again")
         self.problem = problem
+        return not problem

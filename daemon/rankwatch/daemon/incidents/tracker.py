@@ -8,19 +8,20 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rankwatch.daemon.checks import UNDECIDED, Finding, Verdict
+from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.evidence import contrast_rank, describe
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.model.snapshot import NEVER, Job
-from rankwatch.daemon.wording.phrases import group_label, position
+from rankwatch.daemon.wording.mismatch import again
+from rankwatch.proto.closing import CloseReason, mark_closed, mark_open
 from rankwatch.proto.v1.process_pb2 import Inspection
-from rankwatch.proto.v1.query_pb2 import Incident
+from rankwatch.proto.v1.query_pb2 import Incident, Place
 
 MAX_INSPECTED_RANKS = 8
 MAX_INSPECTIONS = 32
 MAX_RECURRENCES_NOTED = 8
 
-_RELIEF = {"unreachable": "the silence ended"}
 _INSPECTION_SECONDS = 5.0
 _REFRESH_SECONDS = 1.0
 _RANKS_DESCRIBED_PER_SECOND = 2_000
@@ -42,7 +43,7 @@ class Subject(Protocol):
 
 
 @dataclass
-class _Case:
+class _Current:
     incident: Incident
     finding: Finding
     found_at: float = NEVER
@@ -52,40 +53,40 @@ class _Case:
     saved_at: float = NEVER
 
 
-class Tracker:
+class IncidentTracker:
     """Follows faults, or stragglers: a job can have one of each at once."""
 
     def __init__(
         self,
         run: Subject,
         registry: IncidentRegistry,
-        stragglers: bool = False,
+        about_pace: bool = False,
         on_saved: Callable[[Incident], None] = lambda _: None,
     ) -> None:
         self._on_saved = on_saved
         self._run = run
         self._registry = registry
-        self._case: _Case | None = None
+        self._current: _Current | None = None
         # Open, but not what holds the job up now: a mismatch that the job ran on from, whose results
         # stay wrong, and whatever an earlier sidecar left.
-        self._standing = [
+        self._still_open = [
             _copy(incident)
             for incident in registry.open_incidents()
-            if incident.run == run.id and (incident.kind == "straggler") == stragglers
+            if incident.run == run.id and policy_of(incident.kind).is_about_pace == about_pace
         ]
 
     @property
     def culprits(self) -> tuple[int, ...]:
-        return self._case.finding.culprits if self._case else ()
+        return self._current.finding.culprits if self._current else ()
 
     @property
     def found_at(self) -> float:
-        return self._case.found_at if self._case else NEVER
+        return self._current.found_at if self._current else NEVER
 
-    def withdraw(self, reason: str, now: Now) -> None:
-        for incident in [*self._standing, *([self._case.incident] if self._case else [])]:
+    def withdraw(self, reason: CloseReason, now: Now) -> None:
+        for incident in [*self._still_open, *([self._current.incident] if self._current else [])]:
             self._close(incident, reason, now)
-        self._standing, self._case = [], None
+        self._still_open, self._current = [], None
 
     def update(self, verdict: Verdict, now: Now) -> None:
         if verdict is None:
@@ -93,68 +94,73 @@ class Tracker:
         elif verdict is not UNDECIDED:
             self._fault(verdict, now)
         refresh = max(_REFRESH_SECONDS, len(self._run.job.ranks) / _RANKS_DESCRIBED_PER_SECOND)
-        if (case := self._case) and now.monotonic - case.described_at >= refresh:
-            self._describe(case, now)
+        if (current := self._current) and now.monotonic - current.described_at >= refresh:
+            self._describe(current, now)
 
     def inspected(self, inspection: Inspection) -> None:
-        if (case := self._case) and inspection.rank in case.asked_at:
-            case.inspections[inspection.rank], case.described_at = inspection, NEVER
+        if (current := self._current) and inspection.rank in current.asked_at:
+            current.inspections[inspection.rank], current.described_at = inspection, NEVER
 
     def end(self, now: Now) -> None:
-        """The case is kept, because a slow relay may yet bring the run back."""
-        if case := self._case:
-            self._describe(case, now)
-        for incident in [*self._standing, *([case.incident] if case else [])]:
-            self._close(incident, "the job ended", now)
+        """The current finding is kept, because a slow relay may yet bring the run back."""
+        if current := self._current:
+            self._describe(current, now)
+        for incident in [*self._still_open, *([current.incident] if current else [])]:
+            self._close(incident, CloseReason.JOB_ENDED, now)
 
     def _fault(self, finding: Finding, now: Now) -> None:
-        case = self._case
-        if case is None:
-            earlier = self._standing_like(finding)
-            if earlier and earlier.kind == "mismatch" and not _is_at(earlier, finding):
+        current = self._current
+        if current is None:
+            earlier = self._still_open_like(finding)
+            if earlier and _stays_open(earlier.kind) and not _is_at(earlier, finding):
                 self._note_recurrence(earlier, finding, now)
                 return
-            case = self._case = _Case(self._open(earlier, now), finding)
-        elif _supersedes(finding, case.finding):
+            current = self._current = _Current(self._open(earlier, now), finding)
+        elif _supersedes(finding, current.finding):
             if (finding.kind, finding.named, finding.critical) != (
-                case.finding.kind,
-                case.finding.named,
-                case.finding.critical,
+                current.finding.kind,
+                current.finding.named,
+                current.finding.critical,
             ):
-                case.described_at = NEVER
-            case.finding = finding
-        case.found_at = now.monotonic
-        self._ask_for_stacks(case, now)
+                current.described_at = NEVER
+            current.finding = finding
+        current.found_at = now.monotonic
+        self._ask_for_stacks(current, now)
 
     def _no_fault(self, now: Now) -> None:
-        for incident in [incident for incident in self._standing if incident.kind != "mismatch"]:
-            self._standing.remove(incident)
-            self._close(incident, "the job moved on", now)
-        case, ranks = self._case, self._run.job.watched_ranks()
-        if case is None:
+        for incident in [incident for incident in self._still_open if not _stays_open(incident.kind)]:
+            self._still_open.remove(incident)
+            self._close(incident, CloseReason.JOB_MOVED_ON, now)
+        current, ranks = self._current, self._run.job.watched_ranks()
+        if current is None:
             return
-        leaving = any(rank.departure or (rank.stop_signal_at or NEVER) > case.found_at - 1 for rank in ranks)
-        if case.finding.final and (leaving or any(max(rank.active_at) < case.found_at - 1 for rank in ranks)):
+        leaving = any(
+            rank.departure or (rank.stop_signal_at or NEVER) > current.found_at - 1 for rank in ranks
+        )
+        if current.finding.final and (
+            leaving or any(max(rank.active_at) < current.found_at - 1 for rank in ranks)
+        ):
             return
-        self._case = None
-        if case.finding.kind == "mismatch":
-            case.incident.gathering = False
-            self._put(case.incident)
-            self._standing.append(case.incident)
+        self._current = None
+        if _stays_open(current.finding.kind):
+            current.incident.gathering = False
+            self._put(current.incident)
+            self._still_open.append(current.incident)
         else:
             self._close(
-                case.incident,
-                "the job was stopped" if leaving else _RELIEF.get(case.finding.kind, "the job moved on"),
+                current.incident,
+                CloseReason.JOB_STOPPED if leaving else policy_of(current.finding.kind).when_gone,
                 now,
             )
 
-    def _standing_like(self, finding: Finding) -> Incident | None:
-        is_mismatch = finding.kind == "mismatch"
-        return next((each for each in self._standing if (each.kind == "mismatch") == is_mismatch), None)
+    def _still_open_like(self, finding: Finding) -> Incident | None:
+        return next(
+            (each for each in self._still_open if _stays_open(each.kind) == _stays_open(finding.kind)), None
+        )
 
     def _open(self, earlier: Incident | None, now: Now) -> Incident:
         if earlier:
-            self._standing.remove(earlier)
+            self._still_open.remove(earlier)
             return earlier
         run = self._run
         return Incident(
@@ -162,45 +168,48 @@ class Tracker:
         )
 
     def _note_recurrence(self, incident: Incident, finding: Finding, now: Now) -> None:
-        assert finding.focus is not None
-        notes = incident.evidence.notes
-        prefix = f"Again at {position(finding.focus)} of {group_label(finding.focus.channel)}: "
-        again = [note for note in notes if note.startswith("Again at ")]
-        if len(again) < MAX_RECURRENCES_NOTED and not any(note.startswith(prefix) for note in again):
-            notes.append(prefix + finding.summary)
+        evidence, place = incident.evidence, _place(finding)
+        if (
+            finding.focus
+            and place
+            and place not in evidence.recurrences
+            and len(evidence.recurrences) < MAX_RECURRENCES_NOTED
+        ):
+            evidence.recurrences.append(place)
+            evidence.notes.append(again(finding.focus, finding.summary))
             incident.updated_at = now.wall
             self._put(incident)
 
-    def _ask_for_stacks(self, case: _Case, now: Now) -> None:
-        named = itertools.islice(filter(self._run.can_inspect, case.finding.named), MAX_INSPECTED_RANKS)
-        for number in [*named, contrast_rank(case.finding)]:
-            wanted = number not in case.asked_at and len(case.asked_at) < MAX_INSPECTIONS
+    def _ask_for_stacks(self, current: _Current, now: Now) -> None:
+        named = itertools.islice(filter(self._run.can_inspect, current.finding.named), MAX_INSPECTED_RANKS)
+        for number in [*named, contrast_rank(current.finding)]:
+            wanted = number not in current.asked_at and len(current.asked_at) < MAX_INSPECTIONS
             if number is not None and wanted and self._run.can_inspect(number):
                 self._run.ask_for_stacks(number)
-                case.asked_at[number] = now.monotonic
+                current.asked_at[number] = now.monotonic
 
-    def _describe(self, case: _Case, now: Now) -> None:
-        incident, before = case.incident, _copy(case.incident)
-        describe(incident, case.finding, self._run.job, case.inspections)
-        incident.open, incident.closed_at, incident.closed_because = True, 0, ""
+    def _describe(self, current: _Current, now: Now) -> None:
+        incident, before = current.incident, _copy(current.incident)
+        describe(incident, current.finding, self._run.job, current.inspections)
+        mark_open(incident)
         incident.gathering = any(
-            number not in case.inspections
+            number not in current.inspections
             and now.monotonic - at < _INSPECTION_SECONDS
             and self._run.can_inspect(number)
-            for number, at in case.asked_at.items()
+            for number, at in current.asked_at.items()
         )
-        case.described_at = now.monotonic
+        current.described_at = now.monotonic
         if incident == before:
             return
         before.evidence.waited_seconds = incident.evidence.waited_seconds
-        if incident.kind == "straggler" and (incident.culprits, incident.gathering) == (
+        if policy_of(incident.kind).is_about_pace and (incident.culprits, incident.gathering) == (
             before.culprits,
             before.gathering,
         ):
             before.CopyFrom(incident)  # its figures change every second too
-        save = incident != before or now.monotonic - case.saved_at >= _SAVE_SECONDS
+        save = incident != before or now.monotonic - current.saved_at >= _SAVE_SECONDS
         if save:
-            case.saved_at = now.monotonic
+            current.saved_at = now.monotonic
         incident.updated_at = now.wall
         self._put(incident, save)
 
@@ -209,40 +218,47 @@ class Tracker:
         if save:
             self._on_saved(incident)
 
-    def _close(self, incident: Incident, reason: str, now: Now) -> None:
+    def _close(self, incident: Incident, reason: CloseReason, now: Now) -> None:
         self._on_saved(close(self._registry, incident, reason, now))
 
 
-def close(registry: IncidentRegistry, incident: Incident, reason: str, now: Now) -> Incident:
+def close(registry: IncidentRegistry, incident: Incident, reason: CloseReason, now: Now) -> Incident:
     closed = _copy(incident)
-    closed.open = closed.gathering = False
-    closed.closed_because = reason
-    closed.closed_at = closed.updated_at = now.wall
+    mark_closed(closed, reason, now.wall)
     registry.put(closed)
     return closed
 
 
 def _supersedes(new: Finding, old: Finding) -> bool:
-    """Once a job is broken, what follows is wreckage, and may only sharpen the verdict."""
-    if old.kind == "mismatch":
-        same_place = new.focus and old.focus and position(new.focus) == position(old.focus)
-        return new.kind == "mismatch" and bool(same_place) and bool(new.culprits or not old.culprits)
-    if new.kind in ("failed", "unreachable") and old.culprits and not new.culprits:
+    """After a final finding, later failures are its consequences: they may add culprits, but no new kind."""
+    if policy_of(old.kind).corrupts_results:
+        same_place = _place(new) is not None and _place(new) == _place(old)
+        return new.kind == old.kind and same_place and bool(new.culprits or not old.culprits)
+    if policy_of(new.kind).is_symptom and old.culprits and not new.culprits:
         return False
-    if not old.final or new.kind == "mismatch":
+    if not old.final or policy_of(new.kind).corrupts_results:
         return True
     if old.culprits:
         return new.kind == old.kind and bool(new.culprits)
     return new.kind == old.kind or bool(new.culprits)
 
 
+def _place(finding: Finding) -> Place | None:
+    if (focus := finding.focus) is None:
+        return None
+    group = focus.channel.group
+    return Place(group=group.name if group else "", backend=focus.channel.backend, sequence=focus.sequence)
+
+
 def _is_at(incident: Incident, finding: Finding) -> bool:
-    focus, evidence = finding.focus, incident.evidence
-    group = focus.channel.group if focus else None
-    return focus is not None and (position(focus), group.name if group else "") == (
-        evidence.position,
-        evidence.group,
+    evidence = incident.evidence
+    return _place(finding) == Place(
+        group=evidence.group, backend=evidence.backend, sequence=evidence.sequence
     )
+
+
+def _stays_open(kind: str) -> bool:
+    return policy_of(kind).corrupts_results
 
 
 def _copy(incident: Incident) -> Incident:

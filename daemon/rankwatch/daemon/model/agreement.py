@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from rankwatch.daemon.checks.context import SETTLE_SECONDS
 from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Job, Operation, Signature, State, Track
 
 # Operations kept for each track while its peers catch up. A rank further ahead is not compared.
 MAX_COMPARED = 8_192
+# After this long, a call that is still in its backend is not going to be refused.
+SETTLE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,20 @@ from collections import defaultdict
 from collections.abc import Callable
 from operator import attrgetter
 
-from rankwatch.daemon.checks.context import is_gathering
 from rankwatch.daemon.model import agreement
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Divergence, Job, Operation, Signature, Track
+from rankwatch.daemon.model.snapshot import (
+    NEVER,
+    Channel,
+    ChannelKind,
+    Divergence,
+    Job,
+    Operation,
+    Signature,
+    Track,
+)
 
+# How long a job's other relays get to start, or to find a restarted sidecar.
+GATHERING_SECONDS = 2.0
 # Agreed operations kept for each track, to show what led up to a fault.
 KEPT_OPERATIONS = 64
 MAX_DIVERGENCES = 8
@@ -17,6 +27,13 @@ MAX_DIVERGENCES = 8
 BACK_IN_STEP = 100
 # Long enough for any check to have reported a mismatch or a failure.
 _REPORTED_SECONDS = 3.0
+
+
+def is_gathering(job: Job, now: float) -> bool:
+    if now - job.first_heard_at >= GATHERING_SECONDS:
+        return False
+    heard = {number for number, rank in job.ranks.items() if rank.heard_until > NEVER}
+    return not heard.issuperset(job.expected or range(job.world_size))
 
 
 def reconcile(job: Job, now: float) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from rankwatch.daemon.incidents.sinks.store import NO_SPACE
+from rankwatch.daemon.incidents.sinks import NO_SPACE
 from rankwatch.daemon.settings import Settings, StartupError
 
 OPEN_PATHS = ("/metrics", "/-/healthy")

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from rankwatch.daemon.checks.finding import KINDS
+from rankwatch.daemon.checks.kinds import KINDS
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.model.snapshot import ChannelKind, Track
@@ -282,6 +282,6 @@ def _sample_sidecar(samples: _Samples, sidecar: Sidecar) -> None:
         samples.put("sidecar_refusals_total", health.refusals[reason], reason)
     samples.put("sidecar_check_seconds_total", health.check_seconds)
     samples.put("sidecar_check_errors_total", health.check_errors)
-    samples.put("sidecar_store_healthy", not sidecar.registry.sink.problem)
+    samples.put("sidecar_store_healthy", not sidecar.registry.sinks.problem)
     samples.put("sidecar_cpu_seconds_total", sum(process.cpu_times()[:2]))
     samples.put("sidecar_resident_memory_bytes", process.memory_info().rss)

@@ -16,8 +16,9 @@ from aiohttp import web
 from rankwatch.daemon.clock import read_clock
 from rankwatch.daemon.garbage import collect_rarely
 from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.sink_writer import Saver
-from rankwatch.daemon.incidents.sinks.store import NO_SPACE, Store, StoreError, StoreUnwritable
+from rankwatch.daemon.incidents.sink_writer import SinkWriters
+from rankwatch.daemon.incidents.sinks import open_sinks
+from rankwatch.daemon.incidents.sinks.store import Store, StoreError, StoreUnwritable
 from rankwatch.daemon.serve.access import read_token, require_token
 from rankwatch.daemon.serve.handover import taking_descriptors
 from rankwatch.daemon.serve.http import make_app
@@ -94,9 +95,8 @@ async def _let_calls_unwind() -> None:
 
 
 def _open_registry(settings: Settings, stack: contextlib.AsyncExitStack) -> IncidentRegistry:
-    store, problem = Store(settings.state_dir), ""
+    store = Store(settings.state_dir)
     stored: list[Incident] = []
-    damaged = 0
     try:
         stored, damaged = store.load()
         store.prepare()
@@ -104,20 +104,12 @@ def _open_registry(settings: Settings, stack: contextlib.AsyncExitStack) -> Inci
         # Nobody is there to mend the settings of a sidecar that `rankwatch run` has started.
         if not isinstance(error, StoreUnwritable) and settings.exit_when_idle is None:
             raise StartupError(str(error)) from error
-        problem = str(error)
-    try:
-        if settings.report_dir:
-            settings.report_dir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        if error.errno not in NO_SPACE:
-            raise StartupError(
-                f"cannot use the report folder {settings.report_dir}: {error.strerror}"
-            ) from error
-    if damaged:
-        log.warning("%d incidents in %s cannot be read, and are left as they are", damaged, store.path)
-    saver = Saver(store, settings.report_dir, problem)
-    stack.callback(saver.close)
-    return IncidentRegistry(stored, saver)
+    else:
+        if damaged:
+            log.warning("%d incidents in %s cannot be read, and are left as they are", damaged, store.path)
+    writers = SinkWriters(open_sinks(settings))
+    stack.callback(writers.close)
+    return IncidentRegistry(stored, writers)
 
 
 async def _check_until(stop: asyncio.Event, sidecar: Sidecar, network: Network) -> None:

@@ -34,7 +34,7 @@ def describe_sidecar(sidecar: Sidecar) -> query.GetSidecarResponse:
         http=sidecar.http_address,
         state_dir=_path_text(settings.state_dir),
         stall_after_seconds=settings.stall_after,
-        store_problem=_path_text(sidecar.registry.sink.problem),
+        store_problem=_path_text(sidecar.registry.sinks.problem),
         exits_when_idle=settings.exit_when_idle is not None,
         peer_address=sidecar.peer_address,
         refusals=sidecar.health.latest_refusals,

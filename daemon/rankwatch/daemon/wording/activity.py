@@ -108,8 +108,10 @@ def _recognise(inspection: Inspection, thread: ThreadStack) -> Activity | None:
             return activity
     if inspection.state == "disk-sleep":
         return _IN_KERNEL
-    if not thread.frames:
-        return None
+    return _by_cpu_use(inspection, thread) if thread.frames else None
+
+
+def _by_cpu_use(inspection: Inspection, thread: ThreadStack) -> Activity:
     if inspection.cpu_percent >= _BUSY_PERCENT:
         return Activity("is computing", "code")
     if thread.holds_gil and inspection.state == "sleeping":

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Iterable, Sequence
 
-from rankwatch.daemon.checks.context import was_told_to_stop
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation, Rank, Signature
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation, Signature
 from rankwatch.proto.text import name_ranks, printable, ranges
 
 _MAX_SPLITS_SHOWN = 8
@@ -88,35 +86,6 @@ def subject(ranks: Iterable[int], singular: str, plural: str) -> str:
 
 def quote(text: str) -> str:
     return printable(" ".join(text.split()), _MAX_QUOTED_CHARS)
-
-
-def how_it_left(rank: Rank) -> str:
-    """Such as `was killed by SIGKILL`. Empty for a rank that is still there."""
-    departure = rank.departure
-    if departure is None:
-        return ""
-    status, exception = departure.exit_status, departure.exception
-    if was_told_to_stop(rank):
-        return "was told to stop by a signal"
-    if exception:
-        verb = "raised" if departure.raised else "destroyed its groups while handling"
-        verb = "was aborted by" if departure.vanished else verb
-        return f"{verb} {exception.type}" + (f": {quote(exception.text)}" if exception.text else "")
-    if departure.destroyed:
-        return "destroyed its groups"
-    if not departure.vanished:
-        return f"exited with code {status}" if status and status > 0 else "exited"
-    if departure.oom_kills and status in (None, -signal.SIGKILL):
-        return "was killed as its cgroup ran out of memory"
-    if departure.with_relay and status in (None, -signal.SIGKILL):
-        return "died with its container" if status is None else "was killed with its container"
-    if status is None:
-        return "died without a word"
-    return f"was killed by {_signal_name(-status)}" if status < 0 else f"exited abruptly with code {status}"
-
-
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
 def _members(members: Sequence[int]) -> str:

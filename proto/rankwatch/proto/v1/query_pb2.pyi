@@ -383,6 +383,7 @@ class Incident(google.protobuf.message.Message):
     GATHERING_FIELD_NUMBER: builtins.int
     MIRRORED_FIELD_NUMBER: builtins.int
     LEAD_FIELD_NUMBER: builtins.int
+    CLOSE_REASON_FIELD_NUMBER: builtins.int
     id: builtins.str
     job: builtins.str
     kind: builtins.str
@@ -399,6 +400,7 @@ class Incident(google.protobuf.message.Message):
     closed_at: builtins.float
     """0 while open."""
     closed_because: builtins.str
+    """For people. Programs read `close_reason`."""
     points_at: builtins.str
     """"code", "hardware" or "neither"."""
     advice: builtins.str
@@ -409,6 +411,10 @@ class Incident(google.protobuf.message.Message):
     """It is a copy of the incident of the job's lead, which alone exports it."""
     lead: builtins.str
     """The lead's host, on such a copy."""
+    close_reason: builtins.str
+    """"job_ended", "job_moved_on", "job_stopped", "job_silent", "silence_ended" or "lead_took_over". Empty while
+    open, and from the first release.
+    """
     @property
     def culprits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks at fault."""
@@ -447,9 +453,10 @@ class Incident(google.protobuf.message.Message):
         gathering: builtins.bool = ...,
         mirrored: builtins.bool = ...,
         lead: builtins.str = ...,
+        close_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["evidence", b"evidence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advice", b"advice", "closed_at", b"closed_at", "closed_because", b"closed_because", "culprits", b"culprits", "evidence", b"evidence", "gathering", b"gathering", "id", b"id", "job", b"job", "kind", b"kind", "launch", b"launch", "lead", b"lead", "mirrored", b"mirrored", "open", b"open", "opened_at", b"opened_at", "points_at", b"points_at", "run", b"run", "severity", b"severity", "summary", b"summary", "suspects", b"suspects", "updated_at", b"updated_at", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["advice", b"advice", "close_reason", b"close_reason", "closed_at", b"closed_at", "closed_because", b"closed_because", "culprits", b"culprits", "evidence", b"evidence", "gathering", b"gathering", "id", b"id", "job", b"job", "kind", b"kind", "launch", b"launch", "lead", b"lead", "mirrored", b"mirrored", "open", b"open", "opened_at", b"opened_at", "points_at", b"points_at", "run", b"run", "severity", b"severity", "summary", b"summary", "suspects", b"suspects", "updated_at", b"updated_at", "waiting", b"waiting"]) -> None: ...
 
 global___Incident = Incident
 
@@ -473,6 +480,7 @@ class Evidence(google.protobuf.message.Message):
     CONSEQUENCES_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
     CHECKPOINT_PHASE_FIELD_NUMBER: builtins.int
+    RECURRENCES_FIELD_NUMBER: builtins.int
     group: builtins.str
     """The group and operation where the fault shows."""
     group_description: builtins.str
@@ -509,6 +517,10 @@ class Evidence(google.protobuf.message.Message):
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Further facts, in words."""
 
+    @property
+    def recurrences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Place]:
+        """Where a mismatch came again. Each has a note."""
+
     def __init__(
         self,
         *,
@@ -526,10 +538,34 @@ class Evidence(google.protobuf.message.Message):
         consequences: collections.abc.Iterable[global___Consequence] | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         checkpoint_phase: builtins.str = ...,
+        recurrences: collections.abc.Iterable[global___Place] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "chain", b"chain", "checkpoint_phase", b"checkpoint_phase", "consequences", b"consequences", "group", b"group", "group_description", b"group_description", "notes", b"notes", "partings", b"partings", "position", b"position", "ranks", b"ranks", "sequence", b"sequence", "sides", b"sides", "timeout_seconds", b"timeout_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "chain", b"chain", "checkpoint_phase", b"checkpoint_phase", "consequences", b"consequences", "group", b"group", "group_description", b"group_description", "notes", b"notes", "partings", b"partings", "position", b"position", "ranks", b"ranks", "recurrences", b"recurrences", "sequence", b"sequence", "sides", b"sides", "timeout_seconds", b"timeout_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
 
 global___Evidence = Evidence
+
+@typing.final
+class Place(google.protobuf.message.Message):
+    """One operation of a group."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    BACKEND_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    group: builtins.str
+    backend: builtins.str
+    sequence: builtins.int
+    def __init__(
+        self,
+        *,
+        group: builtins.str = ...,
+        backend: builtins.str = ...,
+        sequence: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "group", b"group", "sequence", b"sequence"]) -> None: ...
+
+global___Place = Place
 
 @typing.final
 class Call(google.protobuf.message.Message):

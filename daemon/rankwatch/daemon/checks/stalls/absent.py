@@ -2,53 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rankwatch.daemon.checks.finding import Finding, Ranks, Side
 from rankwatch.daemon.checks.stalls.stall import Stall
 from rankwatch.daemon.checks.stalls.wait_graph import Node, WaitPoint, points_among, ranks_among
 from rankwatch.daemon.checks.waits import Certainty, may_wait_unseen
 from rankwatch.daemon.model.snapshot import ChannelKind
-from rankwatch.daemon.wording import phrases
-from rankwatch.proto.text import count, name_ranks, sentence
-
-_Doubt = str  # why a rank is only a suspect; empty for a culprit
+from rankwatch.daemon.wording import stalls as wording
+from rankwatch.daemon.wording.stalls import Absence, Doubt
+from rankwatch.daemon.wording.words import Words
 
 
 def find_absent(stall: Stall) -> Finding | None:
     ends = dict(_ranks_at_ends(stall))
     surely_awaited = set(stall.graph.downstream(stall.sources, exact_only=True))
     only_one_can_move = len(stall.ends) == 1 == len(ends)
-    doubts: dict[int, _Doubt] = {}
+    doubts: dict[int, Doubt | None] = {}  # None for a culprit
     for number, doubt in ends.items():
-        own_doubt = _judge(stall, number)
-        if own_doubt is None:
+        if _is_excused(stall, number):
             continue
         if number not in surely_awaited and not (only_one_can_move and _only_any_source(stall, number)):
-            doubt = doubt or "it is not certain which rank is awaited"
-        doubts[number] = own_doubt or doubt
+            doubt = doubt or Doubt.AWAITED_IS_UNSURE
+        doubts[number] = _own_doubt(stall, number) or doubt
     culprits = tuple(sorted(number for number, doubt in doubts.items() if not doubt))
     named = culprits or tuple(sorted(doubts))
     if not named:
         return None
     points = list(dict.fromkeys(m for number in named for m in stall.graph.awaiting(number)))
     point = min(points, key=WaitPoint.order)
-    last_seen = phrases.call_site(point.operation)
-    doubted = {
-        doubt: [n for n in doubts if doubts[n] == doubt] for doubt in sorted(set(doubts.values()) - {""})
-    }
-    return _finding(
-        stall,
-        named,
-        point,
-        named=named,
-        certain=bool(culprits),
-        advice=f"Find out what keeps {name_ranks(named)} from getting"
-        + (f" to the call that the others make at {last_seen}." if last_seen else " there.")
-        + phrases.why_all_must_come(point.operation)
-        + " If that is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
-        notes=[f"Not sure of {name_ranks(numbers)}: {doubt}." for doubt, numbers in doubted.items()],
-    )
+    return _finding(stall, named, point, named, bool(culprits), lambda facts: wording.absent(facts, doubts))
 
 
 def find_unheard(stall: Stall) -> Finding | None:
@@ -64,30 +47,13 @@ def find_unheard(stall: Stall) -> Finding | None:
         return None
     point = min(points, key=WaitPoint.order)
     unheard = {number for each in points for number in each.attendance.unheard}
-    if phrases.op_name(point.operation) != "init_process_group":
-        return _finding(
-            stall,
-            points,
-            point,
-            named=tuple(sorted(unheard)),
-            certain=False,
-            advice="Those ranks do not report to this sidecar. Ask the sidecars of their hosts.",
-            notes=["Every watched member has arrived, so the cause is an unwatched rank or the network."],
-        )
+    if not point.operation.signature or point.operation.signature.op != "init_process_group":
+        return _finding(stall, points, point, tuple(sorted(unheard)), False, wording.unwatched)
     # A rank announces itself as it enters init_process_group, so one that has the hooks has not got there.
     silent = (unheard & job.expected) - set(job.ranks)
     sure = job.expected_have_hooks and context.hears_all(tuple(job.ranks))
-    never_joined = tuple(sorted(silent)) if sure else ()
     return _finding(
-        stall,
-        points,
-        point,
-        named=never_joined or tuple(sorted(silent or unheard)),
-        certain=bool(never_joined),
-        advice="Check that each rank was started, and what it does before init_process_group.",
-        notes=[]
-        if never_joined
-        else ["Ranks that are not watched here may have arrived without our knowing."],
+        stall, points, point, tuple(sorted(silent or unheard)), bool(sure and silent), wording.never_joined
     )
 
 
@@ -97,15 +63,15 @@ def _is_still_awaited(point: WaitPoint) -> bool:
     )
 
 
-def _ranks_at_ends(stall: Stall) -> Iterator[tuple[int, _Doubt]]:
+def _ranks_at_ends(stall: Stall) -> Iterator[tuple[int, Doubt | None]]:
     for end in stall.ends:
         if len(end) == 1:
-            yield from ((number, "") for number in ranks_among(end))
+            yield from ((number, None) for number in ranks_among(end))
         else:
-            yield from loose_ranks(stall, end)
+            yield from ranks_that_may_not_wait(stall, end)
 
 
-def loose_ranks(stall: Stall, cycle: set[Node]) -> Iterator[tuple[int, _Doubt]]:
+def ranks_that_may_not_wait(stall: Stall, cycle: set[Node]) -> Iterator[tuple[int, Doubt | None]]:
     """Ranks in a cycle that may not be waiting at all, which would make it no cycle."""
     for number in ranks_among(cycle):
         waits = stall.graph.waits[number]
@@ -120,29 +86,33 @@ def loose_ranks(stall: Stall, cycle: set[Node]) -> Iterator[tuple[int, _Doubt]]:
                 for w in stall.graph.waits[n]
             )
             posted = all(wait.operation.posted for wait in waits)
-            yield number, "" if posted or alone else "it may be waiting for an earlier operation"
+            yield number, None if posted or alone else Doubt.OVERTAKEN_WAIT
         elif surest is Certainty.POSTED:
-            yield number, "it may be waiting for an operation that it began earlier"
+            yield number, Doubt.POSTED_WAIT
         elif not awaited_flows & {wait.operation.flow for wait in waits}:
-            yield number, "another of its threads waits for other ranks"
+            yield number, Doubt.OTHER_THREAD
 
 
-def _judge(stall: Stall, number: int) -> _Doubt | None:
-    """None for a rank that is not to be named at all."""
-    context = stall.context
-    rank = context.job.ranks[number]
-    error = context.errors.get(number)
+def _is_excused(stall: Stall, number: int) -> bool:
+    """It had failed or left by then, or is making progress while there is still time."""
+    rank, error = stall.context.job.ranks[number], stall.context.errors.get(number)
     if (error and error.at <= stall.judged_at) or (
         rank.departure and rank.departure.left_at <= stall.judged_at
     ):
-        return None
+        return True
+    return _own_doubt(stall, number) is Doubt.BUSY and not (stall.past_half_timeout or stall.gave_up)
+
+
+def _own_doubt(stall: Stall, number: int) -> Doubt | None:
+    context = stall.context
+    rank = context.job.ranks[number]
     if not context.hears(rank):
-        return "its relay has gone silent"
+        return Doubt.SILENT
     # A rank that was itself held until a moment ago, or is busy in other groups, is making progress.
     flows = {point.operation.flow for point in stall.graph.awaiting(number)}
     if all(stall.judged_at - rank.active_at[flow] < stall.patience for flow in flows):
-        return "it has been communicating meanwhile" if stall.past_half_timeout or stall.gave_up else None
-    return "some of its communication cannot be seen" if may_wait_unseen(context.job, rank) else ""
+        return Doubt.BUSY
+    return Doubt.PARTLY_SEEN if may_wait_unseen(context.job, rank) else None
 
 
 def _only_any_source(stall: Stall, number: int) -> bool:
@@ -153,41 +123,27 @@ def _finding(
     stall: Stall,
     targets: Ranks | list[WaitPoint],
     point: WaitPoint,
-    *,
     named: Ranks,
     certain: bool,
-    advice: str,
-    notes: list[str],
+    word: Callable[[Absence], Words],
 ) -> Finding:
-    held = set(ranks_among(stall.graph.upstream(targets))) - set(named)
     waiters = [number for number in point.waiters if number not in named] or list(point.waiters)
-    if stall.gave_up:
-        how = "gave up after a timeout" if stall.timed_out else "gave up"
-        waiting = f"{name_ranks(waiters)} waited until {'it' if len(waiters) == 1 else 'they'} {how}"
-    else:
-        waiting = phrases.subject(waiters, "waits", "wait")
-    further = (
-        f", holding up {count(len(held) - len(waiters), 'more rank')}" if len(held) > len(waiters) else ""
+    absence = Absence(
+        named=named,
+        certain=certain,
+        operation=point.operation,
+        awaited_in_it={*stall.graph.awaited(point), *point.attendance.unheard},
+        waiters=waiters,
+        held_up=len(set(ranks_among(stall.graph.upstream(targets))) - set(named)),
+        gave_up=stall.gave_up,
+        timed_out=stall.timed_out,
     )
-    where = phrases.waited_in(point.operation)
-    if certain:
-        awaited = {*stall.graph.awaited(point), *point.attendance.unheard}
-        here = [number for number in named if number in awaited] or list(named)
-        summary = (
-            f"{phrases.subject(here, 'has', 'have')} not come to the {where} in which {waiting}{further}"
-        )
-        if elsewhere := set(named).difference(here):
-            summary += f"; {phrases.subject(elsewhere, 'is', 'are')} absent elsewhere"
-    else:
-        summary = f"in {where}, {waiting}, perhaps for {name_ranks(named)}{further}"
     return stall.finding(
         targets,
         kind="absent",
-        summary=sentence(summary),
-        advice=advice,
         culprits=named if certain else (),
         suspects=() if certain else named,
         focus=point.operation,
         sides=(Side(named), Side(tuple(waiters), point.waits[waiters[0]].operation)),
-        notes=tuple(notes),
+        **word(absence),
     )

@@ -13,6 +13,7 @@ from rankwatch.daemon.checks.stalls.stuck import find_stuck
 from rankwatch.daemon.checks.stalls.wait_graph import WaitGraph
 from rankwatch.daemon.checks.waits import Wait, left_behind, may_have_waited, waits_of
 from rankwatch.daemon.model.snapshot import NEVER
+from rankwatch.daemon.wording.stalls import joined
 
 # Waits shorter than this share of the stall threshold are ordinary, and are not followed.
 _SHORT_WAIT = 0.25
@@ -26,19 +27,23 @@ def check_stalls(context: CheckContext) -> Verdict:
         return None
     if any(context.horizon < (rank.stop_signal_at or NEVER) + SIGNAL_SECONDS for rank in context.ranks):
         return UNDECIDED  # the whole job may be being cancelled
-    shortest = _SHORT_WAIT * context.job.stall_after
-    followed = {
-        rank: [wait for wait in own if wait.until is not None or wait.seconds(context.horizon) >= shortest]
-        for rank, own in waits.items()
-    }
-    for number, own in followed.items():
-        # Whatever it seems to wait in, a rank that is behind what its peers finished waits for nobody.
-        if own and (behind := left_behind(context.job.ranks[number])):
-            followed[number] = [Wait(behind, behind.started_at, until=own[0].until)]
+    followed = {number: _worth_following(context, number, own) for number, own in waits.items()}
     stalled = [wait for own in followed.values() for wait in own if has_stalled(context, wait)]
     if not stalled:
         return UNDECIDED
-    stall = Stall(context, WaitGraph(context, followed), stalled)
+    return _what_it_ends_in(Stall(context, WaitGraph(context, followed), stalled))
+
+
+def _worth_following(context: CheckContext, number: int, waits: list[Wait]) -> list[Wait]:
+    shortest = _SHORT_WAIT * context.job.stall_after
+    waits = [wait for wait in waits if wait.until is not None or wait.seconds(context.horizon) >= shortest]
+    # Whatever it seems to wait in, a rank that is behind what its peers finished waits for nobody.
+    if waits and (behind := left_behind(context.job.ranks[number])):
+        return [Wait(behind, behind.started_at, until=waits[0].until)]
+    return waits
+
+
+def _what_it_ends_in(stall: Stall) -> Verdict:
     absent, stuck = find_absent(stall), find_stuck(stall)
     if stuck and stuck.culprits:
         return _together(stuck, absent) if absent and absent.culprits else stuck
@@ -53,8 +58,9 @@ def _together(first: Finding, second: Finding) -> Finding:
     culprits = {*first.culprits, *second.culprits}
     return dataclasses.replace(
         first,
-        summary=f"{first.summary.removesuffix('.')}; {second.summary[0].lower()}{second.summary[1:]}",
+        summary=joined(first.summary, second.summary),
         advice=f"{first.advice} {second.advice}",
+        advice_while_running=second.advice_while_running,
         culprits=tuple(sorted(culprits)),
         waiting=tuple(sorted({*first.waiting, *second.waiting} - culprits)),
         sides=first.sides + second.sides,

@@ -9,8 +9,7 @@ from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import Finding, Ranks
 from rankwatch.daemon.checks.stalls.wait_graph import Node, WaitGraph, ranks_among
 from rankwatch.daemon.checks.waits import Certainty, Wait, timeout_of
-from rankwatch.daemon.wording import phrases
-from rankwatch.proto.text import duration, name_ranks, sentence
+from rankwatch.daemon.wording.stalls import ended_past_the_timeout
 
 # torch's default for NCCL, the shorter of its two.
 _ASSUMED_TIMEOUT = 600.0
@@ -65,8 +64,5 @@ class Stall:
         if not late:
             return []
         first = late[0]
-        who = name_ranks(op.rank for op in late if op.channel is first.channel)
-        number = f", SeqNum={first.backend_sequence}" if first.backend_sequence else ""
-        what = f"{phrases.waited_in(first)} ({phrases.position(first)}{number})"
-        limit = duration(timeout_of(first) or 0)
-        return [sentence(f"{who} ended while the {what} was past its timeout of {limit}")]
+        ranks = [operation.rank for operation in late if operation.channel is first.channel]
+        return [ended_past_the_timeout(ranks, first, timeout_of(first) or 0)]

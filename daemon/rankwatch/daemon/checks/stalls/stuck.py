@@ -6,8 +6,7 @@ from rankwatch.daemon.checks.finding import Finding, Side
 from rankwatch.daemon.checks.stalls.stall import Stall
 from rankwatch.daemon.checks.stalls.wait_graph import WaitPoint, points_among
 from rankwatch.daemon.model.snapshot import ChannelKind, State
-from rankwatch.daemon.wording import phrases
-from rankwatch.proto.text import name_ranks, sentence
+from rankwatch.daemon.wording.stalls import left_behind, nobody_finishes
 
 # An operation can go on this long after a link has failed, on what was already sent.
 _IN_FLIGHT_SECONDS = 1.0
@@ -23,41 +22,29 @@ def find_stuck(stall: Stall) -> Finding | None:
     if not everywhere:
         return None
     first = everywhere[0]
-    what = phrases.waited_in(first.operation)
-    if first.operation.batch and first.operation.channel.kind is ChannelKind.PAIR:  # which ends as one
-        what = f"batch of sends and receives on {phrases.group_label(first.operation.channel)}"
     return stall.finding(
         everywhere,
         kind="stuck",
         points_at="hardware",
-        summary=f"All members have started the {what}, yet it does not finish.",
-        advice="Check the network between these ranks. If the operation is only slow, this closes by itself.",
         focus=first.operation,
         sides=(Side(first.waiters, first.operation),),
+        **nobody_finishes(first.operation),
     )
 
 
 def _left_behind(stall: Stall, points: list[WaitPoint], certain: bool) -> Finding:
     named = tuple(sorted({number for point in points for number in point.waits}))
     first = points[0]
-    finishers, others = _finishers(first), set(named).difference(first.waiters)
-    elsewhere = f"; {phrases.subject(others, 'is', 'are')} stuck elsewhere" if others else ""
+    finishers = _finishers(first)
     return stall.finding(
         points,
         kind="stuck",
         points_at="hardware",
-        summary=sentence(
-            f"{phrases.subject(first.waiters, 'has', 'have')} not finished the"
-            f" {phrases.waited_in(first.operation)} that {name_ranks(finishers)} finished{elsewhere}"
-        ),
-        advice=f"Check the device and links of {name_ranks(named)}: dmesg for Xid errors, dcgmi diag."
-        if certain
-        else "Check the network between the hosts. If it is back, this may close by itself.",
         culprits=named if certain else (),
         suspects=() if certain else named,
         focus=first.operation,
         sides=(Side(first.waiters, first.operation), Side(finishers, first.attendance.present[finishers[0]])),
-        notes=() if certain else ("A host went silent at the same time, so messages may have been lost.",),
+        **left_behind(named, first.waiters, first.operation, finishers, certain),
     )
 
 

@@ -13,7 +13,7 @@ from rankwatch.daemon.checks.unreachable import check_unreachable
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.tracker import Tracker
+from rankwatch.daemon.incidents.tracker import IncidentTracker
 from rankwatch.daemon.model.reconcile import align
 from rankwatch.daemon.model.snapshot import NEVER, Channel
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS
@@ -44,8 +44,8 @@ class Judge:
         self.led = led
         self.ended_at: float | None = None
         self._registry = registry
-        self._faults = Tracker(led, registry, on_saved=self._publish)
-        self._stragglers = Tracker(led, registry, stragglers=True, on_saved=self._publish)
+        self._faults = IncidentTracker(led, registry, on_saved=self._publish)
+        self._stragglers = IncidentTracker(led, registry, about_pace=True, on_saved=self._publish)
         self._check_at = self._recheck_at = self._compare_at = self._troubled_at = NEVER
         self._comparing = False
         self._alert_since: float | None = None
@@ -53,7 +53,7 @@ class Judge:
         self._found_at: float | None = None
 
     @property
-    def trackers(self) -> tuple[Tracker, Tracker]:
+    def trackers(self) -> tuple[IncidentTracker, IncidentTracker]:
         return self._faults, self._stragglers
 
     def check(self, now: Now) -> None:

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import json
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
+from rankwatch.daemon.incidents.sinks import NO_SPACE, Changes, SinkError
+from rankwatch.daemon.settings import Settings
 from rankwatch.proto.documents import incident_from_document
 from rankwatch.proto.v1.query_pb2 import Incident
 
 FILE_NAME = "incidents.sqlite"
 SCHEMA_VERSION = 1
-NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 _BUSY_SECONDS = 5.0
 
 
-class StoreError(Exception):
-    """The text is one line for the user."""
+class StoreError(SinkError):
+    pass
 
 
 class StoreUnwritable(StoreError):
     """Its disk is full or failing, which may pass."""
+
+
+def open_sink(settings: Settings) -> Store:
+    return Store(settings.state_dir)
 
 
 class Store:
@@ -54,15 +58,15 @@ class Store:
                     damaged += 1
         return sorted(incidents, key=lambda incident: incident.opened_at), damaged
 
-    def write(self, documents: Mapping[str, str | None]) -> None:
-        """Put each incident's document, or delete it for None, all or nothing."""
+    def write(self, changes: Changes) -> None:
+        """All or nothing."""
         with self._connection("rwc") as connection:
             if not _schema_version(connection):
                 _create(connection)
-            for incident_id, document in documents.items():
+            for incident_id, entry in changes.items():
                 connection.execute("DELETE FROM incidents WHERE id = ?", (incident_id,))
-                if document is not None:
-                    connection.execute("INSERT INTO incidents VALUES (?, ?)", (incident_id, document))
+                if entry is not None:
+                    connection.execute("INSERT INTO incidents VALUES (?, ?)", (incident_id, entry.document))
 
     def exists(self) -> bool:
         try:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import jinja2
 
+from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.serve.page.graph import wait_graph
 from rankwatch.daemon.serve.page.grid import sequence_grid
 from rankwatch.proto import text
@@ -32,6 +33,7 @@ def incident_page(incident: Incident, served: bool) -> str:
         grid=sequence_grid(incident),
         graph=wait_graph(incident),
         served=served,
+        kind_policy=policy_of(incident.kind),
     )
 
 

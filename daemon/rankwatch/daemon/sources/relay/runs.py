@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.checks.context import is_gathering
+from rankwatch.daemon.model.reconcile import is_gathering
 from rankwatch.daemon.model.snapshot import Job
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay.definitions import short

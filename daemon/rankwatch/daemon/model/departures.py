@@ -1,0 +1,33 @@
+"""What a rank's departure shows of why it left."""
+
+from __future__ import annotations
+
+import signal
+
+from rankwatch.daemon.model.snapshot import Departure, Rank
+
+# Relays time signals and deaths when they wake up, so those times are only this good.
+RELAY_LAG = 0.1
+# A job may save a checkpoint between being told to stop and stopping.
+CANCELLATION_SECONDS = 600.0
+
+# Memory is sampled twice a second, so the last sample falls short of the limit that was hit.
+_NEARLY_FULL = 0.9
+
+
+def was_told_to_stop(rank: Rank) -> bool:
+    """It left because of a signal."""
+    if rank.departure is None or rank.stop_signal_at is None:
+        return False
+    return -RELAY_LAG <= rank.departure.left_at - rank.stop_signal_at <= CANCELLATION_SECONDS
+
+
+def went_with_its_container(departure: Departure) -> bool:
+    """Nothing shows a cause of its own."""
+    return (
+        departure.with_relay and not departure.exception and departure.exit_status in (None, -signal.SIGKILL)
+    )
+
+
+def is_nearly_full(departure: Departure) -> bool:
+    return departure.cgroup_bytes >= _NEARLY_FULL * departure.cgroup_limit_bytes > 0

@@ -1,0 +1,161 @@
+"""Absent ranks, deadlocks, and operations that do not finish."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from rankwatch.daemon.model.snapshot import ChannelKind, Operation
+from rankwatch.daemon.wording import phrases
+from rankwatch.daemon.wording.phrases import subject, waited_in
+from rankwatch.daemon.wording.words import Words
+from rankwatch.proto.text import count, duration, name_ranks, sentence
+
+Ranks = Collection[int]
+
+
+class Doubt(enum.Enum):
+    """Why an awaited rank is only a suspect."""
+
+    AWAITED_IS_UNSURE = "it is not certain which rank is awaited"
+    OVERTAKEN_WAIT = "it may be waiting for an earlier operation"
+    POSTED_WAIT = "it may be waiting for an operation that it began earlier"
+    OTHER_THREAD = "another of its threads waits for other ranks"
+    SILENT = "its relay has gone silent"
+    BUSY = "it has been communicating meanwhile"
+    PARTLY_SEEN = "some of its communication cannot be seen"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Absence:
+    named: Ranks
+    certain: bool
+    operation: Operation
+    awaited_in_it: Ranks
+    waiters: Ranks
+    held_up: int  # the waiters, and all that wait for them
+    gave_up: bool
+    timed_out: bool
+
+
+def absent(absence: Absence, doubts: Mapping[int, Doubt | None]) -> Words:
+    site = phrases.call_site(absence.operation)
+    doubted = {
+        doubt: [number for number in doubts if doubts[number] is doubt]
+        for doubt in sorted(filter(None, set(doubts.values())), key=lambda doubt: doubt.value)
+    }
+    return Words(
+        summary=_absence(absence),
+        advice=f"Find out what keeps {name_ranks(absence.named)} from getting"
+        + (f" to the call that the others make at {site}." if site else " there.")
+        + phrases.why_all_must_come(absence.operation),
+        advice_while_running="If that is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
+        notes=tuple(f"Not sure of {name_ranks(ranks)}: {doubt.value}." for doubt, ranks in doubted.items()),
+    )
+
+
+def unwatched(absence: Absence) -> Words:
+    return Words(
+        summary=_absence(absence),
+        advice="Those ranks do not report to this sidecar. Ask the sidecars of their hosts.",
+        notes=("Every watched member has arrived, so the cause is an unwatched rank or the network.",),
+    )
+
+
+def never_joined(absence: Absence) -> Words:
+    note = "Ranks that are not watched here may have arrived without our knowing."
+    return Words(
+        summary=_absence(absence),
+        advice="Check that each rank was started, and what it does before init_process_group.",
+        notes=() if absence.certain else (note,),
+    )
+
+
+def _absence(absence: Absence) -> str:
+    named, waiters, where = absence.named, absence.waiters, waited_in(absence.operation)
+    waiting = subject(waiters, "waits", "wait")
+    if absence.gave_up:
+        how = "gave up after a timeout" if absence.timed_out else "gave up"
+        waiting = f"{name_ranks(waiters)} waited until {'it' if len(waiters) == 1 else 'they'} {how}"
+    more = absence.held_up - len(waiters)
+    further = f", holding up {count(more, 'more rank')}" if more > 0 else ""
+    if not absence.certain:
+        return sentence(f"in {where}, {waiting}, perhaps for {name_ranks(named)}{further}")
+    here = set(named).intersection(absence.awaited_in_it) or set(named)
+    summary = f"{subject(here, 'has', 'have')} not come to the {where} in which {waiting}{further}"
+    if elsewhere := set(named) - here:
+        summary += f"; {subject(elsewhere, 'is', 'are')} absent elsewhere"
+    return sentence(summary)
+
+
+def deadlock(
+    quoted: Sequence[tuple[Ranks, Ranks, Operation]], operations: Sequence[Operation], culprits: Ranks
+) -> Words:
+    """`quoted` has two sides' waiters, those whom they wait for, and where. `operations` is the cycle."""
+    sides = [
+        f"{subject(waiters, 'waits', 'wait')} for {name_ranks(awaited)} in {waited_in(operation)}"
+        for waiters, awaited, operation in quoted
+    ]
+    more = f", in a cycle of {count(len(operations), 'operation')}" if len(operations) > 2 else ""
+    return Words(
+        summary=sentence(", while ".join(sides) + more),
+        advice=_out_of_a_deadlock(operations, name_ranks(culprits) if culprits else "one side"),
+        notes=() if culprits else ("Nothing tells the sides of the cycle apart.",),
+    )
+
+
+def _out_of_a_deadlock(operations: Sequence[Operation], who: str) -> str:
+    if all(operation.channel.kind is ChannelKind.PAIR for operation in operations):
+        return "Pair each send with a receive in the same order, or post both with batch_isend_irecv."
+    site = phrases.call_site(operations[0])
+    where = f" Look for what {who} skipped or reordered before {site}." if site else ""
+    why = "".join(dict.fromkeys(map(phrases.why_all_must_come, operations)))
+    return f"All ranks must use their groups in the same order.{why}{where}"
+
+
+def nobody_finishes(operation: Operation) -> Words:
+    what = waited_in(operation)
+    if operation.batch and operation.channel.kind is ChannelKind.PAIR:  # which ends as one
+        what = f"batch of sends and receives on {phrases.group_label(operation.channel)}"
+    return Words(
+        summary=f"All members have started the {what}, yet it does not finish.",
+        advice="Check the network between these ranks. If the operation is only slow, this closes by itself.",
+    )
+
+
+def left_behind(named: Ranks, waiters: Ranks, operation: Operation, finishers: Ranks, certain: bool) -> Words:
+    others = set(named).difference(waiters)
+    elsewhere = f"; {subject(others, 'is', 'are')} stuck elsewhere" if others else ""
+    return Words(
+        summary=sentence(
+            f"{subject(waiters, 'has', 'have')} not finished the {waited_in(operation)}"
+            f" that {name_ranks(finishers)} finished{elsewhere}"
+        ),
+        advice=f"Check the device and links of {name_ranks(named)}: dmesg for Xid errors, dcgmi diag."
+        if certain
+        else "Check the network between the hosts. If it is back, this may close by itself.",
+        notes=() if certain else ("A host went silent at the same time, so messages may have been lost.",),
+    )
+
+
+def endless_shutdown(ranks: Ranks, first: Operation) -> Words:
+    return Words(
+        summary=sentence(
+            f"{subject(ranks, 'waits', 'wait')} in destroy_process_group for GPU work that does not"
+            f" finish, from the {waited_in(first)} on"
+        ),
+        advice="Call torch.cuda.synchronize() before destroy_process_group, during which torch does not show"
+        " how far a GPU has got. If the work is only slow, this closes by itself.",
+    )
+
+
+def ended_past_the_timeout(ranks: Ranks, operation: Operation, timeout: float) -> str:
+    number = f", SeqNum={operation.backend_sequence}" if operation.backend_sequence else ""
+    what = f"{waited_in(operation)} ({phrases.position(operation)}{number})"
+    return sentence(f"{name_ranks(ranks)} ended while the {what} was past its timeout of {duration(timeout)}")
+
+
+def joined(first: str, second: str) -> str:
+    """Two summaries as one sentence."""
+    return f"{first.removesuffix('.')}; {second[0].lower()}{second[1:]}"

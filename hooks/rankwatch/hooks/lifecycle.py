@@ -155,6 +155,7 @@ class Hooks:
             with self._contained():
                 if run := self._tap.run:
                     run.in_flight.release(run.groups.close(name))
+                    run.groups.make_room()
             return original(name)
 
         return forget_group

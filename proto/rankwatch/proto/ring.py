@@ -3,8 +3,9 @@
     header | lane counters | notice | abort message | stacks | facts | definitions | events
 
 The trainer writes and the relay reads, except where a header word says otherwise. Events and
-definitions wrap around and overwrite. Facts (identity, groups, lanes, leaving) never do, so the
-relay can send them again at any time. Facts and definitions are lines of JSON whose fields are
+definitions wrap around and overwrite. Facts (identity, groups, lanes, leaving) stay, so the relay can send
+them again at any time. To be rid of destroyed groups, the trainer writes the other facts anew, and the relay
+begins a new stream from there. Facts and definitions are lines of JSON whose fields are
 those of `ingest.proto`, except that `members` are packed by `pack_ranks`.
 
 A writer fills in data first and then advances a head word. A reader copies the data, reads the
@@ -37,6 +38,9 @@ RELAY_PID: Final = 8
 OPTIMIZER_STEPS: Final = 9  # here so that both taps can read it
 SIGNAL_UNREAD_NS: Final = 10  # when the rank left with a signal that its relay had not read yet
 STOP_SIGNAL_NS: Final = 11  # written by the relay, in case it dies before it has told the sidecar
+RESTARTS: Final = 12  # odd while the facts are being written anew
+FIRST_FACT: Final = 13  # this word and the next say where a stream begins
+FIRST_EVENT: Final = 14
 HEADER_WORDS: Final = 16
 
 # Two words for each lane: the last sequence number started, and the count of pending operations.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from rankwatch.proto import ring as layout
@@ -23,9 +24,22 @@ _FIELD_OF = {
 }
 
 
+class Restarted(Exception):
+    """The trainer has written its facts anew, so the stream must begin again."""
+
+
+def first_position(ring: Ring) -> RingPosition:
+    words = ring.words
+    return RingPosition(
+        restarts=words[layout.RESTARTS], facts=words[layout.FIRST_FACT], events=words[layout.FIRST_EVENT]
+    )
+
+
 class RingReader:
-    def __init__(self, ring: Ring, position: RingPosition) -> None:
+    def __init__(self, ring: Ring, position: RingPosition, known_lanes: Iterable[int] = ()) -> None:
         self.position = position
+        self._lanes = list(known_lanes)
+        self._unsure_lanes: list[int] = []  # they had operations pending when the stream began
         self.held: list[Entry] = []
         self._ring = ring
         self._dropped = False
@@ -39,6 +53,8 @@ class RingReader:
         events = ring.read_events(position.events, MAX_EVENTS_PER_BATCH)
         definitions, position.definitions = ring.definitions.read(position.definitions)
         facts, position.facts = ring.facts.read(position.facts)
+        if position.restarts != ring.words[layout.RESTARTS] or position.restarts % 2:
+            raise Restarted
         position.events = events.next_position
         self._dropped = self._dropped or events.dropped > 0
         caught_up = position.events >= head
@@ -56,8 +72,8 @@ class RingReader:
                 self.held.append((kind, fields))
             else:
                 self._add(batch, kind, fields)
-        if self._dropped and caught_up:
-            self._add_counters(batch)
+        if caught_up:
+            self._add_counters(batch, self._lanes if self._dropped else self._unsure_lanes)
         batch.position.CopyFrom(position)
         return batch
 
@@ -73,17 +89,19 @@ class RingReader:
             if sum(abs(count) for *_, count in fields["members"]) > MAX_WORLD_SIZE:
                 raise ValueError(f"a group has more than {MAX_WORLD_SIZE:,} members")
             fields["members"] = unpack_ranks(fields["members"])
+        if kind == "lane":
+            self._lanes.append(fields["id"])
+            self._unsure_lanes += [fields["id"]] if fields.pop("has_pending", False) else []
         if kind == "blind_spot":
             batch.blind_spots.append(fields["reason"])
         elif kind == "membership":
             batch.membership.CopyFrom(Membership(**fields))
         elif kind in _FIELD_OF:
             getattr(batch, _FIELD_OF[kind]).add(**fields)
-        self.position.lanes += kind == "lane"
 
-    def _add_counters(self, batch: Batch) -> None:
-        counters = [self._ring.counters(lane) for lane in range(self.position.lanes)]
+    def _add_counters(self, batch: Batch, lanes: list[int]) -> None:
+        counters = list(map(self._ring.counters, lanes))
         if counters != self._counters or batch.dropped_events or batch.events.kinds:
             self._counters = counters
-            for lane, (started, pending) in enumerate(counters):
+            for lane, (started, pending) in zip(lanes, counters, strict=True):
                 batch.counters.add(lane=lane, started=started, pending=pending)

@@ -9,12 +9,11 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import psutil
 
+from rankwatch.cli.render.listings import Result
 from rankwatch.client import Client, SidecarUnavailable
 from rankwatch.client.relay.inspection import NoStacks, py_spy_stacks
 from rankwatch.hooks.taps.native import cache
@@ -31,13 +30,6 @@ _NO_AUTOLOAD = (
 )
 # As a trainer is to its relay, it is no descendant of py-spy, which Yama would allow.
 _IDLE = "import os; print(flush=True); os.read(0, 1)"
-
-
-@dataclass(frozen=True)
-class Result:
-    state: Literal["ok", "note", "problem"]
-    subject: str
-    text: str
 
 
 def examine(socket: Path, pid: int | None) -> list[Result]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import Literal
 
 from rich.text import Text
 
@@ -13,12 +14,18 @@ from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
 from rankwatch.proto.text import count, duration, ranges
 from rankwatch.proto.v1.query_pb2 import GetSidecarResponse, GroupStatus, Incident, Job, RankStatus
 
-if TYPE_CHECKING:
-    from rankwatch.cli.commands.doctor import Result
-
 MAX_GROUPS_SHOWN = 12
 
 _STATE_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """One of `doctor`'s."""
+
+    state: Literal["ok", "note", "problem"]
+    subject: str
+    text: str
 
 
 def status(sidecar: GetSidecarResponse, jobs: Sequence[Job], open_incidents: Sequence[Incident]) -> Parts:

@@ -9,8 +9,8 @@ from rankwatch.client.relay.trainer import Trainer
 from rankwatch.proto import ring as layout
 from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH
 from rankwatch.proto.ring import Ring
-from rankwatch.proto.ring_reader import RingReader
-from rankwatch.proto.v1.ingest_pb2 import Batch, ProcessEnd, ProcessUsage, RingPosition
+from rankwatch.proto.ring_reader import RingReader, first_position
+from rankwatch.proto.v1.ingest_pb2 import Batch, ProcessEnd, ProcessUsage
 
 _USAGE_EVERY_NS = 450_000_000
 _FLOWING_EVENTS = 20
@@ -21,7 +21,7 @@ class BatchReader:
 
     def __init__(self, ring: Ring, trainer: Trainer) -> None:
         self._ring = ring
-        self._reader = RingReader(ring, RingPosition())
+        self._reader = RingReader(ring, first_position(ring))
         self._trainer = trainer
         self._number = self._usage_ns = self._seen = self._stop_signal_ns = 0
 

@@ -19,6 +19,7 @@ from rankwatch.proto.addresses import socket_problem
 from rankwatch.proto.handover import hand_over
 from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
 from rankwatch.proto.ring import Ring
+from rankwatch.proto.ring_reader import Restarted
 from rankwatch.proto.v1.ingest_pb2 import Hello, ReportRequest, ReportResponse
 from rankwatch.proto.v1.ingest_pb2_grpc import IngestServiceStub
 
@@ -45,7 +46,10 @@ class SidecarConnection:
         while True:
             last_try, pause = self._trainer.end is not None, _RETRY_SECONDS
             if not (problem := socket_problem(self._socket)):
-                error = self._report()
+                try:
+                    error = self._report()
+                except Restarted:
+                    continue
                 if error is None:
                     return
                 problem = unavailable_reason(self._socket)

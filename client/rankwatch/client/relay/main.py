@@ -39,7 +39,7 @@ def _relay(ring: Ring, fds: list[int], socket: Path) -> None:
     # gRPC's slow import is still timed.
     from rankwatch.client.relay.trainer import Trainer
 
-    hello = ring.facts.read(0)[0][0][1]
+    hello = ring.facts.read(ring.words[layout.FIRST_FACT])[0][0][1]
     trainer = Trainer(hello["placement"]["pid"], ring, Descriptors(*fds))
 
     from rankwatch.client.relay.connection import SidecarConnection

@@ -13,6 +13,8 @@ from rankwatch.hooks.ring.recorder import Lane
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode
 
+MAX_IN_FLIGHT = 16_384
+
 # After this long, a call has surely handed its Work to its caller.
 _HANDOVER_SECONDS = 0.5
 # A wait this soon after the call makes the call a synchronous one. It allows for a switch of threads.

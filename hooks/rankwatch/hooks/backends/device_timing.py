@@ -49,7 +49,8 @@ class DeviceTiming:
             watch = operation.stopwatch
             nanoseconds = max(int(watch.start.elapsed_time(watch.end) * 1e6), 0)
             flags = layout.WAITED if watch.holds_up_the_stream else 0
-            self._recorder.note(layout.TIMED, operation.lane, operation.sequence, nanoseconds, flags)
+            if not operation.lane.forgotten:
+                self._recorder.note(layout.TIMED, operation.lane, operation.sequence, nanoseconds, flags)
 
     def wants(self, sequence: int, synchronous: bool, completion: Completion) -> bool:
         """By sequence number, so that all ranks time the same operations."""

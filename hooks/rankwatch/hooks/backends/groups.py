@@ -18,6 +18,9 @@ from rankwatch.proto.text import printable
 
 # Past this many, a group's further tags share one lane for each peer, whose numbers are not compared.
 MAX_TAGGED_LANES = 1_024
+MAX_NAMES_COUNTED = 16_384
+# A member that lags may still wait in a group that this rank has destroyed.
+KEPT_CLOSED_GROUPS = 32
 
 
 class Backend:
@@ -99,6 +102,9 @@ class Groups:
         self._by_native: dict[Any, Group | None] = {}
         self.on_nccl_backend: Callable[[Any], None] = lambda _: None
         self._defined = 0
+        self._closed: list[int] = []  # those that are still among the facts
+        self._forgotten = 0
+        self._incarnations: dict[str, int] = {}
         self._lock = threading.RLock()
 
     def find(self, native: Any) -> Group | None:
@@ -126,8 +132,20 @@ class Groups:
             for native in [native for native in self._by_native if native.group_name == name]:
                 if group := self._by_native.pop(native):
                     self._recorder.fact("closed_group", {"group": group.id, "time_ns": monotonic_ns()})
+                    self._closed.append(group.id)
                     lanes.update(*(backend.lane_ids() for backend in group.backends.values()))
         return lanes
+
+    def make_room(self) -> None:
+        """For further groups, by forgetting destroyed ones. It costs the sidecar a moment's events."""
+        with self._lock:
+            filling_up = (
+                2 * (self._defined - self._forgotten) > MAX_GROUPS_PER_RANK or self._recorder.is_filling_up()
+            )
+            if filling_up and len(self._closed) >= 2 * KEPT_CLOSED_GROUPS:
+                old, self._closed = self._closed[:-KEPT_CLOSED_GROUPS], self._closed[-KEPT_CLOSED_GROUPS:]
+                self._recorder.forget_groups(set(old))
+                self._forgotten += len(old)
 
     def lanes_with(self, rank: int) -> list[int]:
         """The lanes of collectives that began at 0 in the groups whose first member is this rank."""
@@ -154,6 +172,14 @@ class Groups:
     def forget_all(self) -> None:
         self._by_native.clear()
 
+    def _count_name(self, name: str) -> int:
+        """A hashed name comes back when a group is destroyed and made again."""
+        earlier = self._incarnations.pop(name, 0)
+        self._incarnations[name] = earlier + 1
+        if len(self._incarnations) > MAX_NAMES_COUNTED:
+            del self._incarnations[next(iter(self._incarnations))]
+        return earlier
+
     def _completion(self, group: Any, backend: Any, watched_from_start: bool) -> Completion:
         if backend.name() in nccl.BACKEND_NAMES:
             self.on_nccl_backend(backend)
@@ -170,10 +196,13 @@ class Groups:
             "name": printable(native.group_name, MAX_NAME_CHARS),
             "description": printable(native.group_desc.replace("undefined", ""), MAX_NAME_CHARS),
             "members": pack_ranks(members),
+            "incarnation": self._count_name(native.group_name),
             "timeout_seconds": min(map(torch_internals.backend_timeout_seconds, natives.values()), default=0),
         }
-        if self._defined == MAX_GROUPS_PER_RANK or not self._recorder.fact("group", fields, routine=True):
-            self._recorder.blind_spot(f"it has made more than {MAX_GROUPS_PER_RANK} groups")
+        if self._defined - self._forgotten == MAX_GROUPS_PER_RANK or not self._recorder.fact(
+            "group", fields, routine=True
+        ):
+            self._recorder.blind_spot(f"it has more than {MAX_GROUPS_PER_RANK} groups at once")
             return None
         group = Group(self._recorder, self._defined, native.group_name, members)
         self._defined += 1

@@ -7,14 +7,12 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from rankwatch.hooks.backends.completion import FINISHED_LATE, UNOBSERVED, Ending, Operation
+from rankwatch.hooks.backends.completion import FINISHED_LATE, MAX_IN_FLIGHT, UNOBSERVED, Ending, Operation
 from rankwatch.hooks.backends.nccl_dump import STATUS_DUMP
 from rankwatch.hooks.process.exceptions import raised_by_signal_handler
 from rankwatch.hooks.ring.recorder import Recorder
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import classify
-
-MAX_IN_FLIGHT = 16_384
 
 _ISSUED_AT = operator.attrgetter("issued_at")
 

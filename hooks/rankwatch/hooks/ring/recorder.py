@@ -24,12 +24,13 @@ COUNT_IS_OFF = "a call was refused while another thread used its group, so the c
 class Lane:
     """A series of operations that share a sequence counter."""
 
-    __slots__ = ("id", "issuing", "word")
+    __slots__ = ("forgotten", "id", "issuing", "word")
 
     def __init__(self, lane_id: int) -> None:
         self.id = lane_id
         self.word = layout.COUNTERS + 2 * lane_id
         self.issuing = 0  # threads between `start` and the backend's answer
+        self.forgotten = False  # its id may be another lane's by now
 
 
 class Recorder:
@@ -39,7 +40,8 @@ class Recorder:
         self._words = ring.words
         # Reentrant, because a signal handler or a finaliser may communicate in the middle of a write.
         self._lock = threading.RLock()
-        self._lanes = 0
+        self._lanes: dict[int, Lane] = {}
+        self._facts: list[layout.Entry] = []
         self._last_id = 0
         self._signatures_since = 0
         self._blind_spots: set[str] = set()
@@ -49,11 +51,37 @@ class Recorder:
         facts = self.ring.facts
         line = facts.encode(kind, fields)
         with self._lock:
-            room = (_ROUTINE_FACT_BYTES if routine else _ALL_FACT_BYTES) - facts.head
+            room = (_ROUTINE_FACT_BYTES if routine else _ALL_FACT_BYTES) - self._fact_bytes()
             if len(line) > min(room, facts.max_line):
                 return False
             facts.append(line)
+            self._facts.append((kind, fields))
             return True
+
+    def is_filling_up(self) -> bool:
+        return 2 * len(self._lanes) > MAX_LANES_PER_RANK or 2 * self._fact_bytes() > _ROUTINE_FACT_BYTES
+
+    def forget_groups(self, groups: set[int]) -> None:
+        """Writes all other facts anew. Nothing may be pending in these groups."""
+        words, log = self._words, self.ring.facts
+        with self._lock:
+            words[layout.RESTARTS] += 1
+            words[layout.FIRST_FACT], words[layout.FIRST_EVENT] = log.head, words[layout.EVENTS_HEAD]
+            facts, self._facts = self._facts, []
+            for kind, fields in facts:
+                if fields.get("id" if kind == "group" else "group") not in groups:
+                    self._facts.append((kind, fields))
+                    log.append(log.encode(kind, self._from_now_on(fields) if kind == "lane" else fields))
+                elif kind == "lane":
+                    self._lanes.pop(fields["id"]).forgotten = True
+            words[layout.RESTARTS] += 1
+
+    def _from_now_on(self, lane_fields: dict[str, Any]) -> dict[str, Any]:
+        started, pending = self.ring.counters(lane_fields["id"])
+        return lane_fields | {"base": max(started - pending, 0), "has_pending": pending > 0}
+
+    def _fact_bytes(self) -> int:
+        return self.ring.facts.head - self._words[layout.FIRST_FACT]
 
     def blind_spot(self, reason: str) -> None:
         if reason not in self._blind_spots:
@@ -62,13 +90,13 @@ class Recorder:
 
     def new_lane(self, kind: str, base: int = 0, **fields: Any) -> Lane | None:
         with self._lock:
-            fields = {"id": self._lanes, "kind": f"LANE_KIND_{kind}", "base": base, **fields}
-            if self._lanes == MAX_LANES_PER_RANK or not self.fact("lane", fields, routine=True):
+            free = next(number for number in range(len(self._lanes), -1, -1) if number not in self._lanes)
+            fields = {"id": free, "kind": f"LANE_KIND_{kind}", "base": base, **fields}
+            if free == MAX_LANES_PER_RANK or not self.fact("lane", fields, routine=True):
                 self.blind_spot(f"it uses more than {MAX_LANES_PER_RANK} groups, peers and tags")
                 return None
-            lane = Lane(self._lanes)
-            self._lanes += 1
-            self._words[lane.word] = base
+            lane = self._lanes[free] = Lane(free)
+            self._words[lane.word], self._words[lane.word + 1] = base, 0
             return lane
 
     def define_signature(self, key: Hashable, fields: dict[str, Any]) -> int:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from rankwatch.hooks.backends.communicators import Creation, Creations
-from rankwatch.hooks.backends.completion import Ending, Operation
+from rankwatch.hooks.backends.completion import MAX_IN_FLIGHT, Ending, Operation
 from rankwatch.hooks.backends.device import describe_gpu
 from rankwatch.hooks.backends.device_timing import DeviceTiming
 from rankwatch.hooks.backends.groups import Backend, Group, Groups
-from rankwatch.hooks.backends.in_flight import MAX_IN_FLIGHT, InFlight
+from rankwatch.hooks.backends.in_flight import InFlight
 from rankwatch.hooks.backends.nccl_dump import STATUS_DUMP
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.process.exceptions import leaving_fields, raised_by_signal_handler

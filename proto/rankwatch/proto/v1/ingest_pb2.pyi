@@ -565,21 +565,22 @@ class RingPosition(google.protobuf.message.Message):
     EVENTS_FIELD_NUMBER: builtins.int
     DEFINITIONS_FIELD_NUMBER: builtins.int
     FACTS_FIELD_NUMBER: builtins.int
-    LANES_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
     events: builtins.int
     definitions: builtins.int
     """These two are bytes."""
     facts: builtins.int
-    lanes: builtins.int
+    restarts: builtins.int
+    """How often the rank has begun its facts anew, times two."""
     def __init__(
         self,
         *,
         events: builtins.int = ...,
         definitions: builtins.int = ...,
         facts: builtins.int = ...,
-        lanes: builtins.int = ...,
+        restarts: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["definitions", b"definitions", "events", b"events", "facts", b"facts", "lanes", b"lanes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["definitions", b"definitions", "events", b"events", "facts", b"facts", "restarts", b"restarts"]) -> None: ...
 
 global___RingPosition = RingPosition
 
@@ -707,6 +708,7 @@ class Group(google.protobuf.message.Message):
     DESCRIPTION_FIELD_NUMBER: builtins.int
     MEMBERS_FIELD_NUMBER: builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    INCARNATION_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the stream."""
     name: builtins.str
@@ -715,6 +717,8 @@ class Group(google.protobuf.message.Message):
     """torch's description, such as "default_pg" or "mesh_tp"."""
     timeout_seconds: builtins.float
     """0 when not known."""
+    incarnation: builtins.int
+    """How many groups of its name the rank has had before. Without it, those of this stream are counted."""
     @property
     def members(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """In the order of their ranks within the group."""
@@ -727,8 +731,11 @@ class Group(google.protobuf.message.Message):
         description: builtins.str = ...,
         members: collections.abc.Iterable[builtins.int] | None = ...,
         timeout_seconds: builtins.float = ...,
+        incarnation: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["description", b"description", "id", b"id", "members", b"members", "name", b"name", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_incarnation", b"_incarnation", "incarnation", b"incarnation"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_incarnation", b"_incarnation", "description", b"description", "id", b"id", "incarnation", b"incarnation", "members", b"members", "name", b"name", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_incarnation", b"_incarnation"]) -> typing.Literal["incarnation"] | None: ...
 
 global___Group = Group
 

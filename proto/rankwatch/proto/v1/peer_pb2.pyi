@@ -57,6 +57,7 @@ class Introduction(google.protobuf.message.Message):
     HELPER_FIELD_NUMBER: builtins.int
     SIDECAR_FIELD_NUMBER: builtins.int
     LAUNCH_FIELD_NUMBER: builtins.int
+    DIGEST_VERSION_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The job's run: the first 32 hexadecimal digits of the secret's SHA-256."""
     secret: builtins.str
@@ -70,6 +71,8 @@ class Introduction(google.protobuf.message.Message):
     """Random for each sidecar process, so that a lead knows its own host."""
     launch: builtins.str
     """The `rankwatch run` on this host."""
+    digest_version: builtins.int
+    """The latest way of making digests that it knows."""
     def __init__(
         self,
         *,
@@ -82,8 +85,9 @@ class Introduction(google.protobuf.message.Message):
         helper: builtins.bool = ...,
         sidecar: builtins.str = ...,
         launch: builtins.str = ...,
+        digest_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["helper", b"helper", "job", b"job", "launch", b"launch", "member", b"member", "run", b"run", "secret", b"secret", "sidecar", b"sidecar", "stall_after_seconds", b"stall_after_seconds", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest_version", b"digest_version", "helper", b"helper", "job", b"job", "launch", b"launch", "member", b"member", "run", b"run", "secret", b"secret", "sidecar", b"sidecar", "stall_after_seconds", b"stall_after_seconds", "world_size", b"world_size"]) -> None: ...
 
 global___Introduction = Introduction
 
@@ -112,6 +116,7 @@ class Summary(google.protobuf.message.Message):
     TIMINGS_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
     RIPE_FIELD_NUMBER: builtins.int
+    RETIRED_CHANNELS_FIELD_NUMBER: builtins.int
     sent_at: builtins.float
     troubled: builtins.bool
     """Something here waits long, has failed or has left, so the lead should ask all hosts for details."""
@@ -161,6 +166,10 @@ class Summary(google.protobuf.message.Message):
     def inspections(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.process_pb2.Inspection]: ...
     @property
     def timings(self) -> global___Timings: ...
+    @property
+    def retired_channels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Channels of destroyed groups, which this host has forgotten."""
+
     def __init__(
         self,
         *,
@@ -183,9 +192,10 @@ class Summary(google.protobuf.message.Message):
         timings: global___Timings | None = ...,
         done: builtins.bool = ...,
         ripe: builtins.bool = ...,
+        retired_channels: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["digests", b"digests", "timings", b"timings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["channels", b"channels", "details", b"details", "digests", b"digests", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "heard_until", b"heard_until", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "placements", b"placements", "polled_at", b"polled_at", "ranks", b"ranks", "ripe", b"ripe", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "troubled", b"troubled"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["channels", b"channels", "details", b"details", "digests", b"digests", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "heard_until", b"heard_until", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "placements", b"placements", "polled_at", b"polled_at", "ranks", b"ranks", "retired_channels", b"retired_channels", "ripe", b"ripe", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "troubled", b"troubled"]) -> None: ...
 
 global___Summary = Summary
 
@@ -256,6 +266,7 @@ class Stretches(google.protobuf.message.Message):
     AFTER_FIELD_NUMBER: builtins.int
     UNTIL_FIELD_NUMBER: builtins.int
     PARTS_FIELD_NUMBER: builtins.int
+    DIGEST_VERSIONS_FIELD_NUMBER: builtins.int
     @property
     def channels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -264,6 +275,10 @@ class Stretches(google.protobuf.message.Message):
     def until(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def digest_versions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The way to make each, which all its hosts know. 0 where missing."""
+
     def __init__(
         self,
         *,
@@ -271,8 +286,9 @@ class Stretches(google.protobuf.message.Message):
         after: collections.abc.Iterable[builtins.int] | None = ...,
         until: collections.abc.Iterable[builtins.int] | None = ...,
         parts: collections.abc.Iterable[builtins.int] | None = ...,
+        digest_versions: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "channels", b"channels", "parts", b"parts", "until", b"until"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "channels", b"channels", "digest_versions", b"digest_versions", "parts", b"parts", "until", b"until"]) -> None: ...
 
 global___Stretches = Stretches
 
@@ -293,7 +309,9 @@ class Digests(google.protobuf.message.Message):
 
     @property
     def balances(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Over all-to-all pairs, hash(sent) minus hash(expected). The sum over all hosts must be 0."""
+        """Over all-to-all pairs, hash(sent) minus hash(expected). The sum over all hosts must be 0. From version 1,
+        for messages on Gloo: elements expected minus elements sent, whose sum must not be negative.
+        """
 
     def __init__(
         self,
@@ -724,6 +742,7 @@ class SummarizeResponse(google.protobuf.message.Message):
     FINISHED_FIELD_NUMBER: builtins.int
     POSITIONS_SECONDS_FIELD_NUMBER: builtins.int
     TERSE_FIELD_NUMBER: builtins.int
+    BLIND_SPOTS_FIELD_NUMBER: builtins.int
     interval_seconds: builtins.float
     """How often to send a summary."""
     urgent: builtins.bool
@@ -764,6 +783,10 @@ class SummarizeResponse(google.protobuf.message.Message):
     def waited_seconds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def caused_wait_seconds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def blind_spots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the lead has stopped comparing, in words."""
+
     def __init__(
         self,
         *,
@@ -783,8 +806,9 @@ class SummarizeResponse(google.protobuf.message.Message):
         finished: builtins.bool = ...,
         positions_seconds: builtins.float = ...,
         terse: builtins.bool = ...,
+        blind_spots: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["stretches", b"stretches"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caused_wait_seconds", b"caused_wait_seconds", "epoch", b"epoch", "finished", b"finished", "focuses", b"focuses", "incidents", b"incidents", "inspect", b"inspect", "interval_seconds", b"interval_seconds", "lead", b"lead", "positions_seconds", b"positions_seconds", "ranks", b"ranks", "stretches", b"stretches", "terse", b"terse", "timings_per_second", b"timings_per_second", "urgent", b"urgent", "waited_seconds", b"waited_seconds", "watched_ranks", b"watched_ranks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "caused_wait_seconds", b"caused_wait_seconds", "epoch", b"epoch", "finished", b"finished", "focuses", b"focuses", "incidents", b"incidents", "inspect", b"inspect", "interval_seconds", b"interval_seconds", "lead", b"lead", "positions_seconds", b"positions_seconds", "ranks", b"ranks", "stretches", b"stretches", "terse", b"terse", "timings_per_second", b"timings_per_second", "urgent", b"urgent", "waited_seconds", b"waited_seconds", "watched_ranks", b"watched_ranks"]) -> None: ...
 
 global___SummarizeResponse = SummarizeResponse

@@ -12,7 +12,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch.hooks.backends import completion, in_flight
+from rankwatch.hooks.backends import completion
 from rankwatch.hooks.process import origins
 from rankwatch.hooks.ring import poller
 from rankwatch.proto import ring as layout
@@ -94,7 +94,7 @@ def definitions() -> dict[str, int]:
         "RING_MAX_DEFINITION_BYTES": layout.Log.max_line_of(layout.DEFINITIONS_BYTES),
         "RING_MAX_LANES": MAX_LANES_PER_RANK,
         "RANKWATCH_MAX_DEPTH": origins.MAX_DEPTH,
-        "RANKWATCH_MAX_IN_FLIGHT": in_flight.MAX_IN_FLIGHT,
+        "RANKWATCH_MAX_IN_FLIGHT": completion.MAX_IN_FLIGHT,
         "RANKWATCH_MAX_KNOWN_CALLS": MAX_KNOWN_CALLS,
         "RANKWATCH_AT_ONCE_NS": int(completion.AT_ONCE_SECONDS * 1e9),
         "RANKWATCH_FAST_NS": int(poller.FAST_SECONDS * 1e9),

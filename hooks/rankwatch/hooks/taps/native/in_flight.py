@@ -44,6 +44,7 @@ class NativeInFlight(InFlight):
             # A backend that is still held would keep its connections open.
             for lane in [lane for lane in list(self.lanes) if lanes is None or lane in lanes]:
                 del self.lanes[lane]
+                self._session.drop_queue(lane)
 
     def _poll_queues(self, patient: bool) -> None:
         for lane, needs_status in self._session.busy_queues():

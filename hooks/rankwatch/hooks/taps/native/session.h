@@ -223,6 +223,12 @@ class Session {
     return taken;
   }
 
+  // Its id may be given to another group's lane, whose numbers begin again.
+  void drop_queue(uint16_t lane) {
+    std::lock_guard lock(mutex_);
+    if (state_ && !state_->queues[lane].size()) state_->queues.erase(lane);
+  }
+
   // The object itself stays, since other threads may be inside the kernel.
   void close() {
     std::optional<State> closed;

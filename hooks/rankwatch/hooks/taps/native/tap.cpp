@@ -285,6 +285,7 @@ void bind_polling(py::class_<Run>& run) {
              self.sweep();
              return hand_over(self, self.take_from_host(nanoseconds(patience)), adopt);
            })
+      .def("drop_queue", [](Run& self, uint16_t lane) { self.drop_queue(lane); })
       .def("busy_queues", [](Run& self) { return self.busy_queues(); })
       .def("poll_queue", [](Run& self, uint16_t lane, uint64_t finished, double patience, const py::function& adopt) {
         hand_over(self, self.retire(lane, finished, nanoseconds(patience)), adopt);

@@ -14,8 +14,8 @@ from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.leadership import Leadership
 from rankwatch.daemon.cluster.lead.led_job import LedJob
+from rankwatch.daemon.cluster.member.member import Member
 from rankwatch.daemon.cluster.member.reporter import Reporter
-from rankwatch.daemon.evaluate.host import Watch
 from rankwatch.daemon.garbage import ForgottenJobs
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.incidents.tracker import close
@@ -29,7 +29,7 @@ from rankwatch.proto.closing import CloseReason
 from rankwatch.proto.documents import make_printable
 from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.v1.ingest_pb2 import Batch, Hello
-from rankwatch.proto.v1.peer_pb2 import Summary
+from rankwatch.proto.v1.peer_pb2 import SummarizeResponse, Summary
 from rankwatch.proto.v1.process_pb2 import Inspection
 
 MAX_REFUSALS_KEPT = 8
@@ -60,7 +60,7 @@ class Sidecar:
         self.used_at = now.monotonic
         self._started_at = self._tidied_at = now.monotonic
         self.checked = now
-        self._watches: dict[HostRun, Watch] = {}
+        self._members: dict[HostRun, Member] = {}
         self._recoveries: dict[Feed, tuple[HostRun, Recovery]] = {}
         self._forgotten = ForgottenJobs()
         self._with_errors: weakref.WeakSet[HostRun | LedJob] = weakref.WeakSet()
@@ -70,15 +70,17 @@ class Sidecar:
         return all(run.ended_at is not None for run in self.runs) and not self.leadership.running()
 
     def reporter_of(self, run: HostRun) -> Reporter | None:
-        return self._watches[run].reporter
+        return self._members[run].reporter
 
     def reporters(self) -> list[Reporter]:
-        return [each for watch in self._watches.values() if (each := watch.reporting(self.checked.monotonic))]
+        return [
+            each for member in self._members.values() if (each := member.reporting(self.checked.monotonic))
+        ]
 
     def join(self, hello: Hello, now: float) -> tuple[HostRun, Feed]:
         run, feed = self.runs.join(hello, now)
-        if run not in self._watches:
-            self._watches[run] = Watch(run, self.registry, self.leadership.sidecar_id)
+        if run not in self._members:
+            self._members[run] = Member(run, self.registry, self.leadership.sidecar_id)
             log.info("watching %s, a job of %d ranks", run.name, run.job.world_size)
         return run, feed
 
@@ -100,17 +102,22 @@ class Sidecar:
 
     def take_inspection(self, run: HostRun, inspection: Inspection) -> None:
         _clean(inspection, run.job.world_size)
-        if watch := self._watches.get(run):
-            watch.inspected(inspection)
+        if member := self._members.get(run):
+            member.inspected(inspection)
 
     def take_summary(self, led: LedJob, host: Host, summary: Summary, now: float) -> None:
         led.take(host, summary, now)
         self.health.peer_bytes += summary.ByteSize()
-        judge = self.leadership.judges.get(led.id)
+        lead = self.leadership.leads.get(led.id)
         for inspection in summary.inspections:
             _clean(inspection, led.job.world_size)
-            for tracker in judge.trackers if judge and inspection.rank in host.ranks else ():
-                tracker.inspected(inspection)
+            if lead and inspection.rank in host.ranks:
+                lead.evaluator.inspected(inspection)
+
+    def orders(self, led: LedJob, host: Host, now: float) -> SummarizeResponse | None:
+        with self._contained(led):
+            return led.orders(host, now)
+        return None
 
     def refused(self, feed: Feed | None, refusal: Refusal) -> None:
         if feed:  # what is known of it may now be half of a batch
@@ -122,7 +129,7 @@ class Sidecar:
 
     def was_paused(self, now: float) -> None:
         """Silence during a pause of the sidecar's own says nothing of relays or hosts."""
-        for job in [run.job for run in self.runs] + [judge.led.job for judge in self.leadership.running()]:
+        for job in [run.job for run in self.runs] + [lead.led.job for lead in self.leadership.running()]:
             job.listening_since = now
 
     def check(self, now: Now) -> None:
@@ -131,10 +138,10 @@ class Sidecar:
         for run in self.runs:
             if run.ended_at is None:
                 with self._contained(run):
-                    self._watches[run].check(now)
-        for judge in self.leadership.running():
-            with self._contained(judge.led):
-                judge.check(now)
+                    self._members[run].check(now)
+        for lead in self.leadership.running():
+            with self._contained(lead.led):
+                lead.check(now)
         if now.monotonic - self._tidied_at >= _HOUSEKEEPING_SECONDS:
             self._tidied_at = now.monotonic
             self._tidy(now)
@@ -153,7 +160,7 @@ class Sidecar:
 
     @contextlib.contextmanager
     def _contained(self, job: HostRun | LedJob) -> Iterator[None]:
-        """One job's oddity must not blind the sidecar to the others."""
+        """An error in one job must not stop the checks of the others."""
         try:
             yield
         except Exception:
@@ -165,15 +172,18 @@ class Sidecar:
                 job.ended_at = self.checked.monotonic
 
     def _kept_ranks(self) -> int:
-        led = (judge.led.job for judge in self.leadership.judges.values())
+        led = (lead.led.job for lead in self.leadership.leads.values())
         return sum(len(run.feeds) for run in self.runs) + sum(len(job.ranks) for job in led)
 
     def _forget_ended(self, now: float) -> None:
         for run in self.runs.forget_ended(now):
-            del self._watches[run]
+            del self._members[run]
         self.leadership.forget_ended(now)
 
     def _tidy(self, now: Now) -> None:
+        for run in self.runs:
+            with self._contained(run):
+                self._members[run].prune(now.monotonic)
         before = self._kept_ranks()
         self._forget_ended(now.monotonic)
         kept = self._kept_ranks()
@@ -181,7 +191,7 @@ class Sidecar:
         if now.monotonic - self._started_at > LOST_AFTER_SECONDS:
             running = {key for run in self.runs if run.ended_at is None for key in (run.id, run.incident_key)}
             running |= {each.membership.run for each in self.reporters()}
-            running |= {judge.led.id for judge in self.leadership.running()}
+            running |= {lead.led.id for lead in self.leadership.running()}
             for incident in self.registry.open_incidents():
                 if incident.run not in running:
                     close(self.registry, incident, CloseReason.JOB_SILENT, now)

@@ -76,7 +76,7 @@ def attendance(job: Job, operation: Operation, at: float = math.inf) -> Attendan
         track = channel.tracks.get(member)
         if member == operation.rank:
             found.present[member] = operation
-        elif not job.watched(member) or (track and track.position_unknown):
+        elif not job.watched(member) or (track.position_unknown if track else channel.partly_forgotten):
             found.unheard.append(member)
         elif track is None:
             found.missing.append(member)

@@ -1,4 +1,4 @@
-"""Digests of a stretch of a channel's operations, which are equal on all hosts whose ranks agree."""
+"""Digests of a range of a channel's operations, which are equal on all hosts whose ranks agree."""
 
 from __future__ import annotations
 
@@ -7,9 +7,17 @@ import hashlib
 import itertools
 from collections.abc import Sequence
 
-from rankwatch.daemon.model.agreement import watched_tracks
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Signature, Track
+from rankwatch.daemon.model.agreement import (
+    allows_spare_room,
+    room,
+    splits_by_member,
+    watched_tracks,
+    what_must_be_equal,
+)
+from rankwatch.daemon.model.snapshot import Channel, Signature, Track
 
+# Version 0, of the first release, takes a larger receive on Gloo for a difference.
+VERSION = 1
 UNKNOWN = 0
 MASK = 2**64 - 1
 
@@ -19,30 +27,43 @@ def bounds(after: int, until: int, parts: int) -> list[int]:
     return [after + (until - after) * index // parts for index in range(parts + 1)]
 
 
-def digest(channel: Channel, after: int, until: int, parts: int) -> list[tuple[int, int]]:
+def digest(channel: Channel, after: int, until: int, parts: int, version: int) -> list[tuple[int, int]]:
     """A value and a balance for each part. The host's own check compares its members with each other."""
     tracks = watched_tracks(channel)
     edges = itertools.pairwise(bounds(after, until, parts))
     return [
-        _part(channel, tracks, range(low + 1, high + 1)) if tracks else (UNKNOWN, 0) for low, high in edges
+        _part(channel, tracks, range(low + 1, high + 1), version) if tracks else (UNKNOWN, 0)
+        for low, high in edges
     ]
 
 
-def _part(channel: Channel, tracks: list[Track], sequences: range) -> tuple[int, int]:
+def differ(channel: Channel, answers: Sequence[tuple[int, int]], from_every_member: bool) -> bool:
+    """Each answer is one host's digest of the same part."""
+    values = {value for value, _ in answers}
+    if len(values - {UNKNOWN}) > 1:
+        return True
+    if not from_every_member or UNKNOWN in values:
+        return False
+    balance = sum(balance for _, balance in answers) & MASK
+    return balance > MASK // 2 if allows_spare_room(channel) else balance != 0
+
+
+def _part(channel: Channel, tracks: list[Track], sequences: range, version: int) -> tuple[int, int]:
     value = balance = 0
-    is_pair = channel.kind is ChannelKind.PAIR
     for sequence in sequences:
         if (signature := tracks[0].signature(sequence)) is None:
             return UNKNOWN, 0
+        equal = what_must_be_equal(channel, signature)
+        if allows_spare_room(channel) and version:
+            balance += room(signature)
+        elif allows_spare_room(channel):
+            equal = (*equal, signature.elements)
         # An odd factor, so that the same operations in another order give another sum.
-        value += (2 * sequence + 1) * _hash(
-            (signature.dtype, signature.elements) if is_pair else signature.agreement
-        )
-        if signature.op == "all_to_all":
-            for track in tracks:
-                if (theirs := track.signature(sequence)) is None:
-                    return UNKNOWN, 0
-                balance += (2 * sequence + 1) * _balance(channel.members, track.rank.number, theirs)
+        value += (2 * sequence + 1) * _hash(equal)
+        for track in tracks if signature.op == "all_to_all" else ():
+            if (theirs := track.signature(sequence)) is None:
+                return UNKNOWN, 0
+            balance += (2 * sequence + 1) * _balance(channel.members, track.rank.number, theirs)
     return value & MASK or 1, balance & MASK
 
 
@@ -53,14 +74,10 @@ def _hash(what: tuple[object, ...]) -> int:
 
 def _balance(members: Sequence[int], rank: int, signature: Signature) -> int:
     sent, expected = (
-        _spread(splits, len(members)) for splits in (signature.send_splits, signature.receive_splits)
+        splits_by_member(splits, len(members)) for splits in (signature.send_splits, signature.receive_splits)
     )
     total = sum(_pair_hash(rank, peer) * count for peer, count in zip(members, sent, strict=False))
     return total - sum(_pair_hash(peer, rank) * count for peer, count in zip(members, expected, strict=False))
-
-
-def _spread(splits: tuple[int, ...], size: int) -> tuple[int, ...]:
-    return splits * size if len(splits) == 1 else splits
 
 
 def _pair_hash(source: int, destination: int) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rankwatch.daemon.checks import Finding, diagnose
 from rankwatch.daemon.incidents.evidence import describe
+from rankwatch.daemon.model.reconcile import reconcile
 from rankwatch.daemon.model.snapshot import MAIN, ChannelKind, Job, Rank
 from rankwatch.daemon.sources.dumps.builder import NOW, build_job
 from rankwatch.daemon.sources.dumps.files import Folder
@@ -19,6 +20,7 @@ _LAST_PLAUSIBLE_TIME = 2**33
 
 def analyze(root: Path, folder: Folder) -> tuple[Job, list[Incident]]:
     job = build_job(folder.dumps, folder.unreadable_ranks)
+    reconcile(job, NOW)
     # A dump does not say whether a rank waits for a message. One with a collective queued behind it is taken
     # to hold the rank. The others are first taken to be merely posted, and then, failing a culprit, not.
     for rank in job.ranks.values():

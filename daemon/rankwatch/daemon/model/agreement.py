@@ -1,4 +1,4 @@
-"""What must agree at one sequence number, by each op's own rule."""
+"""What must agree at one sequence number, by each op's own rule. Digests are made by the same rule."""
 
 from __future__ import annotations
 
@@ -47,19 +47,40 @@ def sequences_to_compare(job: Job, channel: Channel, last: int) -> list[int] | r
     return [first, *range(last - MAX_COMPARED, last + 1)]
 
 
+def what_must_be_equal(channel: Channel, signature: Signature) -> tuple[object, ...]:
+    if channel.kind is not ChannelKind.PAIR:
+        return signature.agreement
+    return (signature.dtype,) if allows_spare_room(channel) else (signature.dtype, signature.elements)
+
+
+def allows_spare_room(channel: Channel) -> bool:
+    """Gloo fills the front of a larger buffer, and programs rely on that for messages of unknown length."""
+    return channel.kind is ChannelKind.PAIR and channel.backend == "gloo"
+
+
+def room(signature: Signature) -> int:
+    """Over both ends of a message, the sum must not be negative."""
+    return -signature.elements if signature.op == "send" else signature.elements
+
+
+def splits_by_member(splits: tuple[int, ...], size: int) -> tuple[int, ...]:
+    """Empty where they are not known. What rank i sends to j must be what j expects from i."""
+    if len(splits) == 1:
+        return splits * size
+    return splits if len(splits) == size else ()
+
+
 def disagree(channel: Channel, operations: Sequence[Operation]) -> bool:
     signatures = [op.signature for op in operations if op.signature]
     if len(signatures) < 2:
         return False
-    first = signatures[0]
+    first = what_must_be_equal(channel, signatures[0])
     if channel.kind is ChannelKind.PAIR:
-        sent, expected = signatures if first.op == "send" else signatures[::-1]
-        return not _fits(sent, expected, channel.backend)
-    agreement = first.agreement
+        return what_must_be_equal(channel, signatures[1]) != first or sum(map(room, signatures)) < 0
     for signature in signatures:
-        if signature.agreement != agreement:
+        if signature.agreement != first:
             return _differ_in_what_is_known(signatures)
-    return first.op == "all_to_all" and bool(bad_splits(channel, operations))
+    return signatures[0].op == "all_to_all" and bool(bad_splits(channel, operations))
 
 
 def _differ_in_what_is_known(signatures: Sequence[Signature]) -> bool:
@@ -69,27 +90,13 @@ def _differ_in_what_is_known(signatures: Sequence[Signature]) -> bool:
 
 
 def bad_splits(channel: Channel, operations: Sequence[Operation]) -> list[BadSplit]:
-    """What rank i sends to j must be what j expects from i."""
-    size = len(channel.members)
-    index = {member: place for place, member in enumerate(channel.members)}
-    bad = []
-    for sender in operations:
-        for receiver in operations:
-            if sender.signature and receiver.signature:
-                sent = _split(sender.signature.send_splits, index[receiver.rank], size)
-                expected = _split(receiver.signature.receive_splits, index[sender.rank], size)
-                if sent is not None and expected is not None and sent != expected:
-                    bad.append(BadSplit(sender, receiver, sent, expected))
-    return bad
-
-
-def _split(splits: tuple[int, ...], place: int, size: int) -> int | None:
-    if len(splits) == 1:
-        return splits[0]
-    return splits[place] if len(splits) == size else None
-
-
-def _fits(sent: Signature, expected: Signature, backend: str) -> bool:
-    # Gloo fills the front of a larger buffer, and programs rely on that for messages of unknown length.
-    room = sent.elements <= expected.elements if backend == "gloo" else sent.elements == expected.elements
-    return room and sent.dtype == expected.dtype
+    size, place = len(channel.members), {member: index for index, member in enumerate(channel.members)}
+    known = [(operation, operation.signature) for operation in operations if operation.signature]
+    senders = [(op, place[op.rank], splits_by_member(each.send_splits, size)) for op, each in known]
+    receivers = [(op, place[op.rank], splits_by_member(each.receive_splits, size)) for op, each in known]
+    return [
+        BadSplit(sender, receiver, sent[destination], expected[source])
+        for sender, source, sent in senders
+        for receiver, destination, expected in receivers
+        if sent and expected and sent[destination] != expected[source]
+    ]

@@ -1,19 +1,16 @@
-"""Compares what all ranks have got through and then forgets it, so that checks look only at the rest."""
+"""Compares what all ranks have got through, so that checks look only at the rest."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
 from operator import attrgetter
 
 from rankwatch.daemon.model import agreement
+from rankwatch.daemon.model.divergences import note_divergences
 from rankwatch.daemon.model.snapshot import (
     NEVER,
     Channel,
     ChannelKind,
-    Divergence,
     Job,
-    Operation,
     Signature,
     Track,
 )
@@ -22,7 +19,6 @@ from rankwatch.daemon.model.snapshot import (
 GATHERING_SECONDS = 2.0
 # Agreed operations kept for each track, to show what led up to a fault.
 KEPT_OPERATIONS = 64
-MAX_DIVERGENCES = 8
 # A job that runs this many collectives in step after a mismatch is checked for new faults again.
 BACK_IN_STEP = 100
 # Long enough for any check to have reported a mismatch or a failure.
@@ -37,20 +33,41 @@ def is_gathering(job: Job, now: float) -> bool:
 
 
 def reconcile(job: Job, now: float) -> None:
+    """Every source's snapshot takes this pass before the checks. Only this module writes `Channel.agreed`."""
     if is_gathering(job, now):
         return
-    align(job)
+    _align(job)
     for channel in job.channels.values():
-        if channel.aligned:
+        if channel.aligned and any(track.started > channel.agreed for track in channel.tracks.values()):
             _compare(job, channel, now)
-    for rank in job.ranks.values():
+
+
+def compare_after(channel: Channel, sequence: int) -> None:
+    """For a source that holds the operations from the next one on, and cannot speak for those before."""
+    channel.agreed = sequence
+    if channel.disagreed_at != sequence + 1:
+        channel.disagreed_since = None
+
+
+def add_track(track: Track) -> None:
+    """What the others agreed on without its rank is compared again."""
+    channel = track.channel
+    if channel.disagreed_since is None:
+        channel.agreed = min(channel.agreed, track.base)
+    channel.tracks[track.rank.number] = track
+    track.rank.tracks.append(track)
+
+
+def trim(job: Job, now: float) -> None:
+    """For a snapshot that keeps growing: forgets what has been compared or reported."""
+    for rank in () if is_gathering(job, now) else job.ranks.values():
         if rank.recovered and rank.failed and now - (rank.failed.ended_at or now) > _REPORTED_SECONDS:
             rank.failed, rank.recovered = None, False
         for track in rank.tracks:
             forget_old(track)
 
 
-def align(job: Job) -> None:
+def _align(job: Job) -> None:
     any_source = {
         (channel.group, channel.backend, receiver)
         for channel in job.channels.values()
@@ -108,16 +125,23 @@ def _compare(job: Job, channel: Channel, now: float) -> None:
     if len(tracks) == 1:
         channel.agreed = max(channel.agreed, reached_by_all)
         return
+    _compare_in_order(job, channel, tracks, reached_by_all, settled[-2], now)
+
+
+def _compare_in_order(
+    job: Job, channel: Channel, tracks: list[Track], reached_by_all: int, reached_by_two: int, now: float
+) -> None:
     since, channel.disagreed_since = channel.disagreed_since, None
     if (
         since is not None
+        and not job.compare_limit
         and now - since > _REPORTED_SECONDS
         and _is_back_in_step(channel, tracks, reached_by_all)
     ):
         channel.agreed, since = reached_by_all, None
     if _are_all_alike(job, channel, tracks, reached_by_all):
         channel.agreed = reached_by_all
-    for sequence in agreement.sequences_to_compare(job, channel, settled[-2]):
+    for sequence in agreement.sequences_to_compare(job, channel, reached_by_two):
         ready = (
             tracks if sequence <= reached_by_all else [t for t in tracks if agreement.settled(t) >= sequence]
         )
@@ -128,8 +152,8 @@ def _compare(job: Job, channel: Channel, now: float) -> None:
         if sequence <= reached_by_all:
             channel.agreed = sequence
             moves_data = channel.kind is ChannelKind.COLLECTIVE and not channel.is_setup
-            if moves_data and len(operations) == len(tracks):
-                _note_divergences(channel, operations)
+            if moves_data and not job.compare_limit and len(operations) == len(tracks):
+                note_divergences(channel, operations)
 
 
 def _are_all_alike(job: Job, channel: Channel, tracks: list[Track], last: int) -> bool:
@@ -171,49 +195,3 @@ def _is_back_in_step(channel: Channel, tracks: list[Track], last: int) -> bool:
         agreement.disagree(channel, agreement.known_operations(tracks, sequence))
         for sequence in range(last - BACK_IN_STEP + 1, last + 1)
     )
-
-
-def _note_divergences(channel: Channel, operations: list[Operation]) -> None:
-    first = operations[0]
-    step, signature = first.step, first.signature
-    assert signature is not None
-    same_step = same_site = True
-    for operation in operations:
-        other = operation.signature
-        assert other is not None
-        same_step = same_step and operation.step == step
-        same_site = same_site and other.call_site == signature.call_site and other.caller == signature.caller
-    if not same_step or channel.step_offsets:
-        offsets = () if same_step else tuple(operation.step - step for operation in operations)
-        if offsets != channel.step_offsets:
-            # Ranks that catch up again, as pipeline stages do, have not parted.
-            if same_step:
-                channel.divergences = [
-                    divergence for divergence in channel.divergences if divergence.kind != "step"
-                ]
-            elif not channel.step_offsets:
-                _add_divergence(channel, "step", operations, lambda op: str(op.step))
-            channel.step_offsets = offsets
-    # Barriers and rooted collectives are often, and rightly, called from a branch on the rank.
-    if not same_site and not signature.is_rooted and not signature.op.endswith("barrier"):
-        _add_divergence(channel, "call_site", operations, _place)
-
-
-def _place(operation: Operation) -> str:
-    signature = operation.signature
-    if signature is None or not signature.call_site:
-        return "torch's own code"
-    return f"{signature.call_site} (from {signature.caller})" if signature.caller else signature.call_site
-
-
-def _add_divergence(
-    channel: Channel, kind: str, operations: list[Operation], value_of: Callable[[Operation], str]
-) -> None:
-    if kind == "call_site" and len(channel.divergences) >= MAX_DIVERGENCES:
-        return
-    ranks = defaultdict(list)
-    for operation in operations:
-        ranks[value_of(operation)].append(operation.rank)
-    if len(ranks) > 1 and all(set(ranks) != set(known.ranks_by_value) for known in channel.divergences):
-        by_value = {value: tuple(sorted(numbers)) for value, numbers in ranks.items()}
-        channel.divergences.append(Divergence(kind, operations[0].sequence, by_value))

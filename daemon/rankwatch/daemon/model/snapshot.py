@@ -1,4 +1,4 @@
-"""What is known of one run of a job. Feeds write it and checks only read it.
+"""What is known of one run of a job. Sources write it and checks only read it.
 
 Times are seconds on the sidecar's monotonic clock. A rank that is missing from `Job.ranks`, an
 operation that is missing from a track, and a field that is None are all "not known".
@@ -258,6 +258,7 @@ class Channel:
     disagreed_at: int = 0
     confirmed: int | None = None  # where other hosts have members: the lead has compared up to here
     started_everywhere: int = 0  # there too: the lead has heard all hosts start up to here
+    partly_forgotten: bool = False  # a member without a track may have destroyed the group long ago
     variant: str = ""  # tells apart channels that are otherwise alike
     divergences: list[Divergence] = field(default_factory=list)
     step_offsets: tuple[int, ...] = ()
@@ -379,6 +380,7 @@ class Job:
     first_heard_at: float = NEVER
     ranks: dict[int, Rank] = field(default_factory=dict)
     groups: dict[object, Group] = field(default_factory=dict)
+    closed_groups: dict[Group, float] = field(default_factory=dict)  # when a member first destroyed each
     channels: dict[object, Channel] = field(default_factory=dict)
     # Ranks that the launcher put on this host, and whether they must all have the hooks.
     expected: set[int] = field(default_factory=set)

@@ -21,50 +21,59 @@ _MAX_LIMIT_DIGITS = 9
 
 
 def make_app(sidecar: Sidecar) -> web.Application:
-    routes = web.RouteTableDef()
-    registry = CollectorRegistry()
-    registry.register(SidecarCollector(sidecar, time.monotonic))
+    routes, app = _Routes(sidecar), web.Application()
+    app.router.add_get("/-/healthy", routes.healthy)
+    app.router.add_get("/metrics", routes.metrics)
+    app.router.add_get("/api/v1/jobs", routes.jobs)
+    app.router.add_get("/api/v1/incidents", routes.incidents)
+    app.router.add_get("/api/v1/incidents/{id}", routes.incident)
+    app.router.add_get("/", routes.overview)
+    app.router.add_get("/incidents/latest", routes.latest)
+    app.router.add_get("/incidents/{id}", routes.incident_page)
+    return app
 
-    @routes.get("/-/healthy")
-    async def healthy(request: web.Request) -> web.Response:
+
+class _Routes:
+    def __init__(self, sidecar: Sidecar) -> None:
+        self._sidecar = sidecar
+        self._metrics = CollectorRegistry()
+        self._metrics.register(SidecarCollector(sidecar, time.monotonic))
+
+    async def healthy(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
-    @routes.get("/metrics")
-    async def metrics(request: web.Request) -> web.Response:
+    async def metrics(self, request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(body=encode(registry), headers={"Content-Type": content_type})
+        return web.Response(body=encode(self._metrics), headers={"Content-Type": content_type})
 
-    @routes.get("/api/v1/jobs")
-    async def jobs(request: web.Request) -> web.Response:
+    async def jobs(self, request: web.Request) -> web.Response:
         return web.json_response(
-            {"jobs": list(map(to_document, status.describe_jobs(sidecar, "", read_clock())))}
+            {"jobs": list(map(to_document, status.describe_jobs(self._sidecar, "", read_clock())))}
         )
 
-    @routes.get("/api/v1/incidents")
-    async def incidents(request: web.Request) -> web.Response:
+    async def incidents(self, request: web.Request) -> web.Response:
         try:
-            entries = sidecar.registry.select(_selection(request))
+            entries = self._sidecar.registry.select(_selection(request))
         except ValueError as error:
             return web.json_response({"error": str(error)}, status=400)
         return web.json_response(text=f'{{"incidents":[{",".join(entry.document for entry in entries)}]}}')
 
-    @routes.get("/api/v1/incidents/{id}")
-    async def incident(request: web.Request) -> web.Response:
-        if entry := sidecar.registry.get(request.match_info["id"]):
+    async def incident(self, request: web.Request) -> web.Response:
+        if entry := self._sidecar.registry.get(request.match_info["id"]):
             return web.json_response(text=entry.document)
         return web.json_response({"error": "there is no such incident"}, status=404)
 
-    @routes.get("/")
-    async def overview(request: web.Request) -> web.Response:
+    async def overview(self, request: web.Request) -> web.Response:
         job = request.query.get("job", "")
-        found = [entry.incident for entry in sidecar.registry.select(ListIncidentsRequest(job=job))]
-        shown = [each for each in status.describe_jobs(sidecar, "", read_clock()) if job in ("", each.name)]
-        return _html(page.overview(sidecar.settings.host, shown, found, job))
+        found = [entry.incident for entry in self._sidecar.registry.select(ListIncidentsRequest(job=job))]
+        shown = [
+            each for each in status.describe_jobs(self._sidecar, "", read_clock()) if job in ("", each.name)
+        ]
+        return _html(page.overview(self._sidecar.settings.host, shown, found, job))
 
-    @routes.get("/incidents/latest")
-    async def latest(request: web.Request) -> web.Response:
+    async def latest(self, request: web.Request) -> web.Response:
         """For alerts and dashboards, which know the job and not the incident."""
-        entries = sidecar.registry.select(ListIncidentsRequest(job=request.query.get("job", "")))
+        entries = self._sidecar.registry.select(ListIncidentsRequest(job=request.query.get("job", "")))
         if not entries:
             return _html(page.not_found("This sidecar has no incident of that job."), 404)
         # A straggler that is open on some other job is not what a link without a job means.
@@ -72,16 +81,11 @@ def make_app(sidecar: Sidecar) -> web.Application:
         worst = min(open_ones, key=lambda each: each.severity != "critical", default=entries[0].incident)
         raise web.HTTPFound(quote(worst.id, safe=""))
 
-    @routes.get("/incidents/{id}")
-    async def incident_page(request: web.Request) -> web.Response:
-        if entry := sidecar.registry.get(request.match_info["id"]):
+    async def incident_page(self, request: web.Request) -> web.Response:
+        if entry := self._sidecar.registry.get(request.match_info["id"]):
             # A page with many stacks takes a while, and the checks share this thread.
             return _html(await asyncio.to_thread(page.incident_page, entry.incident, served=True))
         return _html(page.not_found("This sidecar has no such incident."), 404)
-
-    app = web.Application()
-    app.add_routes(routes)
-    return app
 
 
 def _html(text: str, status_code: int = 200) -> web.Response:

@@ -122,8 +122,8 @@ class SidecarCollector(Collector):
             ):
                 samples.put("waited_seconds_total", waited, run.name, str(number))
                 samples.put("caused_wait_seconds_total", caused, run.name, str(number))
-        for judge in self._sidecar.leadership.running():
-            _sample_led_job(samples, judge.led)
+        for lead in self._sidecar.leadership.running():
+            _sample_led_job(samples, lead.led)
         _sample_incidents(samples, self._sidecar)
         _sample_sidecar(samples, self._sidecar)
         for name, (labels, text) in FAMILIES.items():
@@ -252,7 +252,7 @@ def _histogram(samples: _Samples) -> Metric:
 
 def _sample_incidents(samples: _Samples, sidecar: Sidecar) -> None:
     jobs = {run.id: run.job for run in sidecar.runs}
-    jobs |= {key: judge.led.job for key, judge in sidecar.leadership.judges.items()}
+    jobs |= {key: lead.led.job for key, lead in sidecar.leadership.leads.items()}
     for incident in sidecar.registry.open_incidents():
         if not incident.mirrored and (job := jobs.get(incident.run)):
             labels = incident.job, incident.kind, incident.severity

@@ -1,4 +1,4 @@
-"""A sidecar's port for peers, and its links to the leads of its jobs."""
+"""A sidecar's port for peers, and its connections to the leads of its jobs."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Network:
         self._client_credentials, self._server_credentials = tls.peer_credentials(self._settings)
         self._server: grpc.aio.Server | None = None
         self._reserved: socket.socket | None = None
-        self._links: dict[Reporter, asyncio.Task[None]] = {}
+        self._connections: dict[Reporter, asyncio.Task[None]] = {}
 
     async def start(self) -> None:
         settings, own = self._settings, ""
@@ -45,16 +45,18 @@ class Network:
 
     async def tend(self) -> None:
         reporters = set(self._sidecar.reporters())
-        for reporter in reporters - self._links.keys():
-            self._links[reporter] = asyncio.create_task(keep_reporting(reporter, self._client_credentials))
-        for reporter in self._links.keys() - reporters:
-            self._links.pop(reporter).cancel()
+        for reporter in reporters - self._connections.keys():
+            self._connections[reporter] = asyncio.create_task(
+                keep_reporting(reporter, self._client_credentials)
+            )
+        for reporter in self._connections.keys() - reporters:
+            self._connections.pop(reporter).cancel()
         if self._reserved and any(0 in each.run.feeds for each in reporters) and not self._settings.lead:
             await self._open_reserved_port(self._reserved)
 
     async def stop(self) -> None:
-        for link in self._links.values():
-            link.cancel()
+        for connection in self._connections.values():
+            connection.cancel()
         if self._reserved:
             self._reserved.close()
         if self._server:

@@ -53,7 +53,7 @@ class _Service:
     async def summarize(self, requests: AsyncIterator[bytes], context: Context) -> None:
         try:
             led, host = self._sidecar.leadership.admit(await _introduction(requests), time.monotonic())
-            async with _speaking(led, host, context):
+            async with _giving_orders(self._sidecar, led, host, context):
                 async for data in requests:
                     request = _parse(data)
                     require(request.HasField("summary"), "only summaries may follow the Introduction")
@@ -67,11 +67,11 @@ class _Service:
 
 
 @contextlib.asynccontextmanager
-async def _speaking(led: LedJob, host: Host, context: Context) -> AsyncIterator[None]:
+async def _giving_orders(sidecar: Sidecar, led: LedJob, host: Host, context: Context) -> AsyncIterator[None]:
     news = asyncio.Event()
     host.wake = news.set
     news.set()
-    speaker = asyncio.create_task(_speak(led, host, news, context))
+    writer = asyncio.create_task(_write_orders(sidecar, led, host, news, context))
     try:
         yield
     finally:
@@ -79,16 +79,19 @@ async def _speaking(led: LedJob, host: Host, context: Context) -> AsyncIterator[
         news.set()
         # gRPC loses the status of a call that ends in the middle of a write, and leaves its client waiting.
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(speaker, _LAST_WRITE_SECONDS)
+            await asyncio.wait_for(writer, _LAST_WRITE_SECONDS)
 
 
-async def _speak(led: LedJob, host: Host, news: asyncio.Event, context: Context) -> None:
-    # A write fails when the host has gone, which the reading side sees too.
-    with contextlib.suppress(Exception):
-        while await news.wait() and host.connected:
-            news.clear()
-            if orders := led.orders(host, time.monotonic()):
+async def _write_orders(
+    sidecar: Sidecar, led: LedJob, host: Host, news: asyncio.Event, context: Context
+) -> None:
+    while await news.wait() and host.connected:
+        news.clear()
+        if orders := sidecar.orders(led, host, time.monotonic()):
+            try:
                 await context.write(orders)
+            except Exception:  # the host has gone, which the reading side sees too
+                return
 
 
 async def _introduction(requests: AsyncIterator[bytes]) -> peer.Introduction:

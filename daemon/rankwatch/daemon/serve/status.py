@@ -70,17 +70,17 @@ def _jobs_led_from_afar(sidecar: Sidecar, now: Now) -> list[query.Job]:
     local, incidents = {run.incident_key for run in sidecar.runs}, sidecar.registry.open_incidents()
     return [
         query.Job(
-            name=judge.led.name,
+            name=lead.led.name,
             run=key,
-            state="running" if judge.ended_at is None else "ended",
-            world_size=judge.led.job.world_size,
-            started_at=now.wall - (now.monotonic - judge.led.job.first_heard_at),
-            stall_after_seconds=judge.led.job.stall_after,
+            state="running" if lead.ended_at is None else "ended",
+            world_size=lead.led.job.world_size,
+            started_at=now.wall - (now.monotonic - lead.led.job.first_heard_at),
+            stall_after_seconds=lead.led.job.stall_after,
             open_incidents=[incident.id for incident in incidents if incident.run == key],
-            lead=judge.led.lead,
-            watched_ranks=judge.led.watched_ranks,
+            lead=lead.led.lead,
+            watched_ranks=lead.led.watched_ranks,
         )
-        for key, judge in sidecar.leadership.judges.items()
+        for key, lead in sidecar.leadership.leads.items()
         if key not in local
     ]
 
@@ -176,8 +176,9 @@ def _blind_spots(run: HostRun, reporter: Reporter | None) -> Iterator[str]:
     job = run.job
     if unwatched := job.world_size - _watched(run, reporter):
         yield f"{count(unwatched, 'rank')} of {job.world_size:,} not watched"
-    if reporter and reporter.problem and not reporter.finished:
+    if reporter and reporter.problem and not reporter.is_released:
         yield f"the lead cannot be reached ({reporter.problem})"
+    yield from reporter.blind_spots if reporter else ()
     ranks_by_reason = defaultdict(list)
     for number, feed in run.feeds.items():
         lost = ["events were dropped"] if feed.totals.dropped_events else []

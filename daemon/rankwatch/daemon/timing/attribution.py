@@ -58,6 +58,11 @@ class WaitAttribution:
         """The seconds by which the rank has made the average other rank wait."""
         return self._caused.get(rank, 0.0) / max(len(self.waited) - 1, 1)
 
+    def forget(self, channels: set[Channel]) -> None:
+        self.collector.forget(channels)
+        self.bandwidth.forget(channels)
+        self._leads = {key: lead for key, lead in self._leads.items() if key[0] not in channels}
+
     def settle(self, now: float, slice_seconds: float = _SLICE_SECONDS) -> bool:
         """True when there is a new window to judge."""
         rolled = not self._slices or now - self._slices[-1].began_at >= slice_seconds
@@ -111,12 +116,11 @@ class WaitAttribution:
             self.waited[timing.rank] += wait * weight
             current.waited[timing.rank] += wait * weight
             charges[last.rank] += wait - inherited
-            if 2 * inherited <= wait:
-                self._note_origin(timing.rank, last.rank, wait)
-            if origin is not None and origin != timing.rank:
-                charges[origin] += inherited
-                if 2 * inherited > wait:
-                    self._note_origin(timing.rank, origin, wait)
+            passed_on = origin if origin != timing.rank else None
+            if passed_on is not None:
+                charges[passed_on] += inherited
+            if (awaited := last.rank if 2 * inherited <= wait else passed_on) is not None:
+                self._note_origin(timing.rank, awaited, wait)
         for rank, seconds in charges.items():
             self._caused[rank] += seconds * weight
             current.caused[rank] += seconds * weight

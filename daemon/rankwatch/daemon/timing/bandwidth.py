@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rankwatch.daemon.model.snapshot import ChannelKind, Group
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Group
 from rankwatch.daemon.timing.collector import OperationTimings
 
 # Each operation counts this much less than the next.
@@ -44,6 +44,10 @@ class Bandwidth:
             recent = self._recent.setdefault((channel.group, op), _Recent(_bus_factor(op, members)))
             recent.bytes = recent.bytes * _MEMORY + size
             recent.seconds = recent.seconds * _MEMORY + quickest.seconds
+
+    def forget(self, channels: set[Channel]) -> None:
+        groups = {channel.group for channel in channels}
+        self._recent = {key: recent for key, recent in self._recent.items() if key[0] not in groups}
 
     def rates(self) -> Iterator[tuple[Group, str, float, float]]:
         """Algorithm and bus bandwidth in bytes a second, by group and op."""

@@ -106,6 +106,11 @@ class TimingCollector:
         if len(timings) == len(channel.members):
             self._complete.append((at, channel, waiting.pop(sequence)))
 
+    def forget(self, channels: set[Channel]) -> None:
+        for channel in channels:
+            self._incomplete.pop(channel, None)
+            self._blocks.pop(channel, None)
+
     def add_block(self, block: TimedBlock) -> bool:
         """False if its rows must be added singly, as where other hosts have a part in the job."""
         channel = block.track.channel

@@ -26,6 +26,11 @@ class RankTimes:
         # Seconds and samples, both fading, and the time of the last.
         self._recent: dict[Track, tuple[float, float, float]] = {}
 
+    def forget(self, channels: set[Channel]) -> None:
+        for by_track in (self._busy_at_last, self._recent):
+            for track in [track for track in by_track if track.channel in channels]:
+                del by_track[track]
+
     def on_host(self, ends: Sequence[HostEnd], blocks: Sequence[TimedBlock]) -> None:
         """The ends of one batch."""
         ended: list[float] = []

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from rankwatch.daemon.cluster.digests import MASK, UNKNOWN, bounds
+from rankwatch.daemon.cluster.digests import bounds, differ
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.member.reporter import MAX_PARTS
 from rankwatch.daemon.model.agreement import MAX_COMPARED
 from rankwatch.daemon.model.reconcile import BACK_IN_STEP
-from rankwatch.daemon.model.snapshot import Channel
+from rankwatch.daemon.model.snapshot import NEVER, Channel
 
 # Members that no host reports for this long are taken to be unwatched.
 _ASSEMBLY_SECONDS = 5.0
-# Gloo lets a receive be larger than its message, which digests cannot tell from a fault.
+# Digests can differ where details do not, as with a peer of the first release. Each time costs all hosts
+# their details, so after this many the channel is left alone for a while.
 _MAX_FALSE_ALARMS = 3
+_PAUSE_SECONDS = 60.0
 
 
 class Comparison:
@@ -23,6 +25,7 @@ class Comparison:
         self.confirmed = 0
         self.differs_at: int | None = None
         self.differed_since = now
+        self.paused_until = NEVER
         self._positions: dict[Host, tuple[int, int]] = {}
         self._began_at = now
         self._range: tuple[int, int, int] | None = None
@@ -34,17 +37,14 @@ class Comparison:
     def is_settled(self) -> bool:
         """Nothing will happen to it before a host moves on."""
         behind = len(self._positions) > 1 and min(at for _, at in self._positions.values()) > self.confirmed
-        return (
-            self.differs_at is None
-            and not self._range
-            and (not behind or self._false_alarms >= _MAX_FALSE_ALARMS)
-        )
+        return self.differs_at is None and not self._range and not behind
 
     def moved(self, host: Host, members: int, sequence: int) -> None:
         self._positions[host] = members, sequence
 
     def forget(self, host: Host) -> None:
         self._positions.pop(host, None)
+        self._awaited.discard(host)
 
     def answered(
         self, host: Host, sequence_range: tuple[int, int, int], parts: list[tuple[int, int]], now: float
@@ -54,16 +54,16 @@ class Comparison:
             self._answers.append(parts)
             self._members_asked += self._positions.get(host, (0, 0))[0]
             if not self._awaited:
-                self._judge(now)
+                self._conclude(now)
 
     def advance(self, is_live: Callable[[Host], bool], now: float) -> bool:
         """Begin the next range if there is one. True while there is something left to compare."""
         if self._range:
             if not any(map(is_live, self._awaited)):
-                self._judge(now)
+                self._conclude(now)
             return True
         live = {host: position for host, position in self._positions.items() if is_live(host)}
-        if len(live) < 2 or self._false_alarms >= _MAX_FALSE_ALARMS:
+        if len(live) < 2 or now < self.paused_until:
             return False
         until = min(sequence for _, sequence in live.values())
         if until <= self.confirmed:
@@ -73,24 +73,32 @@ class Comparison:
             self._ask(set(live), max(self.confirmed, until - MAX_COMPARED), until, 1)
         return assembled
 
-    def dismiss(self) -> None:
+    def dismiss(self, now: float) -> None:
         """The details showed no fault where the digests differed."""
         self.differs_at = None
         self._false_alarms += 1
+        if self._false_alarms >= _MAX_FALSE_ALARMS:
+            self._false_alarms, self.paused_until = 0, now + _PAUSE_SECONDS
 
     def _ask(self, hosts: set[Host], after: int, until: int, parts: int) -> None:
         self._range, self._awaited, self._answers, self._members_asked = (after, until, parts), hosts, [], 0
+        version = min((host.digest_version for host in hosts), default=0)
         for host in hosts:
-            host.ranges[host.ids[self.channel]] = self._range
+            host.ranges[host.ids[self.channel]] = *self._range, version
             if parts > 1:
                 host.hurry()
 
-    def _judge(self, now: float) -> None:
+    def _conclude(self, now: float) -> None:
         assert self._range is not None
         edges, self._range = bounds(*self._range), None
         everyone = self._members_asked == len(self.channel.members)
         bad = next(
-            (i for i, part in enumerate(zip(*self._answers, strict=True)) if _differ(part, everyone)), None
+            (
+                i
+                for i, part in enumerate(zip(*self._answers, strict=True))
+                if differ(self.channel, part, everyone)
+            ),
+            None,
         )
         if self.differs_at is not None:
             self._in_step = self._in_step + edges[-1] - edges[0] if bad is None else 0
@@ -106,10 +114,3 @@ class Comparison:
             self.confirmed = edges[bad]
             hosts = {host for host in self._positions if host.connected}
             self._ask(hosts, edges[bad], edges[bad + 1], min(length, MAX_PARTS))
-
-
-def _differ(answers: tuple[tuple[int, int], ...], everyone: bool) -> bool:
-    values = {value for value, _ in answers}
-    if len(values - {UNKNOWN}) > 1:
-        return True
-    return everyone and UNKNOWN not in values and sum(balance for _, balance in answers) & MASK != 0

@@ -8,7 +8,7 @@ import math
 import secrets
 
 from rankwatch.daemon.cluster.lead.host import Host
-from rankwatch.daemon.cluster.lead.lead import Judge
+from rankwatch.daemon.cluster.lead.lead import Lead
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.settings import AUTO, Settings
@@ -27,31 +27,30 @@ log = logging.getLogger(__name__)
 class Leadership:
     def __init__(self, settings: Settings, registry: IncidentRegistry, runs: HostRuns) -> None:
         self.sidecar_id = secrets.token_hex(8)
-        self.judges: dict[str, Judge] = {}
+        self.leads: dict[str, Lead] = {}
         self._settings = settings
         self._registry = registry
         self._runs = runs
 
-    def running(self) -> list[Judge]:
-        return [judge for judge in self.judges.values() if judge.ended_at is None]
+    def running(self) -> list[Lead]:
+        return [lead for lead in self.leads.values() if lead.ended_at is None]
 
     def admit(self, told: Introduction, now: float) -> tuple[LedJob, Host]:
         if not hmac.compare_digest(run_of(told.secret).encode(), told.run.encode()):
             raise NotAllowed("the secret is not that of the job")
-        if told.run not in self.judges:
+        if told.run not in self.leads:
             self._begin(told, now)
-        judge = self.judges[told.run]
-        host = judge.led.connect(told, told.sidecar == self.sidecar_id, now)
-        judge.ended_at = None
+        lead = self.leads[told.run]
+        host = lead.led.connect(told, told.sidecar == self.sidecar_id, now)
         if host.is_own:  # so that its incidents and its ranks' series have one name
-            judge.led.name = next((run.name for run in self._runs if run.id == told.member), judge.led.name)
-        return judge.led, host
+            lead.led.name = next((run.name for run in self._runs if run.id == told.member), lead.led.name)
+        return lead.led, host
 
     def forget_ended(self, now: float) -> None:
-        ended = [(judge.ended_at, key) for key, judge in self.judges.items() if judge.ended_at is not None]
+        ended = [(lead.ended_at, key) for key, lead in self.leads.items() if lead.ended_at is not None]
         for index, (ended_at, key) in enumerate(sorted(ended, reverse=True)):
             if index >= MAX_ENDED_LED_JOBS or now - ended_at > KEEP_ENDED_SECONDS:
-                del self.judges[key]
+                del self.leads[key]
 
     def _begin(self, told: Introduction, now: float) -> None:
         # Nobody chose to open the port of a sidecar that `rankwatch run` started.
@@ -62,5 +61,5 @@ class Leadership:
         within(told.world_size, MAX_WORLD_SIZE, "ranks in a job")
         within(len(self.running()) + 1, MAX_LED_JOBS, "jobs with one lead")
         led = LedJob(told, self._settings.host, now)
-        self.judges[told.run] = Judge(led, self._registry)
+        self.leads[told.run] = Lead(led, self._registry)
         log.info("leading %s, a job of %d ranks", led.name, told.world_size)

@@ -5,16 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 
+from rankwatch.daemon.cluster import digests
 from rankwatch.daemon.cluster.lead.comparison import Comparison
 from rankwatch.daemon.cluster.lead.host import Host
+from rankwatch.daemon.cluster.lead.publisher import Publisher
+from rankwatch.daemon.cluster.lead.state import LeadState, LeadStateMachine
 from rankwatch.daemon.cluster.member.reporter import MAX_INCIDENTS_IN_ORDERS, MAX_PARTS
+from rankwatch.daemon.cluster.status import HostStatus
 from rankwatch.daemon.model.snapshot import SILENT_AFTER, Channel, Job, Rank
-from rankwatch.daemon.sources.peers.reader import Channels, DetailReader
+from rankwatch.daemon.sources.peers.channels import Channels
+from rankwatch.daemon.sources.peers.reader import DetailReader
 from rankwatch.daemon.sources.peers.timings import read_timings
 from rankwatch.daemon.sources.relay.definitions import placement_from, short
+from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
 from rankwatch.daemon.sources.relay.runs import MAX_RANKS
 from rankwatch.daemon.sources.validation import require, require_ranks, within
 from rankwatch.daemon.timing.attribution import WaitAttribution
+from rankwatch.daemon.wording.phrases import group_label
 from rankwatch.proto.v1 import peer_pb2 as peer
 
 MAX_CHANNELS_PER_HOST = 65_536
@@ -44,12 +51,13 @@ class LedJob:
         self.hosts: dict[str, Host] = {}
         self.comparisons: dict[Channel, Comparison] = {}
         self.unsettled: set[Comparison] = set()  # those that have moved, or that differ
-        self.has_new_details = False
+        self.details_received = 0
         self._host_channels = 0
         self.focuses: dict[Channel, int] = {}
-        self.alert = self.finished = False
+        self.machine = LeadStateMachine(self.job, self.hosts)
+        self.blind_spots: list[str] = []
         self.watched_ranks = 0
-        self.published: dict[str, bytes] = {}
+        self.publisher = Publisher(self.hosts)
         self._channels = Channels(self.job)
         self._owners: dict[int, Host] = {}
         self._epochs = itertools.count(1)
@@ -64,9 +72,6 @@ class LedJob:
     def interval(self) -> float:
         return max(self.expected_hosts / _SUMMARIES_PER_SECOND, _SHORTEST_INTERVAL)
 
-    def is_live(self, host: Host, now: float) -> bool:
-        return host.connected and now - host.heard_at <= self.job.silent_after
-
     def connect(self, told: peer.Introduction, is_own: bool, now: float) -> Host:
         require(told.world_size == self.job.world_size, "the world size is not that of the job")
         member = short(told.member)
@@ -74,27 +79,33 @@ class LedJob:
             self._note_silence(earlier, now)
             earlier.connected = False
             earlier.wake()
-            self._host_channels -= len(earlier.channels)
+            self._host_channels -= len(earlier.ids)
             for channel in earlier.channels:
                 if channel in self.comparisons:
                     self.comparisons[channel].forget(earlier)
         within(len(self.hosts) + 1, 2 * self.job.world_size, "hosts in a job")
         host = self.hosts[member] = Host(
-            member, is_own, now, incidents={} if is_own else dict(self.published)
+            member, is_own, now, incidents={} if is_own else dict(self.publisher.latest)
         )
-        host.epoch = next(self._epochs) if self.alert else 0
-        self.finished = False
+        self.machine.resume()
+        host.epoch, host.digest_version = self._next_epoch(), min(told.digest_version, digests.VERSION)
         if is_own:
             self.launch = short(told.launch)
         return host
 
-    def want_details(self, wanted: bool) -> None:
-        """Also to have them all again."""
-        self.alert = wanted
+    def ask_anew(self, focuses: dict[Channel, int]) -> None:
+        """For all details, or for none, as the state has it."""
+        self.focuses = focuses
         for host in self.hosts.values():
-            host.epoch = next(self._epochs) if wanted else 0
-            if wanted:
+            host.epoch = self._next_epoch()
+            if host.epoch:
                 host.hurry()
+
+    def count_watched(self, live: set[Host], now: float) -> None:
+        heard = (host for host in self.hosts.values() if host in live or host.status.has_ended)
+        self.watched_ranks = sum(len(host.ranks) for host in heard)
+        paused = (each.channel for each in self.unsettled if now < each.paused_until)
+        self.blind_spots = sorted(set(map(_not_compared, paused)))[:MAX_BLIND_SPOTS]
 
     def take(self, host: Host, summary: peer.Summary, now: float) -> None:
         """Raises Refusal."""
@@ -102,21 +113,22 @@ class LedJob:
         if (
             now - summary.sent_at < host.offset - _CLOCK_CORRECTION_SECONDS
             and host.detailed_epoch
-            and self.alert
+            and self.machine.state.wants_details
         ):
             host.epoch = next(self._epochs)
         host.offset = min(host.offset, now - summary.sent_at)
         self._note_silence(host, now)
-        host.heard_at, host.troubled, host.done = now, summary.troubled, summary.done
-        host.ripe = summary.ripe
+        host.heard_at, host.status = now, HostStatus.of(summary)
         if summary.placements or summary.channels:
             self._take_definitions(host, summary, now)
+        if summary.retired_channels:
+            self._retire(host, [self._channel(host, number) for number in summary.retired_channels])
         self._take_positions(host, summary, now)
         host.disagreements = {
             self._channel(host, each.channel): each.sequence for each in summary.disagreements
         }
         if summary.details:
-            self.has_new_details = True
+            self.details_received += 1
             reader = DetailReader(self.job, self._channels, host.channels, summary, host.offset)
             for detail in summary.details:
                 reader.read(self._rank(host, detail.rank), detail)
@@ -132,13 +144,8 @@ class LedJob:
 
     def orders(self, host: Host, now: float) -> peer.SummarizeResponse | None:
         """None while there is nothing to say. The host must still hear that its lead is alive."""
-        news = (
-            host.urgent
-            or host.inspect
-            or host.incidents
-            or self.finished
-            or (host.ranges and not self.is_huge)
-        )
+        ended = self.machine.state is LeadState.ENDED
+        news = host.urgent or host.inspect or host.incidents or ended or (host.ranges and not self.is_huge)
         if not news and now - host.ordered_at < self.job.stall_after / 4:
             return None
         orders = peer.SummarizeResponse(
@@ -151,19 +158,21 @@ class LedJob:
             lead=self.lead,
             positions_seconds=self._host_channels / _POSITIONS_PER_SECOND,
             terse=self.is_huge,
+            blind_spots=self.blind_spots,
         )
         if host.ranges:
             orders.stretches.channels.extend(host.ranges)
-            after, until, parts = zip(*host.ranges.values(), strict=True)
+            after, until, parts, versions = zip(*host.ranges.values(), strict=True)
             orders.stretches.after.extend(after)
             orders.stretches.until.extend(until)
             orders.stretches.parts.extend(parts)
+            orders.stretches.digest_versions.extend(versions)
         for channel, sequence in self.focuses.items():
             if channel in host.ids:
                 orders.focuses.add(channel=host.ids[channel], sequence=sequence)
         for key in list(host.incidents)[:MAX_INCIDENTS_IN_ORDERS]:
             orders.incidents.append(host.incidents.pop(key))
-        orders.finished = self.finished and not host.incidents
+        orders.finished = ended and not host.incidents
         ranks = [number for number in host.ranks if number in self.attribution.waited]
         orders.ranks.extend(ranks)
         orders.waited_seconds.extend(self.attribution.waited[number] for number in ranks)
@@ -178,6 +187,20 @@ class LedJob:
     def ask_for_stacks(self, number: int) -> None:
         self._owners[number].inspect.append(number)
         self._owners[number].wake()
+
+    def _next_epoch(self) -> int:
+        return next(self._epochs) if self.machine.state.wants_details else 0
+
+    def _retire(self, host: Host, channels: list[Channel]) -> None:
+        for channel in channels:
+            if (number := host.ids.pop(channel, None)) is not None:
+                self._host_channels -= 1
+                host.ranges.pop(number, None)
+            if comparison := self.comparisons.get(channel):
+                comparison.forget(host)
+        gone = self._channels.retire(channels, host.member)
+        self.unsettled -= {self.comparisons.pop(channel) for channel in gone if channel in self.comparisons}
+        self.attribution.forget(gone)
 
     def _note_silence(self, host: Host, now: float) -> None:
         """Those that overlap count as one."""
@@ -205,15 +228,16 @@ class LedJob:
         within(len(host.channels) + len(summary.channels), MAX_CHANNELS_PER_HOST, "channels on one host")
         for definition in summary.channels:
             require(definition.id == len(host.channels), "channels must be defined in order")
-            channel = self._channels.define(definition)
+            channel = self._channels.define(definition, host.member)
+            self._host_channels += channel not in host.ids
             host.ids[channel] = definition.id
             host.channels.append(channel)
-        self._host_channels += len(summary.channels)
 
     def _take_positions(self, host: Host, summary: peer.Summary, now: float) -> None:
         moved = zip(summary.moved_channels, summary.moved_members, summary.moved_sequences, strict=False)
         for number, members, sequence in moved:
             channel = self._channel(host, number)
+            require(channel in host.ids, "a channel that was retired has moved")
             if channel not in self.comparisons:
                 self.comparisons[channel] = Comparison(channel, now)
             comparison = self.comparisons[channel]
@@ -236,3 +260,9 @@ class LedJob:
     def _rank(self, host: Host, number: int) -> Rank:
         require(number in host.ranks, "a summary speaks of a rank that is not on its host")
         return self.job.ranks[number]
+
+
+def _not_compared(channel: Channel) -> str:
+    return (
+        f"{group_label(channel)} is not compared across hosts for a minute, after false alarms of its digests"
+    )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import logging
 import random
 import time
 from typing import Any
@@ -21,9 +22,11 @@ from rankwatch.proto.v1.peer_pb2_grpc import PeerServiceStub
 Call = Any  # grpc.aio.StreamStreamCall, which is generic only in its stubs
 
 _RETRY_SECONDS = 0.4
-# A link that is cut gives no error, so a new one is tried after this much silence beyond the usual.
+# A connection that is cut gives no error, so a new one is tried after this much silence beyond the usual.
 _SILENCE_SECONDS = 3.0
 _CONNECT_SECONDS = 2.0
+
+log = logging.getLogger(__name__)
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", MAX_ANSWER_BYTES),
@@ -35,7 +38,8 @@ _OPTIONS = [
 async def keep_reporting(reporter: Reporter, credentials: grpc.ChannelCredentials | None) -> None:
     addresses = itertools.cycle(reporter.membership.addresses)
     address = next(addresses)
-    while not reporter.finished:
+    logged: set[type] = set()
+    while not reporter.is_released:
         heard_before = reporter.lead_heard_at
         # The scheme is ours, so that a job cannot name a Unix socket or another resolver.
         target = f"dns:///{address}"
@@ -50,6 +54,14 @@ async def keep_reporting(reporter: Reporter, credentials: grpc.ChannelCredential
             reporter.problem = short(f"{address}: {error.details()}")
         except (Refusal, asyncio.TimeoutError, asyncio.InvalidStateError) as error:
             reporter.problem = short(f"{address}: {str(error) or 'it does not answer'}")
+        except Exception as error:
+            reporter.problem = short(f"an internal error: {error!r}")
+            if type(error) not in logged:
+                logged.add(type(error))
+                log.exception(
+                    "reporting %s to its lead failed, and is tried again; please report this",
+                    reporter.run.name,
+                )
         if reporter.lead_heard_at == heard_before:
             address = next(addresses)
         await asyncio.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))
@@ -60,26 +72,35 @@ async def _report(reporter: Reporter, channel: grpc.aio.Channel) -> None:
     await asyncio.wait_for(_introduce(call, reporter), _CONNECT_SECONDS)
     due = asyncio.Event()
     reporter.on_news = due.set
-    speaking = asyncio.create_task(_speak(call, reporter, due))
+    reading = asyncio.create_task(_read_orders(call, reporter, due))
+    writing = asyncio.create_task(_write_summaries(call, reporter, due))
     try:
-        while not reporter.finished:
-            usual = max(reporter.run.job.stall_after / 4, reporter.interval) + reporter.interval
-            orders = await asyncio.wait_for(call.read(), usual + _SILENCE_SECONDS + 2 * reporter.interval)
-            if not isinstance(orders, peer.SummarizeResponse):
-                return
-            reporter.obey(orders, time.monotonic())
-            if orders.urgent:
-                due.set()
+        await asyncio.wait([reading, writing], return_when=asyncio.FIRST_COMPLETED)
+        if writing.done():
+            writing.result()
+        await reading
     finally:
-        speaking.cancel()
+        reading.cancel()
+        writing.cancel()
         call.cancel()
+
+
+async def _read_orders(call: Call, reporter: Reporter, due: asyncio.Event) -> None:
+    while not reporter.is_released:
+        usual = max(reporter.run.job.stall_after / 4, reporter.interval) + reporter.interval
+        orders = await asyncio.wait_for(call.read(), usual + _SILENCE_SECONDS + 2 * reporter.interval)
+        if not isinstance(orders, peer.SummarizeResponse):
+            return
+        reporter.obey(orders, time.monotonic())
+        if orders.urgent:
+            due.set()
 
 
 async def _introduce(call: Call, reporter: Reporter) -> None:
     await call.write(peer.SummarizeRequest(introduction=reporter.begin_stream(time.monotonic())))
 
 
-async def _speak(call: Call, reporter: Reporter, due: asyncio.Event) -> None:
+async def _write_summaries(call: Call, reporter: Reporter, due: asyncio.Event) -> None:
     # A write fails when the stream has ended, and the reading side then learns why.
     with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
         while True:

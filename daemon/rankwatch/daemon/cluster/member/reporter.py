@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
 
-from rankwatch.daemon.cluster.digests import digest
+from rankwatch.daemon.cluster.digests import VERSION, digest
+from rankwatch.daemon.cluster.status import HostStatus
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.model import agreement
 from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Placement
+from rankwatch.daemon.sources.peers.channels import define_channel
 from rankwatch.daemon.sources.peers.timings import TimingSampler
-from rankwatch.daemon.sources.peers.writer import DetailWriter, define_channel
+from rankwatch.daemon.sources.peers.writer import DetailWriter
 from rankwatch.daemon.sources.relay.definitions import short
+from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
 from rankwatch.daemon.sources.relay.runs import HostRun, Membership
 from rankwatch.daemon.sources.validation import Malformed, require, within
 from rankwatch.daemon.timing.collector import MAX_UNSETTLED, Timing
@@ -35,18 +39,17 @@ class Reporter:
     ) -> None:
         self.run = run
         self.membership = membership
-        self.troubled = False
-        self.ripe = False
-        self.done = False
-        self.finished = False  # the lead has said that the whole job is over
+        self.status = HostStatus()
+        self.is_released = False  # the lead has said that the whole job is over
+        self.blind_spots: list[str] = []  # the lead's
         self.lead_heard_at = now
         self.lead = ""
         self.problem = ""
         self.watched_ranks = 0
         self.interval = 0.1
         self.waits: dict[int, tuple[float, float]] = {}
-        self.inspections: deque[Inspection] = deque(maxlen=MAX_INSPECTIONS_WAITING)
-        self.on_news: Callable[[], None] = lambda: None  # makes the link send a summary at once
+        self._inspections: deque[Inspection] = deque(maxlen=MAX_INSPECTIONS_WAITING)
+        self.on_news: Callable[[], None] = lambda: None  # makes the connection send a summary at once
         self._registry = registry
         self._sidecar_id = sidecar_id
         self._timings: deque[tuple[Channel, int, Timing]] = deque(maxlen=MAX_UNSETTLED)
@@ -59,7 +62,8 @@ class Reporter:
         self._placements: dict[int, Placement] = {}
         self._positions: dict[Channel, tuple[int, int]] = {}
         self._versions: dict[int, object] = {}
-        self._ranges: dict[int, tuple[int, int, int]] = {}
+        self._ranges: dict[int, tuple[int, int, int, int]] = {}
+        self._retired: list[int] = []
         self._focuses: dict[Channel, int] = {}
         self._epoch = self._timings_per_second = 0
         self._terse = False
@@ -76,17 +80,34 @@ class Reporter:
             helper=run.job.is_helper,
             sidecar=self._sidecar_id,
             launch=run.launch,
+            digest_version=VERSION,
         )
 
-    def hold_back_forgetting(self) -> None:
+    def keep_operations_for_the_lead(self) -> None:
         """Operations that other hosts have a part in are kept until the lead has compared them."""
         for channel in self.run.job.channels.values():
             if channel.confirmed is None and self._spans_hosts(channel):
                 channel.confirmed = channel.agreed
 
+    def report(self, status: HostStatus) -> None:
+        if status != self.status:
+            self.status = status
+            self.on_news()
+
+    def add_inspection(self, inspection: Inspection) -> None:
+        self._inspections.append(inspection)
+        self.on_news()
+
+    def retire(self, channels: set[Channel]) -> None:
+        """Their numbers stay taken, since the lead may be asking about them."""
+        for channel in channels & self._ids.keys():
+            self._retired.append(self._ids.pop(channel))
+            self._positions.pop(channel, None)
+
     def summary(self, now: float) -> peer.Summary:
-        job, summary = self.run.job, peer.Summary(sent_at=now, troubled=self.troubled, done=self.done)
-        summary.ripe = self.ripe
+        job, summary = self.run.job, peer.Summary(sent_at=now, retired_channels=self._retired)
+        self._retired = []
+        self.status.write(summary)
         for number, rank in job.ranks.items():
             summary.ranks.append(number)
             summary.heard_until.append(rank.heard_until if rank.watched else float("inf"))
@@ -95,8 +116,8 @@ class Reporter:
                 self._placements[number] = dataclasses.replace(rank.placement)
                 summary.placements.add(rank=number, **dataclasses.asdict(rank.placement))
         with_positions = (
-            self.done
-            or (self.troubled and not self._terse)
+            self.status.has_ended
+            or (self.status.alarm and not self._terse)
             or now >= self._positions_at + self._positions_seconds
         )
         self._positions_at = now if with_positions else self._positions_at
@@ -105,8 +126,8 @@ class Reporter:
         self._add_digests(summary.digests)
         if self._epoch:
             self._add_details(summary)
-        while self.inspections:
-            summary.inspections.append(self.inspections.popleft())
+        while self._inspections:
+            summary.inspections.append(self._inspections.popleft())
         seconds, self._summarised_at = now - self._summarised_at, now
         self._sampler.write(summary.timings, self._timings, self._ids, seconds, self._timings_per_second)
         self._timings.clear()
@@ -117,23 +138,13 @@ class Reporter:
         self.lead_heard_at, self.lead, self.problem = now, short(orders.lead), ""
         self.interval = min(orders.interval_seconds, 10.0) if orders.interval_seconds > 0.05 else 0.05
         self.watched_ranks, self._timings_per_second = orders.watched_ranks, orders.timings_per_second
-        self.finished, self._terse = orders.finished, orders.terse
+        self.is_released, self._terse = orders.finished, orders.terse
+        self.blind_spots = list(map(short, orders.blind_spots[:MAX_BLIND_SPOTS]))
         self._positions_seconds = min(orders.positions_seconds, 60.0) if orders.positions_seconds > 0 else 0.0
         if orders.epoch != self._epoch:
             self._epoch, self._versions = orders.epoch, {}
         self._focuses = {self._channel(focus.channel): focus.sequence for focus in orders.focuses}
-        asked = orders.stretches
-        for number, after, until, parts in zip(
-            asked.channels, asked.after, asked.until, asked.parts, strict=False
-        ):
-            channel = self._channel(number)
-            require(
-                0 < parts <= MAX_PARTS and 0 < until - after <= agreement.MAX_COMPARED,
-                "a stretch is malformed",
-            )
-            self._ranges[number] = after, until, parts
-            channel.started_everywhere = max(channel.started_everywhere, until)
-            channel.confirmed = min(after, self._focuses.get(channel, until) - 1)
+        self._take_ranges(orders.stretches)
         for number, waited, caused in zip(
             orders.ranks, orders.waited_seconds, orders.caused_wait_seconds, strict=False
         ):
@@ -145,6 +156,19 @@ class Reporter:
         within(len(orders.incidents), MAX_INCIDENTS_IN_ORDERS, "incidents in one message")
         for data in orders.incidents:
             self._mirror(data)
+
+    def _take_ranges(self, asked: peer.Stretches) -> None:
+        versions = itertools.chain(asked.digest_versions, itertools.repeat(0))
+        for number, after, until, parts, version in zip(
+            asked.channels, asked.after, asked.until, asked.parts, versions, strict=False
+        ):
+            channel = self._channel(number)
+            require(
+                0 < parts <= MAX_PARTS and 0 < until - after <= agreement.MAX_COMPARED, "a range is malformed"
+            )
+            self._ranges[number] = after, until, parts, version
+            channel.started_everywhere = max(channel.started_everywhere, until)
+            channel.confirmed = min(after, self._focuses.get(channel, until) - 1)
 
     def _channel(self, number: int) -> Channel:
         require(number < len(self._channels), "the lead names an undefined channel")
@@ -173,13 +197,13 @@ class Reporter:
                 summary.moved_sequences.append(max(position[1], 0))
 
     def _add_digests(self, digests: peer.Digests) -> None:
-        stretches, self._ranges, answered = self._ranges, {}, digests.stretches
-        for number, (after, until, parts) in stretches.items():
+        asked, self._ranges, answered = self._ranges, {}, digests.stretches
+        for number, (after, until, parts, version) in asked.items():
             answered.channels.append(number)
             answered.after.append(after)
             answered.until.append(until)
             answered.parts.append(parts)
-            for value, balance in digest(self._channels[number], after, until, parts):
+            for value, balance in digest(self._channels[number], after, until, parts, version):
                 digests.values.append(value)
                 digests.balances.append(balance)
 

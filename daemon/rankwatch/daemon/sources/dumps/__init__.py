@@ -1,1 +1,1 @@
-"""Reads Flight Recorder dumps into a snapshot, so that the same checks judge them."""
+"""Reads Flight Recorder dumps into a snapshot, so that the same checks lead them."""

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from rankwatch.daemon.model.reconcile import compare_after
 from rankwatch.daemon.model.snapshot import (
     MAIN,
     Channel,
@@ -98,8 +99,6 @@ class _Builder:
             self.job.channels[key] = Channel(kind, group, entry.backend, members)
         channel = self.job.channels[key]
         track = channel.tracks.get(rank.number) or _add_track(rank, channel)
-        # NCCL numbers messages by group, so they can be paired only by counting from the very first.
-        track.counted = not entry.is_message or has_whole_history(dump)
         sequence = track.started + 1 if entry.is_message else entry.sequence
         operation = Operation(track, sequence, _signature(entry), at, taken=True)
         operation.backend_sequence = entry.message_sequence if entry.is_message else entry.sequence
@@ -148,12 +147,14 @@ class _Builder:
     def _settle_channels(self) -> None:
         for channel in self.job.channels.values():
             tracks = channel.tracks.values()
-            channel.aligned = all(track.counted for track in tracks) and (
-                channel.kind is ChannelKind.COLLECTIVE
-                or all(has_whole_history(self._dumps[m]) for m in channel.members if m in self._dumps)
-            )
+            # NCCL numbers messages by group, so they can be paired only by counting from the very first.
+            if channel.kind is ChannelKind.PAIR:
+                dumps = (self._dumps[member] for member in channel.members if member in self._dumps)
+                is_whole = all(map(has_whole_history, dumps))
+                for track in tracks:
+                    track.counted = is_whole
             channel.finished = max(track.finished for track in tracks)
-            channel.agreed = max(min(min(track.recent) for track in tracks if track.recent) - 1, 0)
+            compare_after(channel, max(min(min(track.recent) for track in tracks if track.recent) - 1, 0))
 
 
 def _add_track(rank: Rank, channel: Channel) -> Track:

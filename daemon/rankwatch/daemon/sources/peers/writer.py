@@ -1,4 +1,4 @@
-"""Writes a host's channels and ranks into a summary. `detail_reader` is its inverse."""
+"""Chooses which of a host's tracks and operations go into a summary, and writes them with `codec`."""
 
 from __future__ import annotations
 
@@ -9,15 +9,12 @@ from collections.abc import Mapping
 from rankwatch.daemon.model.snapshot import (
     BACKGROUND,
     Channel,
-    ChannelKind,
-    Departure,
     Operation,
     Rank,
     Signature,
-    State,
     Track,
 )
-from rankwatch.proto import ring as layout
+from rankwatch.daemon.sources.peers import codec
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
 
@@ -27,30 +24,7 @@ RECENT_SENT = 2
 FOCUS_CONTEXT = 5
 MAX_BATCH_SENT = 64
 
-STATES = {
-    State.PENDING: ingest.EVENT_KIND_PENDING,
-    State.FINISHED: ingest.EVENT_KIND_END,
-    State.FAILED: ingest.EVENT_KIND_FAILED,
-    State.UNOBSERVED: ingest.EVENT_KIND_UNOBSERVED,
-}
 OP_NUMBERS = {name.removeprefix("OP_").lower(): number for name, number in ingest.Op.items()}
-
-
-def define_channel(number: int, channel: Channel) -> peer.ChannelDefinition:
-    message = peer.ChannelDefinition(
-        id=number, kind=channel.kind.value, backend=channel.backend, tag=channel.tag, variant=channel.variant
-    )
-    if group := channel.group:
-        message.group, message.description, message.incarnation = (
-            group.name,
-            group.description,
-            group.incarnation,
-        )
-        message.member_runs.extend(itertools.chain.from_iterable(layout.pack_ranks(group.members)))
-        message.timeout_seconds = group.timeout or 0
-    if channel.kind is ChannelKind.PAIR:
-        message.pair.extend(channel.members)
-    return message
 
 
 class DetailWriter:
@@ -64,26 +38,12 @@ class DetailWriter:
         self._signatures: dict[Signature, int] = {}
 
     def add(self, rank: Rank) -> None:
-        detail = self._summary.details.add(
-            rank=rank.number,
-            watched=rank.watched,
-            stopped=rank.stopped,
-            relay_lost=rank.relay_lost,
-            active_at=rank.active_at,
-            overtaken_before=rank.overtaken_before,
-            recovered=rank.recovered,
-            stop_signal_at=rank.stop_signal_at,
-            blind_spots=rank.blind_spots,
-            departure=_departure(rank.departure),
-            gpus=[{"device": device, "uuid": uuid} for device, uuid in rank.exclusive_gpus.items()],
-        )
-        for thread, each in rank.checkpoints.items():
-            fields = {name: value for name, value in dataclasses.asdict(each).items() if name != "since"}
-            detail.checkpoints.add(thread=thread, **fields)
+        detail = self._summary.details.add(rank=rank.number, **codec.RANK.encode(rank))
         if failure := rank.checkpoint_failure:
             detail.checkpoint_failed_at = failure.at
-            told = {"failed_in": failure.phase, "exception": dataclasses.asdict(failure.exception)}
-            detail.checkpoint_failure.CopyFrom(ingest.CheckpointStep(operation=failure.operation, **told))  # type: ignore[arg-type]
+            detail.checkpoint_failure.CopyFrom(
+                ingest.CheckpointStep(**codec.CHECKPOINT_FAILURE.encode(failure))
+            )
         for track in rank.tracks:
             if not self._recent and _is_idle(track) and track.channel not in self._focuses:
                 detail.idle_channels.append(self._ids[track.channel])
@@ -92,18 +52,7 @@ class DetailWriter:
                 self._add_track(detail, track)
 
     def _add_track(self, detail: peer.RankDetail, track: Track) -> None:
-        message = detail.tracks.add(
-            channel=self._ids[track.channel],
-            base=track.base,
-            base_is_inexact=not track.base_is_exact,
-            uncounted=not track.counted,
-            started=track.started,
-            counter_started=track.counter_started,
-            finished=track.finished,
-            has_unknown_pending=track.has_unknown_pending,
-            last_end_unobserved=track.last_end_unobserved,
-            closed_at=track.closed_at,
-        )
+        message = detail.tracks.add(channel=self._ids[track.channel], **codec.TRACK.encode(track))
         for operation in self._chosen(track):
             self._add_operation(message, operation)
         if track is next(iter(track.channel.tracks.values())):
@@ -135,23 +84,12 @@ class DetailWriter:
         return sorted(set(chosen), key=lambda operation: operation.sequence)
 
     def _add_operation(self, track: peer.TrackDetail, operation: Operation) -> None:
-        flags = layout.RACED * operation.raced | layout.BLOCKING * operation.blocking
-        message = track.operations.add(
-            sequence=operation.sequence,
+        track.operations.add(
             signature=self._signature_id(operation.signature) if operation.signature else 0,
-            started_at=operation.started_at,
-            step=operation.step,
-            state=STATES[operation.state],
-            flags=flags | layout.POSTED * operation.posted | layout.END_HIDDEN * operation.end_hidden,
-            taken=operation.taken,
-            ended_at=operation.ended_at,
-            waited_at=operation.waited_at,
-            backend_sequence=operation.backend_sequence,
             first_failure=operation is operation.track.rank.failed,
             batch_at=operation.batch.started_at if operation.batch else None,
+            **codec.OPERATION.encode(operation),
         )
-        if failure := operation.failure:
-            message.failure.code, message.failure.text = int(failure.code), failure.text  # type: ignore[assignment]
 
     def _signature_id(self, signature: Signature) -> int:
         if signature not in self._signatures:
@@ -173,11 +111,3 @@ def _is_idle(track: Track) -> bool:
     unusual = track.pending or track.has_unknown_pending or track.last_end_unobserved or track.rank.failed
     plain = track.counted and track.base_is_exact and track.closed_at is None
     return plain and not unusual and track.finished == track.reached
-
-
-def _departure(departure: Departure | None) -> peer.DepartureDetail | None:
-    if departure is None:
-        return None
-    fields = dataclasses.asdict(departure)
-    fields["code"] = int(departure.code or 0)
-    return peer.DepartureDetail(**fields)

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from rankwatch.daemon.model.reconcile import add_track, compare_after
 from rankwatch.daemon.model.snapshot import (
     BACKGROUND,
     MAIN,
@@ -112,7 +113,11 @@ class Definitions:
         require(self._rank.number in message.members, "a rank reports a group that it is no member of")
         name, members = short(message.name), tuple(message.members)
         # A hashed name comes back when a group is destroyed and made again.
-        key = name, members, self._times_defined[name]
+        key = (
+            name,
+            members,
+            message.incarnation if message.HasField("incarnation") else self._times_defined[name],
+        )
         self._times_defined[name] += 1
         groups = self._job.groups
         if key not in groups:
@@ -128,7 +133,7 @@ class Definitions:
         channel, rank = self._channel(message), self._rank
         require(rank.number not in channel.tracks, f"lane {message.id} repeats an earlier lane")
         to_itself = channel.kind is ChannelKind.PAIR and message.peer == rank.number
-        track = channel.tracks[rank.number] = Track(
+        track = Track(
             rank,
             channel,
             base=message.base,
@@ -137,10 +142,7 @@ class Definitions:
             started=message.base,
             finished=message.base,
         )
-        # What the others agreed on without this rank is compared again.
-        if channel.disagreed_since is None:
-            channel.agreed = min(channel.agreed, message.base)
-        rank.tracks.append(track)
+        add_track(track)
         self.lanes[message.id] = LaneState(
             track, len(channel.members) > 1 and not to_itself, channel.is_setup
         )
@@ -167,7 +169,8 @@ class Definitions:
                 detail = members, lane.kind if lane.peer == own else None
         key = kind, group, backend, lane.tag, detail
         if key not in self._job.channels:
-            channel = Channel(kind, group, backend, members, lane.tag, agreed=lane.base, variant=str(detail))
+            channel = Channel(kind, group, backend, members, lane.tag, variant=str(detail))
+            compare_after(channel, lane.base)
             self._job.channels[key] = channel
         return self._job.channels[key]
 

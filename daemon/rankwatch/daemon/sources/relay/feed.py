@@ -65,6 +65,7 @@ class Feed:
         if earlier := job.ranks.get(told.rank):
             for track in earlier.tracks:
                 del track.channel.tracks[told.rank]
+                track.channel.partly_forgotten |= track.closed_at is not None
         self.rank = job.ranks[told.rank] = Rank(told.rank, placement, joined_at=clock.at(hello.sent_ns))
         self.instance = short(hello.instance)
         self.torch_version = short(hello.torch_version)
@@ -74,7 +75,7 @@ class Feed:
         self.ended = False  # the relay has said that nothing more will come
         self.closed_at: float | None = None  # its stream is over, with or without that
         self.wanted_inspections: list[int] = []
-        self._times = RankTimes(collector, hello.device_timing_period)
+        self.times = RankTimes(collector, hello.device_timing_period)
         self._job = job
         self.clock = clock
         self.position = ingest.RingPosition()
@@ -94,12 +95,14 @@ class Feed:
             self.totals.dropped_events += batch.dropped_events
             events.lose_events(rank, clock.at(batch.events.times_ns[0]) if batch.events.kinds else now)
         if batch.events.kinds:
-            events.apply_events(batch.events, clock.offset, self.definitions, self.totals, self._times)
+            events.apply_events(batch.events, clock.offset, self.definitions, self.totals, self.times)
             pending = sum(len(track.pending) for track in rank.tracks)
             within(pending, MAX_PENDING_PER_RANK, "pending operations on one rank")
             for track in rank.tracks:
                 forget_old(track)
         events.apply_counters(batch.counters, self.definitions.lanes)
+        for closed in batch.closed_groups:
+            self._close_group(closed)
         self._take_process(batch)
         self.changes += any(field.name not in _HEARTBEAT_FIELDS for field, _ in batch.ListFields()) or bool(
             batch.events.kinds
@@ -113,13 +116,16 @@ class Feed:
             if not self.may_be_recovered:
                 self.definitions.forget_signatures()
 
+    def _close_group(self, closed: ingest.GroupClosed) -> None:
+        require(closed.group in self.definitions.groups, "an undefined group was closed")
+        group, at = self.definitions.groups[closed.group], self.clock.at(closed.time_ns)
+        self._job.closed_groups.setdefault(group, at)
+        for track in self.rank.tracks:
+            if track.channel.group is group:
+                track.closed_at = at
+
     def _take_process(self, batch: ingest.Batch) -> None:
         rank, clock = self.rank, self.clock
-        for closed in batch.closed_groups:
-            require(closed.group in self.definitions.groups, "an undefined group was closed")
-            for track in rank.tracks:
-                if track.channel.group is self.definitions.groups[closed.group]:
-                    track.closed_at = clock.at(closed.time_ns)
         rank.blind_spots += map(short, batch.blind_spots[: MAX_BLIND_SPOTS - len(rank.blind_spots)])
         if batch.HasField("usage"):
             self.totals.cpu_seconds = batch.usage.cpu_seconds

@@ -94,9 +94,10 @@ class Recovery:
         )
 
     def _last_batches(self, ring: Ring, end: ProcessEnd, now: float) -> Iterator[Batch]:
-        reader = RingReader(ring, self._feed.position if ring.words[layout.VERSION] else RingPosition())
+        position = self._feed.position if ring.words[layout.VERSION] else RingPosition()
+        reader = RingReader(ring, position, self._feed.definitions.lanes)
         now_ns = self._feed.clock.ranks_time(now)
-        for _ in range(_MAX_BATCHES):
+        for _ in range(_MAX_BATCHES if position.restarts == ring.words[layout.RESTARTS] else 0):
             yield (batch := reader.read(now_ns))
             if batch.complete_until_ns:
                 break

@@ -9,8 +9,9 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from rankwatch.daemon.model.prune import prune
 from rankwatch.daemon.model.reconcile import is_gathering
-from rankwatch.daemon.model.snapshot import Job
+from rankwatch.daemon.model.snapshot import Channel, Job
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import Clock, Feed
@@ -90,6 +91,14 @@ class HostRun:
         siblings = self.feeds.values() if number in self.job.expected else ()
         candidates = [self.feeds[number]] if number in self.feeds else siblings
         return next((feed for feed in candidates if feed.closed_at is None and not feed.ended), None)
+
+    def prune(self, now: float) -> set[Channel]:
+        """Returns the channels that are gone."""
+        if channels := prune(self.job, now):
+            self.attribution.forget(channels)
+            for feed in self.feeds.values():
+                feed.times.forget(channels)
+        return channels
 
     def is_over(self, now: float) -> bool:
         """Also gives up on the ranks whose relays are lost."""

@@ -1,0 +1,139 @@
+"""This host's part of one run. It judges its own ranks unless a lead does."""
+
+from __future__ import annotations
+
+import enum
+
+from rankwatch.daemon.checks import UNDECIDED, Finding, Verdict
+from rankwatch.daemon.checks.context import CheckContext
+from rankwatch.daemon.checks.kinds import policy_of
+from rankwatch.daemon.checks.unreachable import lead_unreachable
+from rankwatch.daemon.checks.waits import Certainty, may_have_waited, waits_of
+from rankwatch.daemon.clock import Now
+from rankwatch.daemon.cluster.member.reporter import Reporter
+from rankwatch.daemon.cluster.status import Alarm, HostStatus
+from rankwatch.daemon.evaluate.host import HostEvaluator
+from rankwatch.daemon.incidents.registry import IncidentRegistry
+from rankwatch.daemon.model.snapshot import Job
+from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun
+from rankwatch.proto.closing import CloseReason
+from rankwatch.proto.v1.process_pb2 import Inspection
+
+# After its own ranks have ended, how long a host waits for the lead's verdict before it ends the run.
+_LAST_VERDICT_SECONDS = 3.0
+_EARLY_SHARE = 0.5  # of the stall threshold
+
+
+class MemberState(enum.Enum):
+    ALONE = enum.auto()  # the job has no lead. Leaves for LED once rank 0 has named one
+    LED = enum.auto()  # the lead judges the job
+    CUT_OFF = enum.auto()  # the lead has been silent for too long. Back to LED when it is heard
+    RELEASED = enum.auto()  # the lead has said that the whole job is over
+
+
+class Member:
+    def __init__(self, run: HostRun, registry: IncidentRegistry, sidecar_id: str) -> None:
+        self.run = run
+        self.reporter: Reporter | None = None
+        self._registry = registry
+        self._sidecar_id = sidecar_id
+        self._evaluator = HostEvaluator(run, run.attribution, registry)
+        self._ranks_ended_at: float | None = None
+
+    def state(self, now: float) -> MemberState:
+        reporter, job = self.reporter, self.run.job
+        if reporter is None:
+            return MemberState.ALONE
+        if reporter.is_released:
+            return MemberState.RELEASED
+        silence = now - max(reporter.lead_heard_at, job.listening_since)
+        return (
+            MemberState.LED if silence < max(job.stall_after, 3 * reporter.interval) else MemberState.CUT_OFF
+        )
+
+    def inspected(self, inspection: Inspection) -> None:
+        self._evaluator.inspected(inspection)
+        if self.reporter:
+            self.reporter.add_inspection(inspection)
+
+    def reporting(self, now: float) -> Reporter | None:
+        """It goes on after this host's ranks have ended, since the lead may still ask about them."""
+        reporter = self.reporter
+        if reporter is None or reporter.is_released:
+            return None
+        given_up = reporter.status.has_ended and now - reporter.lead_heard_at > LOST_AFTER_SECONDS
+        return None if given_up else reporter
+
+    def prune(self, now: float) -> None:
+        if (channels := self.run.prune(now)) and self.reporter:
+            self.reporter.retire(channels)
+
+    def check(self, now: Now) -> None:
+        run, at = self.run, now.monotonic
+        if run.membership and (self.reporter is None or self.reporter.membership != run.membership):
+            self.reporter = Reporter(run, run.membership, self._registry, self._sidecar_id, at)
+        self._ranks_ended_at = (self._ranks_ended_at or at) if run.is_over(at) else None
+        if self.reporter:
+            self.reporter.keep_operations_for_the_lead()
+        fault, straggler = self._evaluator.verdicts(at)
+        state = self.state(at)
+        if reporter := self.reporter:
+            reporter.report(HostStatus(_alarm(run.job, fault, at), self._ranks_ended_at is not None))
+            cut_off = state is MemberState.CUT_OFF
+            fault = self._while_cut_off(reporter, fault) if cut_off else self._while_led(reporter, now)
+            straggler = None
+        self._evaluator.faults.update(fault, now)
+        self._evaluator.stragglers.update(straggler, now)
+        patience = _LAST_VERDICT_SECONDS if state in (MemberState.LED, MemberState.CUT_OFF) else 0
+        if self._ranks_ended_at is not None and at - self._ranks_ended_at >= patience:
+            run.ended_at = at
+            self._evaluator.end(now)
+
+    def _while_led(self, reporter: Reporter, now: Now) -> Verdict:
+        faults = self._evaluator.faults
+        if reporter.lead and reporter.lead_heard_at > faults.found_at:
+            faults.withdraw(CloseReason.LEAD_TOOK_OVER, now)
+        return UNDECIDED
+
+    def _while_cut_off(self, reporter: Reporter, own: Verdict) -> Verdict:
+        job, found = self.run.job, own if isinstance(own, Finding) else None
+        already_known = any(each.run == self.run.incident_key for each in self._registry.open_incidents())
+        if found and found.culprits and not already_known and not _may_be_due_to_the_cut(job, found):
+            return found
+        if not found and all(rank.departure or rank.stop_signal_at for rank in job.watched_ranks()):
+            return None
+        return lead_unreachable(reporter.membership.addresses[0], reporter.problem, found is not None)
+
+
+def _may_be_due_to_the_cut(job: Job, own: Finding) -> bool:
+    """What cuts this host off from its lead may have lost an operation's last messages to some ranks."""
+    all_here = own.focus and all(map(job.watched, own.focus.channel.members))
+    return policy_of(own.kind).is_partly_finished and not all_here
+
+
+def _alarm(job: Job, own: Verdict, now: float) -> Alarm:
+    context = CheckContext(job, now)
+    waited = _longest_wait(context) / job.stall_after
+    if isinstance(own, Finding) or waited >= 1 or _has_lost_someone(context):
+        return Alarm.FAULT
+    return Alarm.EARLY if waited >= _EARLY_SHARE else Alarm.NONE
+
+
+def _has_lost_someone(context: CheckContext) -> bool:
+    ranks = context.job.ranks.values()
+    gone = any(r.departure or r.failed or r.stopped or r.relay_lost or not r.watched for r in ranks)
+    return gone or context.is_cancelled(context.now)
+
+
+def _longest_wait(context: CheckContext) -> float:
+    """Or 0, if none is long enough for an alarm."""
+    shortest = _EARLY_SHARE * context.job.stall_after
+    waiting = (rank for rank in context.ranks if may_have_waited(context, rank, shortest))
+    waits = (wait for rank in waiting for wait in waits_of(context, rank))
+    sure = (wait.seconds(context.horizon) for wait in waits if wait.certainty is not Certainty.OVERTAKEN)
+    possible = (
+        context.horizon - max(rank.active_at)
+        for rank in context.ranks
+        if rank.departure is None and any(track.first_not_started_everywhere for track in rank.tracks)
+    )
+    return max((*sure, *possible), default=0.0)

@@ -1,0 +1,30 @@
+"""Evaluates a whole job, from the details that its hosts have sent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from rankwatch.daemon.checks import Verdict, diagnose
+from rankwatch.daemon.checks.context import CheckContext
+from rankwatch.daemon.checks.unreachable import check_unreachable
+from rankwatch.daemon.evaluate.evaluator import Evaluator
+from rankwatch.daemon.model.reconcile import compare_after, reconcile
+from rankwatch.daemon.model.snapshot import Channel
+
+
+class JobEvaluator(Evaluator):
+    def take_details(self, focuses: Mapping[Channel, int], now: float) -> None:
+        """They hold operations around each focus, and around the oldest unfinished ones."""
+        for channel in self.job.channels.values():
+            if channel in focuses:
+                compare_after(channel, focuses[channel] - 1)
+            elif channel.tracks:
+                compare_after(channel, min(track.settled_until for track in channel.tracks.values()))
+        reconcile(self.job, now)
+
+    def fault(self, now: float) -> Verdict:
+        return diagnose(self.job, now)
+
+    def silence(self, now: float) -> Verdict:
+        """All that can be found without details."""
+        return check_unreachable(CheckContext(self.job, now), None)

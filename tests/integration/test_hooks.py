@@ -184,3 +184,11 @@ def test_every_collective_of_this_torch_is_known():
     from rankwatch.hooks.taps import calls
 
     assert calls.unreadable_ops([reader.name for reader in calls.call_readers()]) == {}
+
+
+def test_a_job_that_keeps_remaking_groups_stays_watched(sidecar, start):
+    ranks = start("faults.remakes_groups_and_is_absent", size=2).reach("made")
+    assert sidecar.incidents() == []
+    ranks.allow("made")
+    assert verdict(sidecar.incident()) == ("absent", [1], [])
+    assert sidecar.jobs()[0]["blind_spots"] == [] and not ranks.warnings(0)

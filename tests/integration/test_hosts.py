@@ -1,6 +1,8 @@
 """One job on several hosts, each with a sidecar of its own."""
 
+import os
 import signal
+import sys
 import time
 
 import pytest
@@ -116,3 +118,39 @@ def test_a_cancelled_job_blames_nobody_on_any_host(cluster):
     cluster.hears(0, 4)
     ranks.signal(signal.SIGTERM)
     assert [sidecar.ended_jobs() and sidecar.incidents() for sidecar in cluster.sidecars] == [[], []]
+
+
+BREAKS_THRICE = """
+import {module} as module
+original, failures = module.{owner}.{method}, [3]
+def broken(*args):
+    if failures[0]:
+        failures[0] -= 1
+        raise ZeroDivisionError
+    return original(*args)
+module.{owner}.{method} = broken
+"""
+
+
+@pytest.mark.parametrize(
+    ("host", "module", "owner", "method"),
+    [
+        (1, "member.reporter", "Reporter", "summary"),
+        (1, "member.reporter", "Reporter", "obey"),
+        (0, "lead.led_job", "LedJob", "orders"),
+    ],
+)
+def test_an_internal_error_between_hosts_is_logged_once_and_the_work_goes_on(
+    cluster, folder, host, module, owner, method
+):
+    (folder / "site").mkdir()
+    source = BREAKS_THRICE.format(module=f"rankwatch.daemon.cluster.{module}", owner=owner, method=method)
+    (folder / "site" / "sitecustomize.py").write_text(source)
+    broken = os.environ | {"PYTHONPATH": os.pathsep.join([str(folder / "site"), *sys.path])}
+    for each in range(2):
+        cluster.add(env=broken if each == host else None)
+    cluster.start("faults.late", [0, 1, 1])
+    until(lambda: ("absent", [1], []) in map(verdict, cluster[1].incidents()), lambda: cluster[host].log)
+    assert cluster[host].log.count("please report this") == 1 and "ZeroDivisionError" in cluster[host].log
+    cluster[host].stop()
+    cluster[host].log_file.unlink()  # whose traceback is expected

@@ -7,6 +7,7 @@ import pytest
 from rankwatch.proto import ring as layout
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from support.conformance import ROUNDS, calls_in_python, endings
+from support.gpus import needs_a_late_abort
 from support.waiting import until
 
 
@@ -53,6 +54,7 @@ def test_a_known_call_that_is_coalesced_or_captured(on_both):
     assert endings(seen) == {"END": 4 * ROUNDS} and calls_in_python(jobs) == {"python": 5, "native": 4}
 
 
+@needs_a_late_abort
 @pytest.mark.only("nccl")
 @pytest.mark.parametrize("handle", ["", "_with_a_work"])
 @pytest.mark.parametrize(

@@ -43,6 +43,14 @@ def test_the_numbers_of_uncounted_messages_end_no_collective(sidecar, start, bac
     assert len(started) == 3 and all(finished[rank] < started[rank] for rank in started)
 
 
+@pytest.mark.only("nccl")
+def test_a_lane_that_is_used_again_inherits_no_ends(sidecar, start):
+    start("nccl_faults.reuses_lanes")
+    incident = sidecar.incident()
+    assert (verdict(incident), incident["evidence"]["group_description"]) == (("stuck", [], []), "last")
+    assert sidecar.by_rank("last_finished_sequence", group="9") == dict.fromkeys(range(3), 3)
+
+
 def test_collectives_that_catch_up_with_a_messages_number_are_not_ended_by_it(sidecar, start, backend):
     ranks = start("nccl_faults.sends_past_the_collectives")
     assert verdict(sidecar.incident()) == ("absent", [1], [])

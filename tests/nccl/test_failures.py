@@ -4,8 +4,9 @@ import re
 import signal
 
 import pytest
+import torch
 
-from support.gpus import positions
+from support.gpus import needs_a_late_abort, positions
 from support.sidecar import verdict
 from support.waiting import until
 
@@ -22,16 +23,19 @@ def test_a_timeout_is_evidence_against_the_absent_rank(sidecar, start, backend):
         until(lambda: ranks.statuses()[::2] == [-signal.SIGABRT] * 2, "the aborts")
 
     def tells_of_it(found):
-        """NCCL2 can abort before the hooks have seen the error."""
+        """NCCL2 and torch 2.6 can abort before the hooks have seen the error."""
         seen = [each for each in found["evidence"]["consequences"] if each["code"] == "timeout"]
         notes = [note for note in found["evidence"]["notes"] if "past its timeout" in note]
         return any(
-            "SeqNum=" in text for text in [each["text"] for each in seen] + notes * (backend == "nccl2")
+            "SeqNum=" in text
+            for text in [each["text"] for each in seen]
+            + notes * (backend == "nccl2" or torch.__version__ < "2.7")
         )
 
     assert verdict(sidecar.incident(tells_of_it)) == ABSENT
 
 
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="on 2.6 both taps wrap the call to read its reduce op")
 @pytest.mark.only("nccl")
 def test_torchs_stack_of_a_timeout_begins_with_the_call(sidecar, start):
     ranks = start("nccl_faults.times_out", TORCH_FR_BUFFER_SIZE="100", TORCH_NCCL_TRACE_BUFFER_SIZE="100")
@@ -39,6 +43,7 @@ def test_torchs_stack_of_a_timeout_begins_with_the_call(sidecar, start):
     assert re.fullmatch(r"all_reduce from .*/torch/distributed/distributed_c10d.py:\d+", top)
 
 
+@needs_a_late_abort
 @pytest.mark.only("nccl")
 @pytest.mark.parametrize("with_a_work", ["", "1"])
 def test_a_ranks_own_timeout_is_not_taken_for_its_peers(sidecar, start, with_a_work):

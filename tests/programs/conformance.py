@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import ones
 
-from rankwatch.hooks.taps.run import Run
+from rankwatch.hooks.taps.run import TrainerRun
 
 ROUNDS = 3
 # Python rewrites a function's bytecode as it warms up, which can give a call a new address once.
@@ -27,7 +27,7 @@ _WARM_UP_ROUNDS = 12
 
 def in_rounds(one_round, rounds=_WARM_UP_ROUNDS + ROUNDS):
     """`one_round` is told whether it is the last."""
-    in_python, original = [], Run.start
+    in_python, original = [], TrainerRun.start
 
     @functools.wraps(original)
     def counted(*args):
@@ -35,7 +35,7 @@ def in_rounds(one_round, rounds=_WARM_UP_ROUNDS + ROUNDS):
         return original(*args)
 
     counted.__code__ = counted.__code__.replace(co_filename=original.__code__.co_filename)  # no call site
-    Run.start = counted
+    TrainerRun.start = counted
     for number in range(rounds):
         in_python.append(0)
         one_round(number == rounds - 1)

@@ -195,3 +195,17 @@ def mismatch_and_many_waits(rank):
         time.sleep(0.4 * (rank == 2))
         stop = torch.tensor([float(kit.allowed("end"))])
         dist.all_reduce(stop)
+
+
+def remakes_groups_and_is_absent(rank):
+    """It makes more groups, and lanes, than a rank may have at once."""
+    value = torch.ones(1)
+    for _ in range(1_100):
+        group = dist.new_group()
+        dist.all_reduce(value, group=group)
+        for tag in range(3):
+            (dist.recv if rank else dist.send)(value, 1 - rank, group, tag)
+        dist.destroy_process_group(group)
+    group = dist.new_group()
+    kit.pause("made")
+    kit.hang() if rank == 1 else dist.all_reduce(value, group=group)

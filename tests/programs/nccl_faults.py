@@ -10,6 +10,7 @@ import torch.distributed as dist
 from gpu import FOR_EVER, STALL_SECONDS, all_reduce, compute, exchange, fake, on_gpu, tensor
 
 from rankwatch import hooks
+from rankwatch.hooks.backends import groups
 
 _NCCL_REMOTE_ERROR = 6
 
@@ -134,6 +135,22 @@ def sends_before_install(rank):
         gpu.pass_around()
     hooks.install()
     _then_a_hung_kernel(rank)
+
+
+@on_gpu()
+def reuses_lanes(rank):
+    """With limits so low that the last group gets the lane of one that had finished more."""
+    groups.MAX_GROUPS_PER_RANK, groups.KEPT_CLOSED_GROUPS = 6, 1
+    for _ in range(8):
+        group = dist.new_group()
+        all_reduce(9, group=group)
+        gpu.settle()
+        dist.destroy_process_group(group)
+    group = dist.new_group(group_desc="last")
+    for step in range(4):
+        if (rank, step) == (1, 3):
+            compute(FOR_EVER)
+        all_reduce(group=group)
 
 
 @on_gpu()

@@ -56,7 +56,7 @@ class Fleet(Sim):
             summary = reporter.summary(host.now)
             self.bytes_sent += summary.ByteSize()
             lead.sidecar.take_summary(led, stream, summary, lead.now)
-            if orders := led.orders(stream, lead.now):
+            if orders := lead.sidecar.orders(led, stream, lead.now):
                 reporter.obey(orders, host.now)
 
     @property

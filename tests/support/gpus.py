@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 
 from support.waiting import until
@@ -15,6 +16,10 @@ BACKENDS = (
 )
 if hasattr(torch.distributed, "ProcessGroupNCCL2"):
     BACKENDS["nccl2"] = "nccl2" if BACKENDS else "nccl"
+
+needs_a_late_abort = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="2.6 aborts before an error can be seen"
+)
 
 
 def positions(sidecar, name, backend):

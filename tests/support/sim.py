@@ -204,6 +204,9 @@ class Relay:
     def use(self, group):
         self._lane("all_reduce", group, None, 0)
 
+    def close(self, group):
+        self.batch.closed_groups.add(group=self._group(group), time_ns=self.host.stamp())
+
     def _lane(self, op, group, peer, tag):
         if op in ("new_group", "init_process_group"):
             fields = {"kind": "LANE_KIND_GROUP_CREATION"}

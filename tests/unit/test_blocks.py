@@ -130,7 +130,7 @@ def outcome(seed):
     return states, in_stretches
 
 
-def test_stretches_say_what_single_events_say(monkeypatch):
+def test_blocks_say_what_single_events_say(monkeypatch):
     seeds = range(120)
     quick = [outcome(seed) for seed in seeds]
     monkeypatch.setattr(blocks, "SHORTEST_STRETCH", 10**6)

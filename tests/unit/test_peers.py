@@ -1,6 +1,8 @@
 import pytest
 
+from rankwatch.daemon.cluster import digests
 from rankwatch.daemon.cluster.lead import led_job
+from rankwatch.daemon.serve import status
 from rankwatch.proto import ring
 from support.fleet import Fleet
 
@@ -51,7 +53,9 @@ def test_uneven_all_to_all_balances_across_hosts():
         for rank in range(4):
             fleet[rank].start("all_to_all", send_splits=[rank + 1] * 4, receive_splits=[1, 2, 3, 4]).end()
         fleet.advance(0.1)
-        assert not any(judge.led.alert for judge in fleet.hosts[0].sidecar.leadership.running())
+        assert not any(
+            lead.led.machine.state.wants_details for lead in fleet.hosts[0].sidecar.leadership.running()
+        )
 
 
 def test_receives_that_are_larger_than_their_messages_are_no_incident_across_hosts():
@@ -60,7 +64,38 @@ def test_receives_that_are_larger_than_their_messages_are_no_incident_across_hos
         fleet[0].start("send", peer=1, elements=3).end()
         fleet[1].start("recv", peer=0, elements=9).end()
         fleet.advance(0.1)
-    assert fleet.incidents == [] and not fleet.hosts[0].sidecar.leadership.running()[0].led.alert
+    assert (
+        fleet.incidents == []
+        and not fleet.hosts[0].sidecar.leadership.running()[0].led.machine.state.wants_details
+    )
+
+
+def send(fleet, times, sent=3, **expected):
+    for _ in range(times):
+        fleet[0].start("send", peer=1, elements=sent).end()
+        fleet[1].start("recv", peer=0, elements=9, **expected).end()
+        fleet.advance(0.1)
+
+
+@pytest.mark.parametrize("fault", [{"dtype": "int32"}, {"sent": 10}], ids=str)
+def test_a_message_that_does_not_fit_is_found_after_many_larger_receives(fault):
+    fleet = Fleet(2, 2)
+    send(fleet, 200)
+    send(fleet, 10, sent=9)
+    send(fleet, 1, **fault)
+    send(fleet, 20, sent=9)
+    assert fleet.verdict == ("mismatch", [], [0, 1]) and fleet.incident.evidence.sequence == 211
+
+
+def test_digests_that_give_false_alarms_are_a_blind_spot_and_are_taken_up_again(monkeypatch):
+    monkeypatch.setattr(digests, "VERSION", 0)  # as with a host of the first release
+    fleet = Fleet(2, 2)
+    send(fleet, 150)
+    (job,) = status.describe_jobs(fleet.hosts[1].sidecar, "", fleet.hosts[1].clock)
+    assert [spot.startswith("default_pg is not compared across hosts") for spot in job.blind_spots] == [True]
+    send(fleet, 650, sent=9)
+    send(fleet, 10, sent=9, dtype="int32")
+    assert fleet.advance(2).verdict == ("mismatch", [], [0, 1])
 
 
 @pytest.fixture(params=["full", "terse"])

@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from rankwatch.daemon.incidents.sinks import Entry
+from rankwatch.daemon.incidents.sinks import IncidentRecord
 from rankwatch.daemon.incidents.sinks.store import Store
 from support.sidecar import describe, rankwatch
 from support.waiting import until
@@ -96,7 +96,7 @@ def test_a_full_disk_costs_one_line_and_no_incident(unstarted_sidecar, start):
 
 def test_incidents_are_read_after_their_writer_was_killed_in_the_middle(folder):
     store = Store(folder / "state")
-    store.write({"1": Entry(None, json.dumps({"id": "1", "kind": "absent"}))})
+    store.write({"1": IncidentRecord(None, json.dumps({"id": "1", "kind": "absent"}))})
     script = (
         "import os, sqlite3, sys; connection = sqlite3.connect(sys.argv[1])\n"
         "connection.execute('PRAGMA cache_size = 1')\n"  # so that it reaches the file before the commit

@@ -136,7 +136,7 @@ module.{owner}.{method} = broken
     ("host", "module", "owner", "method"),
     [
         (1, "member.reporter", "Reporter", "summary"),
-        (1, "member.reporter", "Reporter", "obey"),
+        (1, "member.reporter", "Reporter", "take_orders"),
         (0, "lead.led_job", "LedJob", "orders"),
     ],
 )

@@ -44,6 +44,14 @@ def test_the_chart_carries_the_rules_and_dashboards_unchanged():
     assert carried == {f"rankwatch-{name}.json": load(name) for name in BOARDS}
 
 
+def test_the_sidecar_sees_the_hosts_processes_only_when_asked_to():
+    pods = [
+        rendered("--set=tokenSecret=own", *flags)[0]["spec"]["template"]["spec"]
+        for flags in ([], ["--set=hostPID=true"])
+    ]
+    assert [pod["hostPID"] for pod in pods] == [False, True]
+
+
 def test_the_example_job_mounts_the_daemon_sets_socket():
     (daemon_set,) = rendered("--set=tokenSecret=own")
     _, job = yaml.safe_load_all((EXAMPLES / "job.yaml").read_text())

@@ -57,7 +57,7 @@ class Fleet(Sim):
             self.bytes_sent += summary.ByteSize()
             lead.sidecar.take_summary(led, stream, summary, lead.now)
             if orders := lead.sidecar.orders(led, stream, lead.now):
-                reporter.obey(orders, host.now)
+                reporter.take_orders(orders, host.now)
 
     @property
     def incidents(self):

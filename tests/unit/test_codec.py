@@ -92,7 +92,7 @@ def host_rank():
 def at_the_lead(rank):
     summary, channel, job = Summary(), rank.tracks[0].channel, model.Job(WORLD_SIZE, 1.0)
     summary.channels.append(define_channel(0, channel))
-    DetailWriter(summary, {channel: 0}, {}, terse=False).add(rank)
+    DetailWriter(summary, {channel: 0}, {}, brief=False).add(rank)
     summary, channels, copy = Summary.FromString(summary.SerializeToString()), Channels(job), model.Rank(1)
     ids = [channels.define(summary.channels[0], "host")]
     DetailReader(job, channels, ids, summary, OFFSET).read(copy, summary.details[0])

@@ -9,7 +9,7 @@ import pytest
 
 from rankwatch.daemon.incidents import registry
 from rankwatch.daemon.incidents.sink_writer import SinkWriters
-from rankwatch.daemon.incidents.sinks import Entry
+from rankwatch.daemon.incidents.sinks import IncidentRecord
 from rankwatch.daemon.incidents.sinks.store import Store
 from rankwatch.proto.documents import to_document
 from rankwatch.proto.reports import MAX_REPORT_BYTES, ReportError, read_report, write_report
@@ -96,7 +96,7 @@ def test_old_critical_incidents_leave_room_for_new_warnings():
 def test_a_damaged_row_is_counted_and_the_rest_is_read(tmp_path):
     store = Store(tmp_path)
     documents = {"1": json.dumps(to_document(closed(1))), "2": "{", "3": "[]"}
-    store.write({key: Entry(Incident(), document) for key, document in documents.items()})
+    store.write({key: IncidentRecord(Incident(), document) for key, document in documents.items()})
     assert store.load() == ([closed(1)], 2)
     assert sqlite3.connect(store.path).execute("SELECT count(*) FROM incidents").fetchone() == (3,)
 

@@ -58,7 +58,7 @@ class Sidecar:
         self.health = Health()
         self.http_address = self.peer_address = ""
         self.used_at = now.monotonic
-        self._started_at = self._tidied_at = now.monotonic
+        self._started_at = self._cleaned_up_at = now.monotonic
         self.checked = now
         self._members: dict[HostRun, Member] = {}
         self._recoveries: dict[Feed, tuple[HostRun, Recovery]] = {}
@@ -142,9 +142,9 @@ class Sidecar:
         for lead in self.leadership.running():
             with self._contained(lead.led):
                 lead.check(now)
-        if now.monotonic - self._tidied_at >= _HOUSEKEEPING_SECONDS:
-            self._tidied_at = now.monotonic
-            self._tidy(now)
+        if now.monotonic - self._cleaned_up_at >= _HOUSEKEEPING_SECONDS:
+            self._cleaned_up_at = now.monotonic
+            self._clean_up(now)
 
     def _recover(self, now: float) -> None:
         for feed, (run, recovery) in list(self._recoveries.items()):
@@ -180,7 +180,7 @@ class Sidecar:
             del self._members[run]
         self.leadership.forget_ended(now)
 
-    def _tidy(self, now: Now) -> None:
+    def _clean_up(self, now: Now) -> None:
         for run in self.runs:
             with self._contained(run):
                 self._members[run].prune(now.monotonic)

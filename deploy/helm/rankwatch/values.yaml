@@ -16,6 +16,8 @@ stateFolder: /var/lib/rankwatch
 # An init container gives those folders to group 19400. It is root, without capabilities.
 # Turn it off if the nodes make the folders themselves.
 prepareFolders: true
+# Lets the sidecar see exit codes, and so tell which of its ranks ended a container.
+hostPID: false
 
 stallAfter: 10s
 # Also serves the page on this port of each node, and points the links in alerts there. 0 is off.

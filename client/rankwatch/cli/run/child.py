@@ -48,7 +48,6 @@ class Child:
             signal.signal(signal.SIGCHLD, on_child)
             signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
-        self._witness = _Witness()
         try:
             self._process = subprocess.Popen(
                 command,
@@ -59,8 +58,9 @@ class Child:
                 preexec_fn=as_our_caller_had_them,
             )
         except OSError:
-            self.close()
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
             raise
+        self._witness = _Witness()  # not before, or it could get a signal that the command has missed
 
     def wait(self) -> int:
         """Passes signals on meanwhile. Gives the exit code as a shell does."""

@@ -58,7 +58,7 @@ class SidecarConnection:
                     pause = _RETRY_SECONDS_AFTER_REFUSAL
             if last_try:
                 return
-            self._complain(problem)
+            self._warn_trainer(problem)
             self._trainer.wake.clear()
             if self._trainer.end is None:
                 self._trainer.wake.wait(pause)
@@ -72,7 +72,7 @@ class SidecarConnection:
             try:
                 while stream.error is None and not (ended and stream.acknowledged == sent):
                     wake.clear()
-                    stream.in_a_hurry = ended or self._trainer.end is not None
+                    stream.is_ending = ended or self._trainer.end is not None
                     if stream.welcomed and not handed_over:
                         handed_over = hand_over(self._socket, self._hello.instance, self._trainer.descriptors)
                     if (
@@ -87,13 +87,13 @@ class SidecarConnection:
                             if not batch.complete_until_ns:
                                 continue
                     elif time.monotonic() - stream.answered_at > _SILENCE_SECONDS:
-                        self._complain(f"the sidecar on {self._socket} does not answer")
+                        self._warn_trainer(f"the sidecar on {self._socket} does not answer")
                     wake.wait(BATCH_SECONDS - time.monotonic() % BATCH_SECONDS)
             finally:
                 stream.outbox.put(None)
             return stream.error
 
-    def _complain(self, problem: str) -> None:
+    def _warn_trainer(self, problem: str) -> None:
         if not self._ring.notice.read():
             self._ring.notice.write(f"{problem}. Training goes on, and watching resumes by itself.")
 
@@ -108,7 +108,7 @@ class _Stream:
 
     def __init__(self, channel: grpc.Channel, hello: Hello, inspector: Inspector, trainer: Trainer) -> None:
         self.outbox: queue.SimpleQueue[ReportRequest | None] = queue.SimpleQueue()
-        self.welcomed = self.in_a_hurry = False
+        self.welcomed = self.is_ending = False
         self.acknowledged = 0
         self.answered_at = time.monotonic()
         self.error: grpc.RpcError | None = None
@@ -140,7 +140,7 @@ class _Stream:
         elif answer.HasField("welcome"):
             self._hello.run = answer.welcome.run
             self.welcomed = True
-        if self.in_a_hurry or answer.HasField("welcome"):
+        if self.is_ending or answer.HasField("welcome"):
             self._wake.set()
 
 

@@ -58,7 +58,7 @@ def check_failed(context: CheckContext) -> Verdict:
 
 
 def _whole_job_ended(context: CheckContext, first: CommunicationError) -> bool:
-    """A rank was killed or signalled just then, and `exited` found that it did not fall alone."""
+    """A rank was killed or signalled just then, and `exited` found that the whole job was."""
     return any(
         rank.departure
         and (rank.departure.vanished or was_told_to_stop(rank))

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Protocol
 
-from rankwatch.daemon.incidents.sinks import Entry
+from rankwatch.daemon.incidents.sinks import IncidentRecord
 from rankwatch.proto.documents import to_document
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
 
@@ -24,7 +24,7 @@ class Sinks(Protocol):
     @property
     def problem(self) -> str: ...
 
-    def submit(self, incident_id: str, entry: Entry | None) -> None: ...
+    def submit(self, incident_id: str, entry: IncidentRecord | None) -> None: ...
 
 
 class IncidentRegistry:
@@ -38,10 +38,10 @@ class IncidentRegistry:
             pass
         return incident_id
 
-    def get(self, incident_id: str) -> Entry | None:
+    def get(self, incident_id: str) -> IncidentRecord | None:
         return self._entries.get(incident_id)
 
-    def select(self, request: ListIncidentsRequest) -> list[Entry]:
+    def select(self, request: ListIncidentsRequest) -> list[IncidentRecord]:
         """Newest first."""
         chosen = [entry for entry in reversed(self._entries.values()) if matches(entry.incident, request)]
         return chosen[: request.limit or None]
@@ -76,7 +76,7 @@ class IncidentRegistry:
     def _closed(self) -> list[Incident]:
         return [entry.incident for entry in self._entries.values() if not entry.incident.open]
 
-    def _delete(self, incident: Incident) -> Entry:
+    def _delete(self, incident: Incident) -> IncidentRecord:
         self.sinks.submit(incident.id, None)
         return self._entries.pop(incident.id)
 
@@ -97,8 +97,8 @@ def matches(incident: Incident, request: ListIncidentsRequest) -> bool:
     )
 
 
-def _entry(incident: Incident) -> Entry:
-    return Entry(incident, json.dumps(to_document(incident), separators=(",", ":")))
+def _entry(incident: Incident) -> IncidentRecord:
+    return IncidentRecord(incident, json.dumps(to_document(incident), separators=(",", ":")))
 
 
 def _verdict(incident: Incident) -> tuple[str, list[int]]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 from collections.abc import Iterable
 
-from rankwatch.daemon.incidents.sinks import Changes, Entry, Sink, SinkError
+from rankwatch.daemon.incidents.sinks import Changes, IncidentRecord, Sink, SinkError
 
-# Changes that wait for a failing sink. Past this the oldest is dropped.
+# Changes that wait for a failing sink. Past this the oldest is dropped, deletions first.
 MAX_UNWRITTEN = 4_096
 
 _RETRY_SECONDS = 2.0
@@ -25,7 +26,7 @@ class SinkWriters:
     def problem(self) -> str:
         return next((writer.problem for writer in self._writers if writer.problem), "")
 
-    def submit(self, incident_id: str, entry: Entry | None) -> None:
+    def submit(self, incident_id: str, entry: IncidentRecord | None) -> None:
         for writer in self._writers:
             writer.submit(incident_id, entry)
 
@@ -38,19 +39,20 @@ class _Writer:
     def __init__(self, sink: Sink) -> None:
         self.problem = ""
         self._sink = sink
-        self._unwritten: dict[str, Entry | None] = {}
+        self._unwritten: dict[str, IncidentRecord | None] = {}
         self._changed = threading.Condition()
         self._closing = False
         self._write({})  # so that a problem shows before the first incident
         self._thread = threading.Thread(target=self._run, name="rankwatch-sink", daemon=True)
         self._thread.start()
 
-    def submit(self, incident_id: str, entry: Entry | None) -> None:
+    def submit(self, incident_id: str, entry: IncidentRecord | None) -> None:
         with self._changed:
             self._unwritten.pop(incident_id, None)
             self._unwritten[incident_id] = entry
             while len(self._unwritten) > MAX_UNWRITTEN:
-                del self._unwritten[next(iter(self._unwritten))]
+                deletions = (key for key, each in self._unwritten.items() if each is None)
+                del self._unwritten[next(itertools.chain(deletions, self._unwritten))]
             self._changed.notify()
 
     def close(self) -> None:

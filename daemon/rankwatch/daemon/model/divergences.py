@@ -23,7 +23,7 @@ def note_divergences(channel: Channel, operations: list[Operation]) -> None:
     if not same_step or channel.step_offsets:
         offsets = () if same_step else tuple(operation.step - step for operation in operations)
         if offsets != channel.step_offsets:
-            # Ranks that catch up again, as pipeline stages do, have not parted.
+            # Ranks that catch up again, as pipeline stages do, have not diverged.
             if same_step:
                 channel.divergences = [
                     divergence for divergence in channel.divergences if divergence.kind != "step"

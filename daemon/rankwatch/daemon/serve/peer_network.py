@@ -43,7 +43,7 @@ class Network:
         self._sidecar.peer_address = settings.peer_advertise or own
         self._tell_trainers(settings.lead or self._sidecar.peer_address)
 
-    async def tend(self) -> None:
+    async def update(self) -> None:
         reporters = set(self._sidecar.reporters())
         for reporter in reporters - self._connections.keys():
             self._connections[reporter] = asyncio.create_task(

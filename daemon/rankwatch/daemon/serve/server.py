@@ -123,7 +123,7 @@ async def _check_until(stop: asyncio.Event, sidecar: Sidecar, network: Network) 
         now = read_clock()
         sidecar.check(now)
         sidecar.health.check_seconds += time.monotonic() - now.monotonic
-        await network.tend()
+        await network.update()
         unused = idle_limit is not None and now.monotonic - sidecar.used_at > idle_limit
         if unused and sidecar.is_idle:
             log.info("exiting, as no job is left to watch")

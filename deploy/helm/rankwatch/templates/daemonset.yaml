@@ -18,6 +18,7 @@ spec:
       automountServiceAccountToken: false
       # A Service called rankwatch would set variables that look like the sidecar's own.
       enableServiceLinks: false
+      hostPID: {{ .Values.hostPID }}
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ quote . }}
       {{- end }}

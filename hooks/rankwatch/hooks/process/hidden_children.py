@@ -17,6 +17,8 @@ from typing import Any
 from rankwatch.hooks.compat.patches import Function, Patches
 
 _POLL_SECONDS = 0.01
+# Another thread may reap the last child. Listing processes costs too much to do at every poll.
+_LISTING_SECONDS = 1.0
 
 
 class HiddenChildren:
@@ -60,13 +62,16 @@ class HiddenChildren:
 
     def _any_child(self, call: Callable[[int], Any], options: int) -> Any:
         """Every such call's result begins with the child's pid, or is None."""
+        list_at = 0.0
         while self._reap():
             found = call(options | os.WNOHANG)
             pid = found[0] if found else 0
             if pid and pid not in self._pids:
                 return found
-            if not pid and _children() <= self._pids:
-                raise ChildProcessError(errno.ECHILD, os.strerror(errno.ECHILD))
+            if not pid and time.monotonic() >= list_at:
+                if _children() <= self._pids:
+                    raise ChildProcessError(errno.ECHILD, os.strerror(errno.ECHILD))
+                list_at = time.monotonic() + _LISTING_SECONDS
             if not pid and options & os.WNOHANG:
                 return found
             time.sleep(_POLL_SECONDS)

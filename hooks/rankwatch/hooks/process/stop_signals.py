@@ -35,7 +35,7 @@ class StopSignals:
         # For signals with a Python handler, now or later.
         with contextlib.suppress(ValueError):  # not on the main thread
             if not self._has_wakeup:
-                self._take_wakeup_fd(self._set_wakeup_fd(-1))
+                self._take_wakeup_fd(self._set_wakeup_fd(self._tee.write_fd))
         self._hear_unhandled_sigterm()
 
     def has_unread(self) -> bool:

@@ -28,7 +28,8 @@ class WakeupTee:
     def forward_to(self, jobs_fd: int) -> None:
         """-1 for none."""
         with self._lock:
-            self._forward()
+            if self._copy_fd >= 0:
+                self._forward()
             self._close_copy()
             if jobs_fd >= 0:
                 self._copy_fd = os.dup(jobs_fd)
@@ -37,6 +38,7 @@ class WakeupTee:
                     thread.start()
                     self._thread = thread
             self.jobs_fd = jobs_fd
+            self._forward()
 
     def close(self, forked: bool) -> None:
         if self._thread and not forked:

@@ -39,7 +39,7 @@ class Poller:
         self,
         ring: Ring,
         poll: Callable[[], bool],
-        chores: Callable[[], None],
+        periodic: Callable[[], None],
         on_error: Callable[[Exception], None],
         stopping: StopEvent,
     ) -> None:
@@ -48,7 +48,7 @@ class Poller:
         self._started_at = time.monotonic()
         self._stopping = stopping
         self._thread = threading.Thread(
-            target=self._run, args=(chores, on_error), name=THREAD_NAME, daemon=True
+            target=self._run, args=(periodic, on_error), name=THREAD_NAME, daemon=True
         )
         self._thread.start()
 
@@ -58,11 +58,11 @@ class Poller:
         if self._thread is not threading.current_thread():
             self._thread.join(1.0)
 
-    def _run(self, chores: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
+    def _run(self, periodic: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
         """The callbacks are not kept, since a cycle through them would hold the ring until a collection."""
         try:
             name_this_thread(THREAD_NAME)
-            fast_until = next_chores = 0.0
+            fast_until = next_periodic = 0.0
             while not self._stopping.wait(FAST_SECONDS if time.monotonic() < fast_until else _SLOW_SECONDS):
                 now_ns = time.monotonic_ns()
                 now = now_ns / 1e9
@@ -70,10 +70,10 @@ class Poller:
                     fast_until = now + STAY_FAST_SECONDS
                 self._ring.words[layout.POLLED_NS] = now_ns
                 self._answer_relay()
-                if now >= next_chores:
-                    next_chores = now + 4 * _SLOW_SECONDS
+                if now >= next_periodic:
+                    next_periodic = now + 4 * _SLOW_SECONDS
                     self._attend_to_relay(now)
-                    chores()
+                    periodic()
         except Exception as error:
             on_error(error)
 

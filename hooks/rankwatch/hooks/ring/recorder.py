@@ -13,7 +13,7 @@ from rankwatch.proto.limits import MAX_LANES_PER_RANK, MAX_TEXT_CHARS
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.text import printable
 
-# Groups and lanes may fill this share of the facts. The rest is kept for the rank's last words.
+# Groups and lanes may fill this share of the facts. The rest is kept for how the rank leaves.
 _ROUTINE_FACT_BYTES = layout.FACTS_BYTES // 2
 _ALL_FACT_BYTES = layout.FACTS_BYTES * 3 // 4
 
@@ -103,7 +103,7 @@ class Recorder:
         signature = self.signature_ids[key] = self._define("signature", fields)
         return signature
 
-    def news(self, kind: str, fields: dict[str, Any]) -> None:
+    def log_entry(self, kind: str, fields: dict[str, Any]) -> None:
         """Write what is rare, yet has no end to its number. It is overwritten in time, as definitions are."""
         with self._lock:
             self._forget_signatures_if_due()

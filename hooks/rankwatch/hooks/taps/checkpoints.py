@@ -180,7 +180,7 @@ class Checkpoints:
             fields |= {name: min(max(total, 0), 2**63) for name, total in checkpoint.totals.items()}
             fields |= {"time_ns": monotonic_ns(), "operation": checkpoint.operation}
             names = {"planner": checkpoint.planner, "thread": threading.current_thread().name}
-            run.recorder.news(
+            run.recorder.log_entry(
                 "checkpoint", fields | {key: printable(n, MAX_NAME_CHARS) for key, n in names.items()}
             )
 

@@ -78,7 +78,7 @@ class TrainerRun:
         self.spans_hosts = False
         self.discovery: LeadSearch | None = None
         self._left: set[str] = set()
-        self._poller = Poller(self._ring, in_flight.poll, self._tend, on_error, stop_event)
+        self._poller = Poller(self._ring, in_flight.poll, self._look_for_the_lead, on_error, stop_event)
 
     def announce(self, hello: dict[str, Any], groups_made: int) -> None:
         """Say who this rank is, which the relay must find first in the ring."""
@@ -258,7 +258,7 @@ class TrainerRun:
         elif not self.initialised:  # a retry must pair with the others' first try
             self.recorder.give_back(*creation)
 
-    def _tend(self) -> None:
+    def _look_for_the_lead(self) -> None:
         if self.discovery:
             self.discovery.look_again(self._has_met_rank_0)
 
@@ -286,7 +286,7 @@ class TrainerRun:
         self._batching.clear()
 
     def retire(self) -> None:
-        """Send the relay home although the process lives on."""
+        """Have the relay exit although the process lives on."""
         try:
             if "DESTROYED" not in self._left:
                 self.recorder.fact("leaving", {"kind": "LEAVING_KIND_UNWATCHED", "time_ns": monotonic_ns()})

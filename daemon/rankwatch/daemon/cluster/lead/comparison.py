@@ -86,7 +86,7 @@ class Comparison:
         for host in hosts:
             host.ranges[host.ids[self.channel]] = *self._range, version
             if parts > 1:
-                host.hurry()
+                host.ask_for_summary()
 
     def _conclude(self, now: float) -> None:
         assert self._range is not None

@@ -36,6 +36,6 @@ class Host:
     def is_live(self, now: float, patience: float) -> bool:
         return self.connected and now - self.heard_at <= patience
 
-    def hurry(self) -> None:
+    def ask_for_summary(self) -> None:
         self.urgent = True
         self.wake()

@@ -15,11 +15,11 @@ from rankwatch.daemon.model.snapshot import NEVER, Channel
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS
 
 MAX_FOCUSES = 16
-MAX_HURRIED = 64  # hosts that have a wait of their own report unasked
+MAX_HOSTS_ASKED = 64  # hosts that have a wait of their own report unasked
 
 # How long hosts get to find a lead that has just started.
 _ASSEMBLY_SECONDS = 4.0
-_HURRY_ALL_SECONDS = 2.0
+_ASK_ALL_SECONDS = 2.0
 _RANKS_SUMMED_PER_SECOND = 1_500
 _FOCUS_SECONDS = 2.0
 # The checks of a huge job take at most this share of the lead's time while something is wrong.
@@ -106,15 +106,15 @@ class Lead:
             self._details_taken = led.details_received
             self.evaluator.take_details(led.focuses, now)
         if state is LeadState.REFRESHING:
-            self._hurry_stale_hosts(now)
+            self._ask_stale_hosts(now)
             return UNDECIDED
         return self._diagnosis(now) if state is LeadState.DIAGNOSING else self.evaluator.silence(now)
 
-    def _hurry_stale_hosts(self, now: float) -> None:
+    def _ask_stale_hosts(self, now: float) -> None:
         stale, since = self._machine.stale_hosts(now), self._machine.fault_at or now
-        if len(stale) <= MAX_HURRIED or now - since > _HURRY_ALL_SECONDS:
+        if len(stale) <= MAX_HOSTS_ASKED or now - since > _ASK_ALL_SECONDS:
             for host in (host for host in stale if host.ordered_at < since):
-                host.hurry()
+                host.ask_for_summary()
 
     def _diagnosis(self, now: float) -> Verdict:
         led, verdict = self.led, self.evaluator.fault(now)

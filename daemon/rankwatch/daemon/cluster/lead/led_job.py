@@ -99,7 +99,7 @@ class LedJob:
         for host in self.hosts.values():
             host.epoch = self._next_epoch()
             if host.epoch:
-                host.hurry()
+                host.ask_for_summary()
 
     def count_watched(self, live: set[Host], now: float) -> None:
         heard = (host for host in self.hosts.values() if host in live or host.status.has_ended)

@@ -71,7 +71,7 @@ async def _report(reporter: Reporter, channel: grpc.aio.Channel) -> None:
     call: Call = PeerServiceStub(channel).Summarize()  # type: ignore[call-arg]
     await asyncio.wait_for(_introduce(call, reporter), _CONNECT_SECONDS)
     due = asyncio.Event()
-    reporter.on_news = due.set
+    reporter.send_now = due.set
     reading = asyncio.create_task(_read_orders(call, reporter, due))
     writing = asyncio.create_task(_write_summaries(call, reporter, due))
     try:
@@ -91,7 +91,7 @@ async def _read_orders(call: Call, reporter: Reporter, due: asyncio.Event) -> No
         orders = await asyncio.wait_for(call.read(), usual + _SILENCE_SECONDS + 2 * reporter.interval)
         if not isinstance(orders, peer.SummarizeResponse):
             return
-        reporter.obey(orders, time.monotonic())
+        reporter.take_orders(orders, time.monotonic())
         if orders.urgent:
             due.set()
 

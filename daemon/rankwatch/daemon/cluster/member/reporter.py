@@ -49,7 +49,7 @@ class Reporter:
         self.interval = 0.1
         self.waits: dict[int, tuple[float, float]] = {}
         self._inspections: deque[Inspection] = deque(maxlen=MAX_INSPECTIONS_WAITING)
-        self.on_news: Callable[[], None] = lambda: None  # makes the connection send a summary at once
+        self.send_now: Callable[[], None] = lambda: None  # makes the connection send a summary at once
         self._registry = registry
         self._sidecar_id = sidecar_id
         self._timings: deque[tuple[Channel, int, Timing]] = deque(maxlen=MAX_UNSETTLED)
@@ -66,7 +66,7 @@ class Reporter:
         self._retired: list[int] = []
         self._focuses: dict[Channel, int] = {}
         self._epoch = self._timings_per_second = 0
-        self._terse = False
+        self._brief_details = False
         self._positions_seconds = self._positions_at = 0.0
         self._sampler, self._summarised_at = TimingSampler(), now
         run = self.run
@@ -92,11 +92,11 @@ class Reporter:
     def report(self, status: HostStatus) -> None:
         if status != self.status:
             self.status = status
-            self.on_news()
+            self.send_now()
 
     def add_inspection(self, inspection: Inspection) -> None:
         self._inspections.append(inspection)
-        self.on_news()
+        self.send_now()
 
     def retire(self, channels: set[Channel]) -> None:
         """Their numbers stay taken, since the lead may be asking about them."""
@@ -117,7 +117,7 @@ class Reporter:
                 summary.placements.add(rank=number, **dataclasses.asdict(rank.placement))
         with_positions = (
             self.status.has_ended
-            or (self.status.alarm and not self._terse)
+            or (self.status.alarm and not self._brief_details)
             or now >= self._positions_at + self._positions_seconds
         )
         self._positions_at = now if with_positions else self._positions_at
@@ -133,12 +133,12 @@ class Reporter:
         self._timings.clear()
         return summary
 
-    def obey(self, orders: peer.SummarizeResponse, now: float) -> None:
+    def take_orders(self, orders: peer.SummarizeResponse, now: float) -> None:
         """Raises Refusal."""
         self.lead_heard_at, self.lead, self.problem = now, short(orders.lead), ""
         self.interval = min(orders.interval_seconds, 10.0) if orders.interval_seconds > 0.05 else 0.05
         self.watched_ranks, self._timings_per_second = orders.watched_ranks, orders.timings_per_second
-        self.is_released, self._terse = orders.finished, orders.terse
+        self.is_released, self._brief_details = orders.finished, orders.terse
         self.blind_spots = list(map(short, orders.blind_spots[:MAX_BLIND_SPOTS]))
         self._positions_seconds = min(orders.positions_seconds, 60.0) if orders.positions_seconds > 0 else 0.0
         if orders.epoch != self._epoch:
@@ -208,7 +208,10 @@ class Reporter:
                 digests.balances.append(balance)
 
     def _add_details(self, summary: peer.Summary) -> None:
-        summary.epoch, writer = self._epoch, DetailWriter(summary, self._ids, self._focuses, self._terse)
+        summary.epoch, writer = (
+            self._epoch,
+            DetailWriter(summary, self._ids, self._focuses, self._brief_details),
+        )
         for number, feed in self.run.feeds.items():
             rank = feed.rank
             version = feed, feed.changes, rank.watched, rank.stopped, rank.failed, rank.stop_signal_at

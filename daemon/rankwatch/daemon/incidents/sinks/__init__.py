@@ -16,13 +16,13 @@ NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
 @dataclass(frozen=True)
-class Entry:
+class IncidentRecord:
     incident: Incident  # never changed, so other threads may read it
     document: str  # the same as JSON
 
 
 # By incident id: its latest state, or None once it is deleted.
-Changes = Mapping[str, Entry | None]
+Changes = Mapping[str, IncidentRecord | None]
 
 
 class SinkError(Exception):

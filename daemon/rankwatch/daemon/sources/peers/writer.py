@@ -29,12 +29,12 @@ OP_NUMBERS = {name.removeprefix("OP_").lower(): number for name, number in inges
 
 class DetailWriter:
     def __init__(
-        self, summary: peer.Summary, ids: Mapping[Channel, int], focuses: Mapping[Channel, int], terse: bool
+        self, summary: peer.Summary, ids: Mapping[Channel, int], focuses: Mapping[Channel, int], brief: bool
     ) -> None:
         self._summary = summary
         self._ids = ids
         self._focuses = focuses
-        self._recent = 0 if terse else RECENT_SENT
+        self._recent = 0 if brief else RECENT_SENT
         self._signatures: dict[Signature, int] = {}
 
     def add(self, rank: Rank) -> None:

@@ -1,4 +1,4 @@
-"""Records how a rank leaves: stop signals, its last words, and the end of its process."""
+"""Records how a rank leaves: stop signals, its exception, and the end of its process."""
 
 from __future__ import annotations
 

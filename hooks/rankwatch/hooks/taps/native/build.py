@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -43,6 +44,7 @@ class BuildFailed(Exception):
 def build(target: Build, *, wait: bool) -> None:
     """Without `wait`, leaves the work to another process that is at it."""
     os.umask(0o022)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # where it is ignored, a failed step would seem to pass
     target.make_folder()
     with open(target.folder / "lock", "w") as lock:
         try:

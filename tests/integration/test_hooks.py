@@ -64,6 +64,7 @@ def test_every_operation_gives_a_start_with_its_arguments_and_an_end(wiretap, st
         True,
     )
     group = MessageToDict(wiretap.everything(1).groups[saved.lane.group])
+    assert group.pop("incarnation") == 0
     assert group == {"id": 1, "name": "1", "description": "pair", "members": [1, 2], "timeoutSeconds": 77}
 
 

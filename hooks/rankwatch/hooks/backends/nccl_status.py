@@ -134,6 +134,8 @@ class Status:
         """The collective may have been retired unseen, or be retired without having run."""
         if number <= self._overwritten_until or number in self._batches:
             return True
+        if (unseen := self._without_result) and number <= unseen.collectives_before:
+            return True
         return self._doubtful is not None and number <= self._doubtful <= self.issued()
 
     def _is_doubtful(self, numbers: Numbers) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import errno
 import os
 import secrets
 import threading
@@ -18,6 +17,7 @@ from rankwatch.cli.run.child import Child
 from rankwatch.cli.run.incident_printer import IncidentPrinter
 from rankwatch.cli.run.shared_sidecar import ensure_sidecar, is_listening
 from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
+from rankwatch.daemon.incidents.sinks import NO_SPACE
 from rankwatch.daemon.settings import AUTO_HTTP
 from rankwatch.proto.closing import CloseReason, was_closed_as
 from rankwatch.proto.v1.query_pb2 import Incident, Job
@@ -101,7 +101,7 @@ def _check_report_dir(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # no mistake of the user's, and it may pass
+        if error.errno in NO_SPACE:  # no mistake of the user's, and it may pass
             return
         raise CannotStart(f"cannot use the report folder {folder}: {error.strerror}", 2) from error
     if not os.access(folder, os.W_OK | os.X_OK):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import random
@@ -15,6 +16,7 @@ import psutil
 
 NONE, RECORDER, DETAIL = "no monitor", "Flight Recorder", "`TORCH_DISTRIBUTED_DEBUG=DETAIL`"
 EMPTY, PYTHON, NATIVE = "empty Python kernel", "rankwatch, Python tap", "rankwatch, native tap"
+NO_EVENTS = "native tap, `RANKWATCH_DEVICE_TIMING=0`"
 
 CONTESTANTS = {
     NONE: {},
@@ -24,6 +26,7 @@ CONTESTANTS = {
     PYTHON: {"RANKWATCH": "1", "RANKWATCH_TAP": "python"},
     NATIVE: {"RANKWATCH": "1", "RANKWATCH_TAP": "native"},
 }
+_VARIANTS = {NO_EVENTS: CONTESTANTS[NATIVE] | {"RANKWATCH_DEVICE_TIMING": "0"}}
 _BASE = {"RANKWATCH": "0", "TORCH_FR_BUFFER_SIZE": "0", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 Round = dict[str, float]
@@ -38,7 +41,13 @@ class Trainers:
 
     def __init__(self, name: str, size: int, socket: Path, environment: Mapping[str, str]) -> None:
         meeting = socket.with_name(f"meeting-{os.urandom(4).hex()}")
-        shared = {**os.environ, **_BASE, **CONTESTANTS[name], **environment, "MEETING": str(meeting)}
+        shared = {
+            **os.environ,
+            **_BASE,
+            **(CONTESTANTS | _VARIANTS)[name],
+            **environment,
+            "MEETING": str(meeting),
+        }
         shared |= {"WORLD_SIZE": str(size), "RANKWATCH_SOCKET": str(socket), "RANKWATCH_JOB": meeting.name}
         self.name, self.job = name, meeting.name
         self.ranks = [
@@ -53,9 +62,10 @@ class Trainers:
         ]
 
     def keep_to_one_core(self) -> None:
-        """Waking a thread on another core costs more than any monitor, and varies more."""
-        for rank in self.ranks:
-            os.sched_setaffinity(rank.pid, {max(os.sched_getaffinity(0))})
+        """Each to its own. Waking a thread on another core costs more than any monitor, and varies more."""
+        cores = itertools.cycle(sorted(os.sched_getaffinity(0), reverse=True))
+        for rank, core in zip(self.ranks, cores, strict=False):
+            os.sched_setaffinity(rank.pid, {core})
 
     def tell(self, workload: str, calls: int, rate: float = 0) -> None:
         for rank in self.ranks:
@@ -67,7 +77,8 @@ class Trainers:
         answers = [rank.stdout.readline() for rank in self.ranks if rank.stdout]
         if not all(answers):
             raise TrainerDied(self.name)
-        if (self.name == NATIVE) != ("rankwatch_tap" in Path(f"/proc/{self.ranks[0].pid}/maps").read_text()):
+        is_native = "rankwatch_tap" in Path(f"/proc/{self.ranks[0].pid}/maps").read_text()
+        if is_native != (self.name in (NATIVE, NO_EVENTS)):
             raise SystemExit(f"the trainer of {self.name} has the wrong tap")
         times: Round = json.loads(answers[0])
         return times

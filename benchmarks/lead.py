@@ -1,4 +1,7 @@
-"""Drives one real lead over gRPC on loopback with simulated hosts: `python benchmarks/lead.py [RANKS...]`."""
+"""Drives one real lead over gRPC on loopback with simulated hosts: `python benchmarks/lead.py [RANKS...]`.
+
+Fails on a wrong verdict, and where a target is missed.
+"""
 
 from __future__ import annotations
 
@@ -6,42 +9,71 @@ import argparse
 import asyncio
 import gc
 import logging
+import multiprocessing
 import resource
 import time
+import urllib.request
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import grpc
 import psutil
-from harness import peak_bytes, running_sidecar
+from harness import cpu_seconds, peak_bytes, print_table, running_sidecar
 from simulated_host import RANKS_PER_HOST, Plan, SimulatedHost
 
 from rankwatch.client import Client
+from rankwatch.proto.limits import MAX_RANKS_UNSCREENED
 
 STALL_AFTER = 10.0
-STEADY_SECONDS = 15.0
-GIVE_UP_SECONDS = 30.0
+GIVE_UP_SECONDS = 90.0
+# More hosts than this share connections, since one core cannot also drive one for each.
+MAX_CONNECTIONS = 2_048
+SHARED_CONNECTIONS = 64
+TARGETS = {"absent": 3.0, "cores": 1.0, "mib": 1_024.0}
+SCREENED_TARGETS = {"absent": 5.0, "mismatch": 30.0, "cores": 1.0, "mib": 2_048.0, "pause": 1.0}
 
 
 @dataclass(frozen=True)
 class Result:
-    ranks: int
-    late_by: float  # the verdict, after the stall threshold
+    seconds: float  # to the verdict: from a mismatch, or from the stall threshold
     steady_cores: float
     fault_cores: float
     peak_mib: float
+    longest_pause: float
     bytes_per_host_second: float
 
 
-async def measure(ranks: int, lead: psutil.Process, client: Client) -> Result:
+def _channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(
+        address, [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+    )
+
+
+def _probe(address: str, longest: Any) -> None:
+    """In a process of its own, so that only the lead's pauses count."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    while True:
+        for path in ("/-/healthy", "/metrics"):
+            began = time.monotonic()
+            opener.open(f"http://{address}{path}").read()
+            longest.value = max(longest.value, time.monotonic() - began)
+            time.sleep(0.1)
+
+
+async def measure(ranks: int, kind: str, lead: psutil.Process, client: Client, longest_pause: Any) -> Result:
     count, began = ranks // RANKS_PER_HOST, time.monotonic()
-    steady_from = began + 5 + count / 100  # time to make the hosts and to connect them
-    fault_at = steady_from + STEADY_SECONDS
-    plan = Plan(count, min(16, max(count // 4, 1)), ranks * 5 // 8 + 3, STALL_AFTER, began, fault_at)
+    steady_from = began + 5 + min(count, 2_048) / 100 + count / 400  # to make the hosts and connect them
+    steady_seconds = max(15, count / 800)
+    fault_at, culprit = steady_from + steady_seconds, ranks * 5 // 8 + RANKS_PER_HOST + 3
+    plan = Plan(count, min(16, max(count // 4, 1)), culprit, STALL_AFTER, began, fault_at, kind == "mismatch")
     hosts, address = [SimulatedHost(plan, index) for index in range(count)], client.sidecar().peer_address
-    tasks = [asyncio.create_task(host.report(address)) for host in hosts]
+    channels = [_channel(address) for _ in range(count if count <= MAX_CONNECTIONS else SHARED_CONNECTIONS)]
+    tasks = [asyncio.create_task(host.report(channels[at % len(channels)])) for at, host in enumerate(hosts)]
 
     async def sample_at(when: float) -> tuple[float, int]:
         await asyncio.sleep(when - time.monotonic())
-        return sum(lead.cpu_times()[:2]), sum(host.bytes_sent for host in hosts)
+        return cpu_seconds(lead), sum(host.bytes_sent for host in hosts)
 
     (cpu_0, bytes_0), (cpu_1, bytes_1) = await sample_at(steady_from), await sample_at(fault_at)
     (job,) = await asyncio.to_thread(client.jobs)
@@ -50,50 +82,114 @@ async def measure(ranks: int, lead: psutil.Process, client: Client) -> Result:
     while not (incidents := await asyncio.to_thread(client.incidents)):
         if time.monotonic() > fault_at + GIVE_UP_SECONDS:
             raise SystemExit(f"no verdict at {ranks} ranks")
-        await asyncio.sleep(0.05)
-    named_at = time.monotonic()
+        await asyncio.sleep(0.1)
+    named_at, waiting = time.monotonic(), 0 if plan.is_mismatch else ranks - 1
     if [(each.kind, list(each.culprits), len(each.waiting)) for each in incidents] != [
-        ("absent", [plan.culprit], ranks - 1)
+        (kind, [culprit], waiting)
     ]:
         raise SystemExit(f"a wrong verdict at {ranks} ranks: {incidents[0].kind}: {incidents[0].summary}")
-    cpu_2, _ = await sample_at(named_at + 10)
+    cpu_2, _ = await sample_at(until := named_at + max(10, count / 800))
     if not all(host.has_verdict for host in hosts) or len(await asyncio.to_thread(client.incidents)) != 1:
         raise SystemExit(
             f"the verdict did not reach every host, or did not stay the only one, at {ranks} ranks"
         )
+    result = Result(
+        named_at - fault_at - (0 if plan.is_mismatch else STALL_AFTER),
+        (cpu_1 - cpu_0) / steady_seconds,
+        (cpu_2 - cpu_1) / (until - fault_at),
+        peak_bytes(lead) / 2**20,
+        longest_pause.value,
+        (bytes_1 - bytes_0) / steady_seconds / count,
+    )
+    lead.kill()
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
-    return Result(
-        ranks,
-        named_at - fault_at - STALL_AFTER,
-        (cpu_1 - cpu_0) / STEADY_SECONDS,
-        (cpu_2 - cpu_1) / (named_at + 10 - fault_at),
-        peak_bytes(lead) / 2**20,
-        (bytes_1 - bytes_0) / STEADY_SECONDS / count,
-    )
+    return result
+
+
+async def connection_cost(lead: psutil.Process, client: Client) -> tuple[float, float]:
+    """Bytes that each connection takes in the lead, and seconds of its CPU to accept one."""
+    memory, cpu = lead.memory_info().rss, cpu_seconds(lead)
+    channels = [_channel(client.sidecar().peer_address) for _ in range(MAX_CONNECTIONS)]
+    for channel in channels:
+        await channel.channel_ready()
+    return (lead.memory_info().rss - memory) / len(channels), (cpu_seconds(lead) - cpu) / len(channels)
+
+
+def run(ranks: int, kind: str) -> Result:
+    context = multiprocessing.get_context("spawn")
+    with running_sidecar("--peer-listen=127.0.0.1:0") as (lead, client):
+        longest_pause = context.Value("d", 0.0, lock=False)
+        probe = context.Process(
+            target=_probe_quietly, args=(client.sidecar().http, longest_pause), daemon=True
+        )
+        probe.start()
+        try:
+            return asyncio.run(measure(ranks, kind, lead, client, longest_pause))
+        finally:
+            probe.kill()
+            gc.collect()
+
+
+def _probe_quietly(address: str, longest: Any) -> None:
+    try:
+        _probe(address, longest)
+    except OSError:  # the lead has been ended, or has failed
+        longest.value = float("inf")
+
+
+def misses(result: Result, ranks: int, kind: str, unmeasured_mib: float) -> Iterator[str]:
+    targets = SCREENED_TARGETS if ranks > MAX_RANKS_UNSCREENED else TARGETS
+    figures = {kind: result.seconds, "cores": max(result.steady_cores, result.fault_cores)}
+    figures |= {"mib": result.peak_mib + unmeasured_mib, "pause": result.longest_pause}
+    for name in (name for name, most in targets.items() if figures.get(name, 0) > most):
+        yield f"{name} is {figures[name]:.2f}, over {targets[name]:g}"
 
 
 def main() -> None:
     logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # a failure would be told once for each host
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "ranks", nargs="*", type=int, default=[128, 2_048, 16_384], help="powers of two from 32"
+        "ranks", nargs="*", type=int, default=[128, 2_048, 16_384, 131_072], help="powers of two from 128"
     )
-    gc.disable()  # a collection among 2,048 simulated hosts would silence them all for seconds
+    parser.add_argument("--fault", choices=["absent", "mismatch"], help="by default both")
+    arguments = parser.parse_args()
+    gc.disable()  # a collection among thousands of simulated hosts would silence them all for seconds
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    print("| Ranks | Verdict after the threshold | CPU, steady | CPU, in the stall | Memory | From a host |")
-    print("|---|---|---|---|---|---|")
-    for ranks in parser.parse_args().ranks:
-        with running_sidecar("--peer-listen=127.0.0.1:0") as (lead, client):
-            each = asyncio.run(measure(ranks, lead, client))
-        print(
-            f"| {ranks:,} | {each.late_by:.1f} s | {each.steady_cores:.2f} cores"
-            f" | {each.fault_cores:.2f} cores | {each.peak_mib:.0f} MiB"
-            f" | {each.bytes_per_host_second / 1000:.1f} kB/s |",
-            flush=True,
-        )
+    with running_sidecar("--peer-listen=127.0.0.1:0") as (lead, client):
+        each_bytes, each_seconds = asyncio.run(connection_cost(lead, client))
+    print(f"A connection takes {each_bytes / 1024:.0f} KiB, and {each_seconds * 1000:.2f} ms to accept.")
+    header = (
+        "Ranks",
+        "Fault",
+        "Verdict",
+        "CPU, steady",
+        "CPU, in the fault",
+        "Memory",
+        "Longest pause",
+        "From a host",
+    )
+    print_table("The lead", header, [])
+    missed = []
+    for ranks in arguments.ranks:
+        hosts = ranks // RANKS_PER_HOST
+        more_mib = (hosts > MAX_CONNECTIONS) * hosts * each_bytes / 2**20
+        for kind in [arguments.fault] if arguments.fault else ["absent", "mismatch"]:
+            each = run(ranks, kind)
+            memory = f"{each.peak_mib:,.0f} MiB" + (
+                f", and {more_mib:,.0f} for connections" if more_mib else ""
+            )
+            print(
+                f"| {ranks:,} | {kind} | {each.seconds:.1f} s | {each.steady_cores:.2f} cores"
+                f" | {each.fault_cores:.2f} cores | {memory} | {each.longest_pause:.2f} s"
+                f" | {each.bytes_per_host_second / 1000:.1f} kB/s |",
+                flush=True,
+            )
+            missed += (f"at {ranks:,} ranks, {miss}" for miss in misses(each, ranks, kind, more_mib))
+    if missed:
+        raise SystemExit("Missed: " + "; ".join(missed))
 
 
 if __name__ == "__main__":

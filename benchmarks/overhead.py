@@ -1,10 +1,11 @@
 """What each monitor adds to a trainer: `python benchmarks/overhead.py [calls] [paced] [steps] [nccl]`.
 
-`nccl` needs a CUDA build of torch.
+`nccl` needs a CUDA build of torch. NCCL_ROUNDS sets its number of rounds.
 """
 
 from __future__ import annotations
 
+import os
 import shlex
 import statistics
 import subprocess
@@ -14,8 +15,8 @@ from pathlib import Path
 from contest import (
     CONTESTANTS,
     DETAIL,
-    EMPTY,
     NATIVE,
+    NO_EVENTS,
     NONE,
     PYTHON,
     RECORDER,
@@ -29,6 +30,17 @@ from contest import (
 from harness import print_table, running_sidecar, with_spread
 
 RATE = 1_000
+TARGET = 0.5  # of what Flight Recorder adds
+NCCL_ROUNDS = int(os.environ.get("NCCL_ROUNDS", "100"))
+KINDS = {
+    "nccl": "all_reduce",
+    "asynchronous": "all_reduce, asynchronous",
+    "message": "A send",
+    "batch": "A batch of a send and a receive",
+    "coalesced": "A coalesced pair",
+    "checkpoint": "all_reduce in a checkpoint",
+    "replay": "A replay of one all_reduce",
+}
 WORKLOADS = {
     "gloo": "Gloo",
     "unwaited": "Gloo, not waited for",
@@ -52,17 +64,16 @@ def _print_added(title: str, results: dict[str, Results], clocks: list[str]) -> 
             return f"takes {statistics.median(each[clock] for each in results[workload][NONE]) * 1e6:.1f}"
         return with_spread(added(results[workload], name, clock)) if name in results[workload] else ""
 
+    names = [name for name in CONTESTANTS if name in next(iter(results.values()))]
     header = ["", *(f"{WORKLOADS[workload]}, {clock}" for workload, clock in columns)]
-    print_table(title, header, [[name, *(cell(name, *column) for column in columns)] for name in CONTESTANTS])
+    print_table(title, header, [[name, *(cell(name, *column) for column in columns)] for name in names])
 
 
 def flat_out(contestants: list[Trainers]) -> None:
     results = _per_call(contestants, ["gloo", "new_sizes"], 300, 200, 0)
     _print_added("Microseconds of CPU added to an all_reduce, flat out", results, ["thread", "process"])
     cost = {name: statistics.median(added(results["gloo"], name, "thread")) for name in CONTESTANTS}
-    print("\nOn Gloo's calling thread:")
-    for ours, theirs in ((NATIVE, RECORDER), (PYTHON, EMPTY)):
-        print(f"- {ours} / {theirs} = {cost[ours] / cost[theirs]:.2f}")
+    print(f"\nOn Gloo's calling thread, {NATIVE} / {RECORDER} = {cost[NATIVE] / cost[RECORDER]:.2f}")
 
 
 def paced(contestants: list[Trainers]) -> None:
@@ -77,16 +88,29 @@ def on_nccl(socket: Path) -> None:
         [sys.executable, builder], check=True, stdout=subprocess.PIPE, text=True
     ).stdout
     fake_gpu = dict(each.split("=", 1) for each in shlex.split(variables))
-    with entered(list(CONTESTANTS), 1, socket, FAKE_NCCL_DIR=str(socket.parent), **fake_gpu) as contestants:
+    names = [NONE, RECORDER, PYTHON, NO_EVENTS, NATIVE]
+    with entered(names, 2, socket, FAKE_NCCL_DIR=str(socket.parent), **fake_gpu) as contestants:
         for each in contestants:
             each.keep_to_one_core()
-        title = "Microseconds of CPU added to an all_reduce over the fake GPU"
-        _print_added(
-            f"{title}, flat out", _per_call(contestants, ["nccl"], 300, 200, 0), ["thread", "process"]
+        results = _per_call(contestants, list(KINDS), NCCL_ROUNDS, 100, 0)
+        print_table(
+            "Microseconds of CPU added on the calling thread, over the fake GPU",
+            ["", "no monitor takes", *names[1:], f"native / {RECORDER}", "target"],
+            [_row_of_kind(kind, results) for kind in KINDS],
         )
-        _print_added(
-            f"{title}, at {RATE:,} a second", _per_call(contestants, ["nccl"], 120, 100, RATE), ["process"]
-        )
+        print(f"\n{RECORDER} adds nothing to a replay, so its figure there is for that call run eagerly.")
+        title = f"Microseconds of CPU added to an all_reduce over the fake GPU, at {RATE:,} a second"
+        _print_added(title, _per_call(contestants, ["nccl"], NCCL_ROUNDS // 2, 100, RATE), ["process"])
+
+
+def _row_of_kind(kind: str, results: dict[str, Results]) -> list[str]:
+    theirs = added(results["nccl" if kind == "replay" else kind], RECORDER, "thread")
+    *others, native = (added(results[kind], name, "thread") for name in (PYTHON, NO_EVENTS, NATIVE))
+    bare = statistics.median(each["thread"] for each in results[kind][NONE]) * 1e6
+    ours, limit = statistics.median(native), statistics.median(theirs)
+    ratio = f"{ours / limit:.2f}" if limit > 0 else "lost in the noise"
+    verdict = f"{TARGET}: {'met' if ours <= TARGET * limit else 'MISSED'}"
+    return [KINDS[kind], f"{bare:.1f}", *map(with_spread, (theirs, *others, native)), ratio, verdict]
 
 
 def _can_train(trainers: Trainers, workload: str) -> bool:

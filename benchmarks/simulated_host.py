@@ -2,21 +2,28 @@
 
 A tensor group is one host, and a pipeline stage is a block of hosts. At `fault_at`, one rank stops calling:
 its tensor group waits for it, its stage waits in the data groups, and the other stages wait for messages.
+Or that rank makes one wrong call in its data group, and the job runs on.
 """
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import itertools
+import math
 import random
 import time
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import grpc
 
-from rankwatch.daemon.cluster.lead.led_job import MAX_RANKS_WITH_FULL_DETAILS
+from rankwatch.daemon.cluster.digests import bounds
+from rankwatch.daemon.cluster.keys import SEQUENCE_BITS, channel_key, cut_key
+from rankwatch.daemon.cluster.member.screening import EPOCH
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Group
 from rankwatch.proto import ring
+from rankwatch.proto.limits import MAX_RANKS_UNSCREENED
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
@@ -36,6 +43,19 @@ class Plan:
     stall_after: float
     began_at: float
     fault_at: float
+    is_mismatch: bool
+
+    @property
+    def ranks(self) -> int:
+        return self.hosts * RANKS_PER_HOST
+
+    @property
+    def stalls_at(self) -> float:
+        return math.inf if self.is_mismatch else self.fault_at
+
+    @cached_property
+    def odd_sequence(self) -> int:
+        return self.sequence(self.fault_at) if self.is_mismatch else 2**62
 
     @property
     def hosts_per_stage(self) -> int:
@@ -45,7 +65,7 @@ class Plan:
         return rank // RANKS_PER_HOST // self.hosts_per_stage
 
     def sequence(self, now: float) -> int:
-        return 1_000 + int((min(now, self.fault_at) - self.began_at) * OPERATIONS_PER_SECOND)
+        return 1_000 + int((min(now, self.stalls_at) - self.began_at) * OPERATIONS_PER_SECOND)
 
 
 class SimulatedHost:
@@ -55,86 +75,141 @@ class SimulatedHost:
         self._plan, self._index = plan, index
         self._ranks = list(range(index * RANKS_PER_HOST, (index + 1) * RANKS_PER_HOST))
         self._skew = random.uniform(-3_600, 3_600)
-        self._first = self._definitions()
-        self._spanning = [each.id for each in self._first.channels if each.id != _TENSOR]
-        self._details = peer.SummarizeRequest(
-            summary=self._stalled_details(terse=plan.hosts * RANKS_PER_HOST > MAX_RANKS_WITH_FULL_DETAILS)
-        ).SerializeToString()
-        self._orders = peer.SummarizeResponse(interval_seconds=2)
+        first = self._definitions()
+        self._definitions_to_send = peer.SummarizeRequest(summary=first).SerializeToString()
+        self._spanning = [each.id for each in first.channels if each.id != _TENSOR]
+        self._keys = [_key_of(each) for each in first.channels]
+        self._odd_channel = _DATA + plan.culprit % RANKS_PER_HOST if plan.culprit in self._ranks else None
+        self._waits = self._stalled_waits(first).SerializeToString()
+        self._orders = peer.SummarizeResponse(interval_seconds=max(2, plan.hosts / 1_024))
         self._stretches = peer.Stretches()
         self._inspect: list[int] = []
+        self._due = asyncio.Event()
         self._positions_at = 0.0
-        self._detailed_epoch = self._reported_sequence = 0
+        self._delay = random.random()  # as a share of the time over which the lead has changes spread
+        self._detailed_epoch = self._reported_sequence = self._cut = 0
 
-    async def report(self, address: str) -> None:
-        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-        async with grpc.aio.insecure_channel(address, options) as channel:
-            method = "/rankwatch.proto.v1.PeerService/Summarize"
-            call: Any = channel.stream_stream(method, None, peer.SummarizeResponse.FromString)(
-                wait_for_ready=True
-            )
-            told = peer.Introduction(run=run_of(SECRET), secret=SECRET, member=str(self._index), job="large")
-            told.world_size, told.stall_after_seconds = (
-                self._plan.hosts * RANKS_PER_HOST,
-                self._plan.stall_after,
-            )
-            await call.write(peer.SummarizeRequest(introduction=told).SerializeToString())
-            due = asyncio.Event()
-            await asyncio.gather(self._listen(call, due), self._speak(call, due))
+    async def report(self, channel: grpc.aio.Channel) -> None:
+        plan = self._plan
+        if plan.ranks > MAX_RANKS_UNSCREENED:
+            await asyncio.sleep(random.uniform(0, self._orders.interval_seconds))
+        method = "/rankwatch.proto.v1.PeerService/Summarize"
+        call: Any = channel.stream_stream(method, None, peer.SummarizeResponse.FromString)(
+            wait_for_ready=True
+        )
+        told = peer.Introduction(run=run_of(SECRET), secret=SECRET, member=str(self._index), job="large")
+        told.world_size, told.stall_after_seconds = plan.ranks, plan.stall_after
+        await call.write(peer.SummarizeRequest(introduction=told).SerializeToString())
+        await asyncio.gather(self._listen(call), self._speak(call))
 
-    async def _listen(self, call: Any, due: asyncio.Event) -> None:
+    async def _listen(self, call: Any) -> None:
         async for orders in call:
+            if orders.examined > self._orders.examined:
+                self._reported_sequence = 0
             self._orders = orders
             self._stretches.MergeFrom(orders.stretches)
             self._inspect += orders.inspect
             self.has_verdict = self.has_verdict or bool(orders.incidents)
-            if orders.urgent or orders.inspect:
-                due.set()
+            if orders.urgent or orders.inspect or orders.histories:
+                self._due.set()
 
-    async def _speak(self, call: Any, due: asyncio.Event) -> None:
+    async def _speak(self, call: Any) -> None:
         while True:
-            due.clear()
+            self._due.clear()
             data = self._summary(time.monotonic())
             self.bytes_sent += len(data)
             await call.write(data)
-            # A sidecar also reports at once when a wait reaches half the threshold, and the threshold.
-            now, plan = time.monotonic(), self._plan
-            turns = (plan.fault_at + plan.stall_after * share + 0.15 - now for share in (0.5, 1))
-            pause = min(
-                [self._orders.interval_seconds * random.uniform(0.8, 1), *(t for t in turns if t > 0)]
-            )
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(due.wait(), pause)
+            usual = self._orders.interval_seconds * random.uniform(0.8, 1)
+            pause = min([usual, *(at - time.monotonic() for at in self._turns() if at > time.monotonic())])
+            timer = asyncio.get_running_loop().call_later(pause, self._due.set)
+            await self._due.wait()
+            timer.cancel()
+
+    def _turns(self) -> list[float]:
+        """A sidecar also reports when a wait reaches half the threshold, and if examined the threshold."""
+        plan, orders = self._plan, self._orders
+        half = plan.stalls_at + plan.stall_after / 2 + 0.15
+        if orders.screening_seconds and not orders.examined:
+            return [half + self._delay * orders.screening_seconds]
+        return [half, half + plan.stall_after / 2]
 
     def _summary(self, now: float) -> bytes:
-        plan, own_time, summary = self._plan, now + self._skew, self._first
-        self._first = peer.Summary()
-        summary.sent_at, summary.troubled = own_time, now >= plan.fault_at + plan.stall_after / 2
-        summary.ripe = now >= plan.fault_at + plan.stall_after + 0.1
-        summary.ranks.extend(self._ranks)
+        plan, orders, own_time = self._plan, self._orders, now + self._skew
+        summary = peer.Summary(sent_at=own_time, ranks=self._ranks, epoch=orders.epoch)
+        summary.troubled = now >= plan.stalls_at + plan.stall_after / 2
+        summary.ripe = now >= plan.stalls_at + plan.stall_after + 0.1
         summary.heard_until.extend([own_time - 0.05] * RANKS_PER_HOST)
         summary.polled_at.extend([own_time - 0.08] * RANKS_PER_HOST)
         sequence = plan.sequence(now)
-        due = (
-            summary.troubled and not self._orders.terse
-        ) or now >= self._positions_at + self._orders.positions_seconds
-        if due and sequence != self._reported_sequence:
+        summary.progress.steps, summary.progress.started_at = sequence // 100, plan.began_at + self._skew
+        summary.progress.progressed_at = min(now, plan.stalls_at) + self._skew
+        summary.progress.marked_steps.append(sequence // 100)
+        summary.progress.marked_at.append(summary.progress.progressed_at)
+        if orders.screening_seconds:
+            self._add_cuts(summary, sequence)
+            if summary.troubled and self._waits:
+                summary.waits, self._waits = self._waits, b""
+        elif now < plan.stalls_at:
+            self._add_timings(summary.timings, sequence)
+        if orders.examined or not orders.screening_seconds:
+            self._add_positions(summary, sequence, now)
+        self._add_digests(summary.digests)
+        for rank in self._inspect:
+            summary.inspections.add(rank=rank, state="sleeping")
+        if orders.epoch not in (0, self._detailed_epoch):
+            summary.MergeFrom(self._details(now))
+        self._stretches, self._inspect, self._detailed_epoch = peer.Stretches(), [], orders.epoch
+        # Messages that are joined are merged.
+        first, self._definitions_to_send = self._definitions_to_send, b""
+        return first + peer.SummarizeRequest(summary=summary).SerializeToString()
+
+    def _add_positions(self, summary: peer.Summary, sequence: int, now: float) -> None:
+        is_urgent = summary.troubled and not self._orders.terse
+        is_due = is_urgent or now >= self._positions_at + self._orders.positions_seconds
+        if is_due and sequence != self._reported_sequence:
             self._reported_sequence, self._positions_at = sequence, now
             summary.moved_channels.extend(self._spanning)
             summary.moved_members.extend([RANKS_PER_HOST] + [1] * (len(self._spanning) - 1))
             summary.moved_sequences.extend([sequence] * len(self._spanning))
-        if now < plan.fault_at:
-            self._add_timings(summary.timings, sequence)
-        summary.digests.stretches.CopyFrom(self._stretches)
-        summary.digests.values.extend([7] * sum(self._stretches.parts))
-        summary.digests.balances.extend([0] * sum(self._stretches.parts))
-        for rank in self._inspect:
-            summary.inspections.add(rank=rank, state="sleeping")
-        self._stretches, self._inspect = peer.Stretches(), []
-        summary.epoch, first = self._orders.epoch, self._orders.epoch not in (0, self._detailed_epoch)
-        self._detailed_epoch = self._orders.epoch
-        # Messages that are joined are merged.
-        return peer.SummarizeRequest(summary=summary).SerializeToString() + (self._details if first else b"")
+
+    def _add_digests(self, digests: peer.Digests) -> None:
+        asked, odd = self._stretches, self._plan.odd_sequence
+        digests.stretches.CopyFrom(asked)
+        digests.balances.extend([0] * sum(asked.parts))
+        for channel, after, until, parts in zip(
+            asked.channels, asked.after, asked.until, asked.parts, strict=True
+        ):
+            edges = itertools.pairwise(bounds(after, until, parts))
+            digests.values.extend(
+                7 + (channel == self._odd_channel and low < odd <= high) for low, high in edges
+            )
+
+    def _add_cuts(self, summary: peer.Summary, sequence: int) -> None:
+        apart, odd = (
+            2 ** int(math.log2(OPERATIONS_PER_SECOND * self._orders.cut_seconds / 2)),
+            self._plan.odd_sequence,
+        )
+        after, self._cut = self._cut or sequence, sequence
+        for cut in range(after // apart * apart + apart, sequence + 1, apart):
+            differs = odd <= cut and (odd - 1) // EPOCH == (cut - 1) // EPOCH
+            summary.cut_keys.extend([cut_key(self._keys[each], cut) for each in self._spanning])
+            summary.cut_digests.extend(
+                [2**31 + cut + (differs and each == self._odd_channel) for each in self._spanning]
+            )
+
+    def _stalled_waits(self, definitions: peer.Summary) -> peer.Waits:
+        waits = peer.Waits()
+        for place, rank in enumerate(self._ranks):
+            if (number := self._waited_in(rank, place)) is None:
+                continue
+            channel = definitions.channels[number]
+            if channel.pair:
+                waits.pair_ranks.append(rank)
+                waits.pair_peers.append(channel.pair[0])
+            else:
+                point = (self._keys[number] << SEQUENCE_BITS) + self._plan.sequence(self._plan.fault_at) + 1
+                waits.classes.add(point=point, call=1, ranks=[rank], member_runs=channel.member_runs)
+        return waits
 
     def _add_timings(self, timings: peer.Timings, sequence: int) -> None:
         """As many as the lead allows."""
@@ -180,13 +255,15 @@ class SimulatedHost:
                     )
         return summary
 
-    def _stalled_details(self, terse: bool) -> peer.Summary:
+    def _details(self, now: float) -> peer.Summary:
         plan, summary = self._plan, peer.Summary()
-        at, last = plan.fault_at + self._skew, plan.sequence(plan.fault_at)
-        for number, op in enumerate((ingest.OP_ALL_REDUCE, ingest.OP_SEND, ingest.OP_RECV), start=1):
+        at, last = min(now, plan.stalls_at) + self._skew, plan.sequence(now)
+        calls = (ingest.OP_ALL_REDUCE, ingest.OP_SEND, ingest.OP_RECV, ingest.OP_BROADCAST)
+        for number, op in enumerate(calls, start=1):
             summary.signatures.add(
                 id=number, op=op, dtype="bfloat16", elements=4_096, call_site="train.py:188 in step"
             )
+        focuses = {each.channel: each.sequence for each in self._orders.focuses}
         for place, rank in enumerate(self._ranks):
             detail = summary.details.add(
                 rank=rank, watched=True, active_at=[at, at], overtaken_before=[at - 1] * 2
@@ -194,15 +271,19 @@ class SimulatedHost:
             signatures = dict.fromkeys((_WORLD, _TENSOR, _DATA + place), 1)
             signatures |= {c: 2 if pair[0] == rank else 3 for pair, c in self._pairs.items() if rank in pair}
             for channel, signature in signatures.items():
-                waits = channel == self._waited_in(rank, place)
-                if terse and not waits:
+                waits = now >= plan.stalls_at and channel == self._waited_in(rank, place)
+                if self._orders.terse and not waits and channel not in focuses:
                     detail.idle_channels.append(channel)
                     detail.idle_sequences.append(last)
                     continue
                 track = detail.tracks.add(channel=channel, started=last + waits, finished=last)
-                for sequence in () if terse else (last - 1, last):
+                recent = () if self._orders.terse else (last - 1, last)
+                for sequence in sorted({*recent, *filter(None, [focuses.get(channel)])}):
+                    is_odd = (channel, sequence) == (self._odd_channel, plan.odd_sequence)
                     fields: Any = {"started_at": at - 1, "ended_at": at - 0.9, "state": ingest.EVENT_KIND_END}
-                    track.operations.add(sequence=sequence, signature=signature, taken=True, **fields)
+                    track.operations.add(
+                        sequence=sequence, signature=4 if is_odd else signature, taken=True, **fields
+                    )
                 if waits:
                     fields = {"started_at": at, "waited_at": at, "state": ring.PENDING}
                     track.operations.add(sequence=last + 1, signature=signature, taken=True, **fields)
@@ -218,3 +299,10 @@ class SimulatedHost:
         if plan.culprit in self._ranks:
             return None if rank == plan.culprit else _TENSOR
         return _DATA + place
+
+
+def _key_of(definition: peer.ChannelDefinition) -> int:
+    first, step, count = definition.member_runs
+    members = tuple(definition.pair) or range(first, first + step * count, step)
+    group = Group(definition.group, "", ())
+    return channel_key(Channel(ChannelKind(definition.kind), group, definition.backend, members))

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 Step = Callable[[], object]
+Times = dict[str, float]
 
 _OPS_CALLED = (
     "allreduce_",
@@ -65,10 +67,72 @@ def new_sizes() -> Step:
     return step
 
 
+@functools.cache
+def _nccl_group() -> Any:
+    """torch's own backend, on GPUs or over the fake one."""
+    torch.cuda.set_device(dist.get_rank())
+    return dist.new_group(backend="nccl")
+
+
 def nccl() -> Step:
-    """torch's own backend, on a GPU or over the fake one."""
-    group, tensor = dist.new_group(backend="nccl"), torch.empty(8, device="cuda")
+    group, tensor = _nccl_group(), torch.empty(8, device="cuda")
     return lambda: dist.all_reduce(tensor, group=group)
+
+
+def asynchronous() -> Step:
+    group, tensor = _nccl_group(), torch.empty(8, device="cuda")
+    return lambda: dist.all_reduce(tensor, group=group, async_op=True).wait()
+
+
+def message() -> Step:
+    group, tensor, rank = _nccl_group(), torch.empty(8, device="cuda"), dist.get_rank()
+    return lambda: (dist.recv if rank else dist.send)(tensor, 1 - rank, group)
+
+
+def batch() -> Step:
+    group, peer = _nccl_group(), 1 - dist.get_rank()
+    calls = [
+        dist.P2POp(call, torch.empty(8, device="cuda"), peer, group) for call in (dist.isend, dist.irecv)
+    ]
+    return lambda: [work.wait() for work in dist.batch_isend_irecv(calls)]
+
+
+def coalesced() -> Step:
+    group, tensors = _nccl_group(), [torch.empty(8, device="cuda") for _ in range(2)]
+
+    def step() -> None:
+        with dist._coalescing_manager(group, tensors[0].device, async_ops=True) as manager:
+            for tensor in tensors:
+                dist.all_reduce(tensor, group=group)
+        manager.wait()
+
+    return step
+
+
+def replay() -> Step:
+    """Of one all_reduce, which is the hardest case: a replay costs the same however many there are."""
+    all_reduce, graph = nccl(), torch.cuda.CUDAGraph()
+    all_reduce()
+    with torch.cuda.graph(graph):
+        all_reduce()
+    return graph.replay
+
+
+def in_a_checkpoint(timed: Callable[[], Times]) -> Times:
+    """As the collectives of a planner are."""
+    import torch.distributed.checkpoint as dcp
+
+    times: Times = {}
+
+    class Planner(dcp.DefaultSavePlanner):
+        def create_local_plan(self) -> Any:
+            times.update(timed())
+            return super().create_local_plan()
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it overwrites the last
+        dcp.save({"step": 0}, checkpoint_id=os.environ["MEETING"] + "-checkpoint", planner=Planner())
+    return times
 
 
 def training(sharded: bool) -> Step:
@@ -107,6 +171,12 @@ WORKLOADS: dict[str, Callable[[], Step]] = {
     "unwaited": unwaited,
     "new_sizes": new_sizes,
     "nccl": nccl,
+    "asynchronous": asynchronous,
+    "message": message,
+    "batch": batch,
+    "coalesced": coalesced,
+    "checkpoint": nccl,
+    "replay": replay,
     "mismatch": lambda: faulty(lambda: dist.all_reduce(torch.ones(8, dtype=torch.int32))),
     "exited": lambda: faulty(lambda: os.kill(os.getpid(), signal.SIGKILL)),
     "absent": lambda: faulty(lambda: None),
@@ -115,7 +185,7 @@ WORKLOADS: dict[str, Callable[[], Step]] = {
 }
 
 
-def run_round(step: Step, calls: int, rate: float) -> dict[str, float]:
+def run_round(step: Step, calls: int, rate: float) -> Times:
     """Seconds for each call. A rate of 0 is flat out."""
     began = time.monotonic(), time.thread_time(), time.process_time()
     for call in range(calls):
@@ -137,7 +207,12 @@ def main() -> None:
     step_of = functools.cache(lambda workload: WORKLOADS[workload]())
     for line in sys.stdin:
         workload, calls, rate = json.loads(line)
-        print(json.dumps(run_round(step_of(workload), calls, rate)), flush=True)
+        timed = functools.partial(run_round, step_of(workload), calls, rate)
+        times = in_a_checkpoint(timed) if workload == "checkpoint" else timed()
+        if torch.cuda.is_initialized():  # or the fake GPU would work on in another contestant's turn
+            torch.cuda.synchronize()
+        print(json.dumps(times), flush=True)
+    step_of.cache_clear()  # a graph keeps its communicator from being destroyed
     dist.destroy_process_group()
 
 

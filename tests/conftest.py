@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import grpc
 import pytest
 
 from support.cluster import Cluster
@@ -19,6 +20,10 @@ from support.wiretap import Wiretap
 for name in [name for name in os.environ if name.startswith("RANKWATCH")]:
     del os.environ[name]
 os.environ["RANKWATCH_CACHE_DIR"] = str(Path(__file__).parents[1] / ".tools" / "cache")
+# gRPC's fork handler can hang a test that starts a process with `preexec_fn`. It reads this at its first use.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+grpc.insecure_channel("unix:unused").close()
+del os.environ["GRPC_ENABLE_FORK_SUPPORT"]
 
 
 def pytest_addoption(parser):

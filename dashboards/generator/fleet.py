@@ -10,7 +10,7 @@ from generator.promql import blamed_jobs_by_host, with_sidecar_host
 
 JOB = 'training_job=~"$training_job"'
 
-_STALLED = f'max by (training_job) (rankwatch_open_incidents{{{JOB}, kind!="straggler"}} > bool 0)'
+_STALLED = f'max by (training_job) (rankwatch_open_incidents{{{JOB}, kind!~"straggler|slowdown"}} > bool 0)'
 _STALLED_SECONDS = f"sum_over_time(({_STALLED})[$__range:$__interval]) * $__interval_ms / 1000"
 _WAITED = f"rankwatch_waited_seconds_total{{{JOB}}}"
 
@@ -20,7 +20,7 @@ def build() -> Dashboard:
         "fleet",
         "All training jobs: open incidents, time lost, and hosts that are culprits again and again.",
         [panels.variable("training_job", "Job", "rankwatch_job_running")],
-        {"Now": _now(), "Time lost": _time_lost(), "Hosts": _hosts()},
+        {"Now": _now(), "Pace": _pace(), "Time lost": _time_lost(), "Hosts": _hosts()},
     )
 
 
@@ -52,7 +52,7 @@ def _now() -> list[Panel]:
         ),
         number(
             "Time stalled",
-            "Time in the range with an open incident other than a straggler, summed over jobs.",
+            "Time in the range with an open incident other than a straggler or slowdown, summed over jobs.",
             f"sum({_STALLED_SECONDS}) or vector(0)",
             "s",
         ),
@@ -70,11 +70,38 @@ def _now() -> list[Panel]:
     ]
 
 
+def _pace() -> list[Panel]:
+    def of_running(name: str) -> str:
+        return f"rankwatch_job_{name}{{{JOB}}} and on (training_job) rankwatch_job_running == 1"
+
+    return [
+        ranking(title, description, query, ["training_job"], value, unit, [TO_JOB], 8)
+        for title, description, query, value, unit in (
+            (
+                "Longest without progress",
+                "Running jobs that are in no expected wait. It includes the age of the scrape.",
+                f"time() - ({of_running('last_progress_timestamp_seconds')})"
+                " unless on (training_job) rankwatch_job_expecting == 1",
+                "since",
+                "s",
+            ),
+            (
+                "Lowest goodput",
+                "The share of each running job's wall time that is not training.",
+                f"1 - ({of_running('goodput_ratio')})",
+                "not training",
+                "percentunit",
+            ),
+            ("Step time, by job", "Of running jobs' recent steps.", of_running("step_seconds"), "step", "s"),
+        )
+    ]
+
+
 def _time_lost() -> list[Panel]:
     return [
         ranking(
             "Time stalled, by job",
-            "Time in the range with an open incident other than a straggler.",
+            "Time in the range with an open incident other than a straggler or slowdown.",
             _STALLED_SECONDS,
             ["training_job"],
             "stalled",
@@ -121,4 +148,5 @@ def _hosts() -> list[Panel]:
             "none",
             [TO_SIDECAR],
         ),
+        panels.hardware_evidence(JOB, 24),
     ]

@@ -30,14 +30,16 @@ def build() -> Dashboard:
     )
     return panels.board(
         "job",
-        "One training job: lag and waiting by rank, latency, bandwidth, failures and checkpoints.",
+        "One training job: pace, goodput, lag and waits, latency, bandwidth, failures and checkpoints.",
         [
             panels.variable("training_job", "Job", "rankwatch_job_running", many=False),
             panels.variable("group", "Group", f"rankwatch_group_size{{{JOB}}}"),
         ],
         {
             "Now": _now(),
+            "Pace": _pace(),
             "Who holds the job up": _waiting(),
+            "Hardware": _hardware(),
             "Communication": _communication(),
             "Checkpoints": _checkpoints(),
         },
@@ -84,6 +86,57 @@ def _now() -> list[Panel]:
             "s",
         ),
         panels.open_incidents(JOB, 24).height(5),
+    ]
+
+
+def _pace() -> list[Panel]:
+    def of_job(name: str) -> str:
+        return f"max(rankwatch_job_{name}{{{JOB}}})"
+
+    parts = f"max by (part) (rankwatch_job_time_seconds{{{JOB}}})"
+    return [
+        number("Step", "Optimizer steps of the latest attempt.", of_job("steps"), "locale"),
+        number(
+            "Step time",
+            "Of recent steps, less checkpoints, expected waits and hangs.",
+            of_job("step_seconds"),
+            "s",
+        ),
+        number(
+            "Since the last progress",
+            "Since a rank stepped, or started or finished an operation. It includes the age of the scrape.",
+            f"time() - {of_job('last_progress_timestamp_seconds')}",
+            "s",
+        ),
+        number(
+            "Goodput", "The share of the wall time that is training.", of_job("goodput_ratio"), "percentunit"
+        ),
+        number("Attempts", "1, and one more for each restart.", of_job("attempts"), "none"),
+        number(
+            "Expected wait",
+            "1 while the job is in a wait that it has marked.",
+            of_job("expecting"),
+            "bool_yes_no",
+        ),
+        lines(
+            "Step time over the run",
+            "Less checkpoints, expected waits and hangs.",
+            of_job("step_seconds"),
+            "step time",
+            "s",
+            9,
+        ),
+        lines(
+            "Time not training",
+            "Each part's total since the job began. The one that climbs is what the job loses time to.",
+            f'max by (part) (rankwatch_job_time_seconds{{{JOB}, part!="training"}})',
+            "{{part}}",
+            "s",
+            9,
+        ),
+        ranking(
+            "Where the time went", "The wall time of all attempts.", parts, ["part"], "time", "s", width=6
+        ),
     ]
 
 
@@ -179,6 +232,21 @@ def _communication() -> list[Panel]:
             "{{code}}",
             "short",
         ).no_value("None"),
+    ]
+
+
+def _hardware() -> list[Panel]:
+    return [
+        panels.hardware_evidence(JOB, 14),
+        ranking(
+            "Hardware events",
+            "All that GPUs and ports have reported in this run. A host's ports count for its first rank.",
+            with_rank_host(f"rankwatch_hardware_events_total{{{JOB}}} > 0", f"{{{JOB}}}"),
+            ["rank", "host", "event"],
+            "events",
+            "none",
+            width=10,
+        ),
     ]
 
 

@@ -180,6 +180,18 @@ def open_incidents(job: str, width: int) -> table.Panel:
     )
 
 
+def hardware_evidence(job: str, width: int) -> table.Panel:
+    return ranking(
+        "Hardware in incidents",
+        "What GPUs and ports reported at the time of the range's incidents. `neither` accuses nobody.",
+        f"max_over_time(rankwatch_incident_hardware_event{{{job}}}[$__range])",
+        ("training_job", "kind", "host", "rank", "device", "event", "xid", "points_at"),
+        "seen",
+        "none",
+        width=width,
+    )
+
+
 def _described(panel: _Panel, title: str, description: str, unit: str, width: int) -> _Panel:
     return panel.title(title).description(description).datasource(SOURCE).unit(unit).span(width).height(8)
 

@@ -8,6 +8,9 @@ from generator.promql import blamed_jobs_by_host, lag_across_hosts, with_rank_ho
 
 WAIT_FOR = "2m"
 STRAGGLER_FOR = "10m"
+SLOWDOWN_FOR = "10m"
+# The longest scrape interval: one host may show the end of an expected wait that much before another.
+EXPECTED_WINDOW = "1m"
 NO_CULPRIT_FOR = "1m"
 # Longer than any usual scrape interval, so that every host has been read at least once within it.
 LAG_WINDOW = "2m"
@@ -30,6 +33,7 @@ _PAGE = "http://{{ $labels.instance }}/"
 _JOB_PAGE = _PAGE + "?job={{ $labels.training_job | urlquery }}"
 _INCIDENT_PAGE = _PAGE + "incidents/latest?job={{ $labels.training_job | urlquery }}"
 _CULPRIT = "rankwatch_open_incident_culprit"
+_EXPECTING = f"max_over_time(rankwatch_job_expecting[{EXPECTED_WINDOW}]) == 1"
 
 
 def build() -> dict[str, object]:
@@ -96,10 +100,21 @@ def _verdicts() -> Iterator[Rule]:
         STRAGGLER_FOR,
     )
     yield _alert(
+        "Slowdown",
+        "warning",
+        'rankwatch_open_incidents{severity="warning", kind="slowdown"} > 0'
+        # It stays open through a long evaluation. Short ones must not keep restarting the delay.
+        f" unless on (training_job) avg_over_time(rankwatch_job_expecting[{SLOWDOWN_FOR}]) > 0.5",
+        f"{_JOB}: steps have been slower than before for over {SLOWDOWN_FOR}, and no one rank is the cause.",
+        _INCIDENT_PAGE,
+        SLOWDOWN_FOR,
+    )
+    yield _alert(
         "NoCulprit",
         "critical",
         with_sidecar_host(
-            f'rankwatch_open_incidents{{severity="critical"}} > 0 unless on (training_job) {_CULPRIT}'
+            f'rankwatch_open_incidents{{severity="critical"}} > 0'
+            f" unless on (training_job, kind, severity) {_CULPRIT}"
         ),
         f"{_JOB}: the ranks on {_HOST} have a critical incident ({_KIND}), and no one rank can be blamed.",
         _INCIDENT_PAGE,
@@ -111,6 +126,15 @@ def _verdicts() -> Iterator[Rule]:
         "rankwatch_closed_incident_culprit > 0 unless on (training_job, kind, rank)"
         f' max_over_time({_CULPRIT}{{severity="critical"}}[{RECENT}])',
         f"{_RANK} was the culprit of an incident ({_KIND}) that ended its job between scrapes.",
+        _INCIDENT_PAGE,
+    )
+    yield _alert(
+        "HardwareFault",
+        "critical",
+        "max by (instance, training_job, host, device, event, xid)"
+        ' (rankwatch_incident_hardware_event{points_at="hardware", kind!~"straggler|slowdown"})',
+        f"{_JOB}: {{{{ $labels.device }}}} on {_HOST} reported {{{{ $labels.event }}}}"
+        "{{ with $labels.xid }} {{ . }}{{ end }}, which explains an incident.",
         _INCIDENT_PAGE,
     )
     yield _alert(
@@ -127,7 +151,7 @@ def _jobs() -> Iterator[Rule]:
     yield _alert(
         "LaggingRank",
         "warning",
-        lagging_rank(),
+        _unless_expected(lagging_rank()),
         f"{_RANK} is behind its group by {{{{ $value }}}} and waits for nobody.",
         _JOB_PAGE,
         LAG_FOR,
@@ -135,7 +159,7 @@ def _jobs() -> Iterator[Rule]:
     yield _alert(
         "SilentJob",
         "warning",
-        f"max by (training_job) (rankwatch_job_running) == 1 unless {OPERATIONS} > 0",
+        _unless_expected(f"max by (training_job) (rankwatch_job_running) == 1 unless {OPERATIONS} > 0"),
         f"{_JOB}: no rank has communicated for over {SILENT_FOR}."
         + _of_first_rank(" Start with rank {{ .Labels.rank }} on {{ .Labels.host }}."),
         _of_first_rank("http://{{ .Labels.instance }}/?job={{ .Labels.training_job | urlquery }}"),
@@ -155,6 +179,11 @@ def _jobs() -> Iterator[Rule]:
         f"{_RANK} lost events, so verdicts on it may be missing.",
         _JOB_PAGE,
     )
+
+
+def _unless_expected(expression: str) -> str:
+    """For alerts from metrics alone. The sidecar opens no incident for such a wait."""
+    return f"({expression}) unless on (training_job) ({_EXPECTING})"
 
 
 def _grew(counter: str) -> str:

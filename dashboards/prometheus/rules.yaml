@@ -40,8 +40,19 @@ groups:
         over 10m.'
       page_url: http://{{ $labels.instance }}/incidents/latest?job={{ $labels.training_job | urlquery }}
       runbook: docs/alerts.md#rankwatchstraggler
+  - alert: RankwatchSlowdown
+    expr: rankwatch_open_incidents{severity="warning", kind="slowdown"} > 0 unless on (training_job) avg_over_time(rankwatch_job_expecting[10m])
+      > 0.5
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.training_job }}: steps have been slower than before for over 10m, and no one rank is
+        the cause.'
+      page_url: http://{{ $labels.instance }}/incidents/latest?job={{ $labels.training_job | urlquery }}
+      runbook: docs/alerts.md#rankwatchslowdown
   - alert: RankwatchNoCulprit
-    expr: (rankwatch_open_incidents{severity="critical"} > 0 unless on (training_job) rankwatch_open_incident_culprit)
+    expr: (rankwatch_open_incidents{severity="critical"} > 0 unless on (training_job, kind, severity) rankwatch_open_incident_culprit)
       * on (instance) group_left (host) max by (instance, host) (rankwatch_sidecar_info)
     for: 1m
     labels:
@@ -60,6 +71,16 @@ groups:
         incident ({{ $labels.kind }}) that ended its job between scrapes.'
       page_url: http://{{ $labels.instance }}/incidents/latest?job={{ $labels.training_job | urlquery }}
       runbook: docs/alerts.md#rankwatchbriefincident
+  - alert: RankwatchHardwareFault
+    expr: max by (instance, training_job, host, device, event, xid) (rankwatch_incident_hardware_event{points_at="hardware",
+      kind!~"straggler|slowdown"})
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.training_job }}: {{ $labels.device }} on {{ $labels.host }} reported {{ $labels.event
+        }}{{ with $labels.xid }} {{ . }}{{ end }}, which explains an incident.'
+      page_url: http://{{ $labels.instance }}/incidents/latest?job={{ $labels.training_job | urlquery }}
+      runbook: docs/alerts.md#rankwatchhardwarefault
   - alert: RankwatchRepeatCulprit
     expr: max without (severity, kind) (rankwatch_open_incident_culprit) * on (host) group_left () (host:rankwatch_blamed_jobs:count24h
       >= 3)
@@ -71,9 +92,10 @@ groups:
       page_url: http://{{ $labels.instance }}/incidents/latest?job={{ $labels.training_job | urlquery }}
       runbook: docs/alerts.md#rankwatchrepeatculprit
   - alert: RankwatchLaggingRank
-    expr: (max by (instance, training_job, rank) ((rank:rankwatch_lag_across_hosts:collectives) > 0) unless on (training_job,
-      rank) rankwatch_oldest_pending_seconds > 0) * on (instance, training_job, rank) group_left (host) max by (instance,
-      training_job, rank, host) (rankwatch_rank_info)
+    expr: ((max by (instance, training_job, rank) ((rank:rankwatch_lag_across_hosts:collectives) > 0) unless on
+      (training_job, rank) rankwatch_oldest_pending_seconds > 0) * on (instance, training_job, rank) group_left
+      (host) max by (instance, training_job, rank, host) (rankwatch_rank_info)) unless on (training_job) (max_over_time(rankwatch_job_expecting[1m])
+      == 1)
     for: 1m
     labels:
       severity: warning
@@ -83,8 +105,8 @@ groups:
       page_url: http://{{ $labels.instance }}/?job={{ $labels.training_job | urlquery }}
       runbook: docs/alerts.md#rankwatchlaggingrank
   - alert: RankwatchSilentJob
-    expr: max by (training_job) (rankwatch_job_running) == 1 unless training_job:rankwatch_collectives:rate3m >
-      0
+    expr: (max by (training_job) (rankwatch_job_running) == 1 unless training_job:rankwatch_collectives:rate3m >
+      0) unless on (training_job) (max_over_time(rankwatch_job_expecting[1m]) == 1)
     for: 10m
     labels:
       severity: warning

@@ -30,6 +30,7 @@ bool is_capturing(cudaStream_t stream) {
   return resolve(stream)->capture;
 }
 
+bool is_any_capturing() { return global_captures; }
 bool capture_forbids_this_thread() { return global_captures && capture_mode == cudaStreamCaptureModeGlobal; }
 
 extern "C" {

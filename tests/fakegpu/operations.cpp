@@ -9,7 +9,7 @@ namespace {
 
 thread_local int group_depth = 0;
 thread_local std::vector<Operation> grouped;
-std::atomic<bool> hangs_in_next_launch{false};
+std::atomic<bool> hangs_in_next_launch{false}, loses_next_launch{false};
 
 Pipe& pipe_of(const Operation& message) {
   auto& pipes = message.comm->shared->messages;
@@ -34,7 +34,9 @@ bool connect(ncclComm_t comm, const std::vector<Operation>& operations) {
 void launch(ncclComm_t comm, const std::vector<Operation>& operations) {
   cudaStream_t stream = operations[0].stream;
   if (is_capturing(stream)) return enqueue(stream, [operations] { transfer(operations); });
-  enqueue(stream, [comm, operations, turn = comm->launched++, hangs = hangs_in_next_launch.exchange(false)] {
+  enqueue(stream, [comm, operations, turn = comm->launched++, hangs = hangs_in_next_launch.exchange(false),
+                   is_lost = loses_next_launch.exchange(false)] {
+    if (is_lost) poll_until(comm, [] { return false; });
     if (poll_until(comm, [&] { return comm->finished == turn; })) transfer(operations);
     if (hangs) poll_until(comm, [] { return false; });
     comm->finished++;
@@ -67,6 +69,8 @@ extern "C" {
 
 // For tests, and only a model of a GPU that hangs inside a kernel: its peers get their data, and it never ends.
 void fake_nccl_hang_in_next_launch() { hangs_in_next_launch = true; }
+// The same for a link that fails in silence: the kernel starts, and no data moves.
+void fake_nccl_lose_next_launch() { loses_next_launch = true; }
 
 ncclResult_t ncclGroupStart() { return group_depth++, ncclSuccess; }
 

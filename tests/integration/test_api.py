@@ -119,7 +119,11 @@ def test_health_and_reflection(shared):
     [
         ("/api/v1/incidents?limit=-1", 400),
         ("/api/v1/incidents?open=maybe", 400),
+        ("/api/v1/incidents?since=yesterday", 400),
+        ("/api/v1/incidents?since=nan", 400),
+        ("/api/v1/incidents?since=", 400),
         ("/api/v1/incidents/x", 404),
+        ("/api/v1/report?job=nothing%ff%00", 404),
     ],
 )
 def test_a_bad_request_gets_a_reason(shared, path, status):
@@ -142,6 +146,16 @@ def test_the_client_the_api_and_the_page_show_one_incident(sidecar, start):
             client.incident("nothing")
     assert json.loads(sidecar.get(f"/api/v1/incidents/{incident.id}")) == document
     assert json.loads(sidecar.get("/api/v1/incidents?open=true")) == {"incidents": []}
+    (host,) = incident.hosts
+    for query, found in [
+        (f"host={host}&since=1h", [document]),
+        (f"since={incident.opened_at - 1}", [document]),
+        (f"since={incident.closed_at + 1}", []),
+        ("host=elsewhere", []),
+    ]:
+        assert json.loads(sidecar.get(f"/api/v1/incidents?{query}"))["incidents"] == found, query
+    report = json.loads(sidecar.get(f"/api/v1/report?job={incident.run}"))
+    assert report["job"] == incident.job and [each["id"] for each in report["incidents"]] == [incident.id]
     page = sidecar.get("/")
     assert "&lt;script&gt;" in page and "&lt;b&gt;7" in page and "<script>" not in page and "<b>" not in page
     assert until(lambda: sidecar.samples("job_running"), "metrics")[0].labels == {

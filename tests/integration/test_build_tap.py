@@ -62,6 +62,8 @@ def train(start, sidecar, cache, tap="auto"):
     ranks = start("healthy.trains", size=1, **env).reach("warm")
     native = "rankwatch_tap" in Path(f"/proc/{ranks.pids[0]}/maps").read_text()
     until(lambda: sidecar.by_rank("last_finished_sequence").get(0, 0) > 30, "the trainer's collectives")
+    status = " ".join(rankwatch("status").stdout.split())
+    assert ("The Python tap serves rank 0" in status and "microseconds" in status) != native
     ranks.allow("end")
     ranks.succeed()
     assert cache.builds == builds
@@ -109,7 +111,7 @@ def test_a_build_that_fails_is_explained_and_not_repeated(cache, sidecar, action
 
 def test_without_a_compiler_the_python_tap_serves(cache, sidecar, start):
     cache.compiler.unlink()
-    assert "no C++ compiler" in doctor_on_the_tap()[1]
+    assert "no C++ compiler" in doctor_on_the_tap()[1] and "microseconds" in doctor_on_the_tap()[1]
     assert "background" not in rankwatch("run", sys.executable, "-c", "").stderr
     assert train(start, sidecar, cache) == ("python", [])
     done = rankwatch("build-tap")

@@ -15,7 +15,7 @@ def test_a_stalled_job_as_each_command_shows_it(sidecar, start):
     incident = sidecar.incident()
 
     status = rankwatch("status").stdout
-    assert "train  running  3 of 3 ranks watched" in status and f"absent {incident['id']}" in status
+    assert "train  hung  3 of 3 ranks watched" in status and f"absent {incident['id']}" in status
     assert [line.split()[:2] for line in status.splitlines() if "waiting  " in line] == [["0,2", "waiting"]]
     assert json.loads(rankwatch("status", "--json").stdout)["jobs"][0]["open_incidents"] == [incident["id"]]
 
@@ -30,10 +30,17 @@ def test_a_stalled_job_as_each_command_shows_it(sidecar, start):
     ]
     assert "in _keep_a_secret" in explained and "(waiting, for contrast)" in explained
     assert explained.rstrip().endswith(incident["advice"])
-    assert (
-        json.loads(rankwatch("explain", "--json").stdout)["evidence"]["ranks"]
-        == incident["evidence"]["ranks"]
+    until(  # its stacks may be taken again between the two
+        lambda: (
+            json.loads(rankwatch("explain", "--json").stdout)["evidence"]["ranks"]
+            == sidecar.incident()["evidence"]["ranks"]
+        ),
+        "the same evidence from both",
     )
+    assert (
+        len(rankwatch("incidents", "--since=1h", f"--host={incident['hosts'][0]}").stdout.splitlines()) == 2
+    )
+    assert rankwatch("incidents", "--host=other").stdout == "No incidents.\n"
 
     sidecar.stop()
     stored = rankwatch("explain", incident["id"])
@@ -89,4 +96,4 @@ def test_analyze_reads_real_gloo_dumps_without_torch(start):
     )
     (incident,) = json.loads(output)["incidents"]
     assert verdict(incident) == ("absent", [1], [])
-    assert incident["evidence"]["sides"][1]["call"]["call_site"].startswith("kit.py:")
+    assert incident["evidence"]["sides"][1]["call"]["call_site"].startswith("programs/kit.py:")

@@ -95,3 +95,10 @@ def test_signatures_that_are_forgotten_are_defined_again(on_both):
     seen, _ = on_both("conformance.never_repeats_a_size", size=1, finish=keep_up)
     assert [each.signature.elements for each in seen["native"][::2]] == list(range(1, 15_000))
     assert len({each.signature.id for each in seen["native"][1::2]}) > 1
+
+
+def test_checkpoints(on_both, folder):
+    seen, jobs = on_both("conformance.saves_and_loads", CHECKPOINT=str(folder / "checkpoint"))
+    phases = [each.signature.checkpoint_phase for each in seen["native"]]
+    assert phases[-3:] == ["save:write", "save:finish", ""] and "load:global_plan" in phases
+    assert calls_in_python(jobs) == {"python": len(phases) // ROUNDS, "native": 0}

@@ -127,7 +127,9 @@ def test_it_writes_reports_and_names_the_host(unstarted_sidecar, start, folder):
     start("faults.wrong_reduction").succeed()
     incident = sidecar.incident(lambda found: not found["open"])
     sidecar.stop()
-    (report,) = (folder / "reports").iterdir()
+    (report,) = (folder / "reports").glob("*.json")
+    (of_the_job,) = (folder / "reports" / "jobs").iterdir()
+    assert json.loads(of_the_job.read_text())["report"]["incidents"][0]["id"] == incident["id"]
     assert json.loads(report.read_text()) == {
         "format": "rankwatch-incident",
         "version": 1,

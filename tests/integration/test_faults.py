@@ -130,7 +130,7 @@ def test_the_step_at_which_a_rank_fell_out_of_line_is_shown(sidecar, start):
     incident = sidecar.incident(lambda found: found["culprits"])
     assert verdict(incident) == ("mismatch", [1], [])
     assert (
-        "rank 1 had made 5 optimizer steps while ranks 0,2 had made 4"
+        "Rank 1 is 1 optimizer step ahead of ranks 0,2, since collective 10"
         in incident["evidence"]["partings"][0]["text"]
     )
 

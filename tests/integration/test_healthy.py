@@ -53,6 +53,25 @@ def test_each_initialisation_is_a_new_run_that_replaces_the_series(sidecar, star
     assert runs[0] != runs[1] and sidecar.ended_jobs()[0]["name"] == "train" and sidecar.incidents() == []
 
 
+def test_a_new_run_takes_the_name_although_the_relays_of_the_last_are_late(sidecar, start):
+    ranks = start("healthy.initialises_twice").reach("run0")
+    until(lambda: sidecar.by_rank("last_started_sequence") == dict.fromkeys(range(3), 7), "the first run")
+    (first,), late = sidecar.jobs(), ranks.relays()
+    assert len(late) == 3
+    for relay in late:
+        relay.suspend()
+    try:
+        ranks.allow("run0")
+        until(lambda: sidecar.jobs()[-1]["run"] != first["run"], "the second run")
+        assert [job["name"] for job in sidecar.jobs()] == ["train"]
+    finally:
+        for relay in late:
+            relay.resume()
+    ranks.allow("run1")
+    ranks.succeed()
+    assert sidecar.ended_jobs()[0]["name"] == "train" and sidecar.incidents() == []
+
+
 def test_ranks_that_a_script_forks_itself_are_watched(sidecar, start):
     start("healthy.spawns", size=1).succeed()
     sidecar.ended_jobs()

@@ -148,7 +148,9 @@ class Job:
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[needs_containers] * (name == "pid_1")) for name in SURROUNDINGS]
 )
-def test_the_job_does_not_notice(native_tap, sidecar, folder, name):
+def test_the_job_does_not_notice(native_tap, unstarted_sidecar, folder, name):
+    # Jobs that are ready wait for the slowest, which must not pass for being idle.
+    sidecar = unstarted_sidecar.start("--idle-after=10m")
     surroundings = SURROUNDINGS[name]
     with contextlib.ExitStack() as stack:
         jobs = [Job(stack, folder, way, surroundings) for way in WAYS]

@@ -171,15 +171,17 @@ def test_with_a_full_state_folder_the_job_is_watched_and_told_why(run, folder):
 def test_the_summary_begins_with_the_worst_and_every_report_is_final(run, folder):
     flags = "--stall-after=0.1s", f"--report-dir={folder}/reports"
     job = run(*flags, *torchrun("faults.mismatch_and_many_waits"))
-    until(lambda: job.log.count("is over: the job moved on") > 33, lambda: job.log, 200)
+    until(lambda: len(list((folder / "reports").glob("*.json"))) > 35, lambda: job.log, 200)
     (job.folder / "allow-end").touch()
     assert job.wait() == 0
     summary = job.log.rpartition("the command exited with code 0\n")[2]
     assert re.match(r"rankwatch: mismatch, rank 1: .*absent, rank 2 \(\d\d times", summary, re.DOTALL), (
         summary
     )
-    reports = [json.loads(path.read_text())["incident"] for path in (folder / "reports").iterdir()]
+    reports = [json.loads(path.read_text())["incident"] for path in (folder / "reports").glob("*.json")]
     assert len(reports) > 34 and not any(each["open"] for each in reports)
+    assert re.search(r"30 waits at faults.py:\d+ in \w+ have ended by themselves", job.log), job.log
+    assert job.log.count("rankwatch: incident") < 10, job.log
 
 
 def test_reports_are_final_although_the_sidecar_is_gone(run, sidecar, folder):
@@ -188,7 +190,7 @@ def test_reports_are_final_although_the_sidecar_is_gone(run, sidecar, folder):
     sidecar.stop(signal.SIGKILL)
     job.process.terminate()
     job.wait()
-    (report,) = (folder / "reports").iterdir()
+    (report,) = (folder / "reports").glob("*.json")
     assert json.loads(report.read_text())["incident"]["closed_because"] == "the job ended"
 
 
@@ -196,7 +198,7 @@ def test_a_death_under_torchrun_is_told_in_the_jobs_log(run):
     job = run("--job", "llama-ft", *torchrun("faults.sigkill"))
     assert job.wait() == 1
     assert "exited  llama-ft" in job.log
-    summary = job.log.splitlines()[-3:]
+    summary = job.log.splitlines()[-6:-3]
     assert "llama-ft: 3 of 3 ranks watched" in summary[0] and "1 incident" in summary[0]
     assert summary[1].startswith("rankwatch: exited, rank 1: Rank 1 ")
     assert "Rank 1 (culprit)" in rankwatch("explain", summary[2].split()[-1]).stdout
@@ -217,7 +219,7 @@ def test_abort_ends_every_rank_and_leaves_a_report(run, folder):
     ranks = [process for process in job.family() if "faults.stopped" in process.cmdline()]
     assert job.wait() == 86 and len(ranks) == 4
     assert not [rank for rank in ranks if rank.is_running() and rank.status() != psutil.STATUS_ZOMBIE]
-    (report,) = (folder / "reports").iterdir()
+    (report,) = (folder / "reports").glob("*.json")
     nowhere = {"RANKWATCH_SOCKET": str(folder / "none"), "RANKWATCH_STATE_DIR": str(folder / "none")}
     assert "is stopped by a signal" in rankwatch("explain", report, env=nowhere).stdout
     assert json.loads(report.read_text())["incident"]["culprits"] == [1]
@@ -229,9 +231,8 @@ def test_cancelling_blames_nobody(run, folder, send, number):
     until(lambda: len(list(job.folder.glob("warm.*"))) == 3, lambda: job.log, 120)
     send(job.process.pid, number)
     assert job.wait() != 0
-    assert "3 of 3 ranks watched" in job.log.splitlines()[-1] and "0 incidents" in job.log.splitlines()[-1], (
-        job.log
-    )
+    summary = job.log.splitlines()[-4]
+    assert "3 of 3 ranks watched" in summary and "0 incidents" in summary, job.log
 
 
 def test_runs_that_start_together_share_a_sidecar_that_outlives_each(run, folder):

@@ -38,7 +38,9 @@ def test_the_numbers_of_uncounted_messages_end_no_collective(sidecar, start, bac
     if program == "sends_functionally" and not hasattr(torch.ops._c10d_functional, "batch_p2p_ops"):
         pytest.skip("needs batch_p2p_ops")
     start(f"nccl_faults.{program}", RANKWATCH=str(int(program != "sends_before_install")))
-    assert verdict(sidecar.incident()) == ("stuck", [], [])
+    kind, culprits, suspects = verdict(sidecar.incident())
+    # Messages whose ends are unobserved could be what holds its GPU, so it may be only a suspect.
+    assert (kind, culprits + suspects * (program == "sends_functionally")) == ("stuck", [1])
     started, finished = positions(sidecar, "started", backend), positions(sidecar, "finished", backend)
     assert len(started) == 3 and all(finished[rank] < started[rank] for rank in started)
 
@@ -47,7 +49,7 @@ def test_the_numbers_of_uncounted_messages_end_no_collective(sidecar, start, bac
 def test_a_lane_that_is_used_again_inherits_no_ends(sidecar, start):
     start("nccl_faults.reuses_lanes")
     incident = sidecar.incident()
-    assert (verdict(incident), incident["evidence"]["group_description"]) == (("stuck", [], []), "last")
+    assert (verdict(incident), incident["evidence"]["group_description"]) == (("stuck", [1], []), "last")
     assert sidecar.by_rank("last_finished_sequence", group="9") == dict.fromkeys(range(3), 3)
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support.gpus import STALL_SECONDS, positions
+from support.gpus import STALL_SECONDS, positions, sole_incident
 from support.ports import reserve_port
 from support.ranks import PROGRAMS
 from support.sidecar import rankwatch, verdict
@@ -16,13 +16,6 @@ from support.waiting import until
 ABSENT = ("absent", [1], [])
 essential, fake_gpu = pytest.mark.essential, pytest.mark.fake_gpu
 needs_shrink = pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="needs shrink_group")
-
-
-def sole_incident(sidecar, expected):
-    """It has never had another verdict."""
-    incident = sidecar.incident(lambda found: verdict(found) == expected)
-    assert len([line for line in sidecar.log.splitlines() if incident["id"] in line]) == 1, sidecar.log
-    return incident
 
 
 @pytest.mark.parametrize(
@@ -41,7 +34,8 @@ def sole_incident(sidecar, expected):
         pytest.param("absent_from_first_collective", ABSENT, "all_reduce on default_pg"),
         pytest.param("mismatches", ("mismatch", [1], []), "float32[9]"),
         pytest.param("hangs_inside_a_kernel", ("stuck", [1], []), "that ranks 0,2 finished", marks=fake_gpu),
-        pytest.param("nothing_finishes", ("stuck", [], []), "All members have started"),
+        pytest.param("nothing_finishes", ("stuck", [], []), "All GPUs are inside", marks=fake_gpu),
+        pytest.param("one_gpu_never_arrives", ("stuck", [1], []), "has not reached", marks=essential),
     ],
 )
 def test_a_hang_is_diagnosed(sidecar, start, program, expected, says):
@@ -72,6 +66,7 @@ def test_a_synchronous_coalesced_call_that_lacks_a_rank(sidecar, start, backend,
     assert max(positions(sidecar, "finished", backend).values()) <= 3
 
 
+@fake_gpu
 def test_the_summary_of_a_stuck_batch_stays_the_same(sidecar, start):
     start("nccl_faults.no_batch_finishes")
     first, summaries = sole_incident(sidecar, ("stuck", [], [])), set()
@@ -82,9 +77,17 @@ def test_the_summary_of_a_stuck_batch_stays_the_same(sidecar, start):
 
     until(has_been_described_again, "later descriptions")
     (summary,) = summaries
-    assert "have started the batch of sends and receives on default_pg, yet" in summary
+    assert "All GPUs are inside the batch of sends and receives on default_pg" in summary
 
 
+@pytest.mark.only("nccl")
+def test_gpus_that_all_stay_in_earlier_work_do_not_point_at_the_network(sidecar, start):
+    start("nccl_faults.no_gpu_arrives")
+    incident = sole_incident(sidecar, ("stuck", [], []))
+    assert "have not reached all_reduce 4" in incident["summary"] and "network" not in incident["advice"]
+
+
+@fake_gpu
 @pytest.mark.only("nccl")
 def test_a_destroy_that_never_ends_is_not_silent_and_blames_nobody(unstarted_sidecar, start):
     sidecar = unstarted_sidecar.start(stall_after=f"{STALL_SECONDS / 2}s")
@@ -107,6 +110,7 @@ def test_a_shrunk_group_is_watched(sidecar, start, shrunk, last_rank, size):
     ("program", "env", "expected"),
     [
         pytest.param("hangs_inside_a_kernel", {}, ("stuck", [1], []), marks=fake_gpu),
+        ("one_gpu_never_arrives", {}, ("stuck", [1], [])),
         ("absent_at_destroy", {}, ABSENT),
         ("absent_from_first_batch", {}, ABSENT),
         ("absent_from_split_group", {}, ABSENT),

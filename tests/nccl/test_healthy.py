@@ -1,9 +1,8 @@
 """Healthy jobs raise nothing, and do not notice the hooks."""
 
 import pytest
-import torch
 
-from support.gpus import REAL_GPUS, finish, positions
+from support.gpus import REAL_GPUS, finish, positions, with_and_without
 
 essential = pytest.mark.essential
 
@@ -39,26 +38,6 @@ def test_a_barrier_before_set_device_is_not_taken_for_a_shared_gpu(sidecar, star
     info = [sample.labels for sample in sidecar.samples("rank_info")]
     assert [each["device"] for each in info] == ["cuda:0", "cuda:1", "cuda:2"]
     assert len({each["UUID"] for each in info}) == 3 and all(each["gpu_name"] for each in info)
-
-
-@pytest.mark.parametrize("graph", [pytest.param("cuda", marks=essential), "accelerator"])
-def test_calls_under_capture_take_no_number_and_still_work(sidecar, start, backend, graph):
-    if graph == "accelerator" and not hasattr(torch.accelerator, "Graph"):
-        pytest.skip("needs torch.accelerator.Graph")
-    ranks = start("nccl_healthy.captures_a_graph", GRAPH=graph, RANKWATCH_DEVICE_TIMING="1")
-    job = finish(sidecar, ranks)
-    assert job["blind_spots"] == [
-        "ranks 0-2: it replays CUDA graphs, whose operations and ends are unobserved"
-    ]
-    assert ranks.result(0) == 3 and positions(sidecar, "started", backend) == dict.fromkeys(range(3), 5)
-
-
-def with_and_without(sidecar, start, program, rank, **env):
-    bare = start(program, size=2, RANKWATCH="0").reach("end")
-    bare.allow("end")
-    watched = start(program, size=2, **env)
-    finish(sidecar, watched)
-    return watched.result(rank), bare.succeed().result(rank)
 
 
 @essential

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rankwatch.hooks.backends import nccl
+from rankwatch.hooks.backends import cuda_runtime, nccl
 from rankwatch.hooks.compat import torch_internals
 from support.gpus import BACKENDS
 
@@ -44,10 +44,11 @@ def test_the_status_dump_answers_without_a_gpu():
 def test_what_is_wrapped_or_called_exists():
     assert {torch_internals.START_COALESCING, torch_internals.END_COALESCING} <= set(vars(dist.ProcessGroup))
     assert all(
-        {"capture_begin", "capture_end"} <= set(vars(each)) for each in torch_internals.graph_classes()
+        {"capture_begin", "capture_end", "replay"} <= set(vars(each))
+        for each in torch_internals.graph_classes()
     )
     assert {"get_future_result", "get_future", "wait"} <= set(vars(dist.Work))
     assert torch_internals.backend_methods("abort") and torch_internals.symmetric_memory_entries()
     assert torch_internals.backend_methods(*torch_internals.SHUTDOWN_METHODS)
     assert {"uuid", "name"} <= set(dir(torch._C._CudaDeviceProperties))
-    assert {"record", "query", "elapsed_time"} <= set(dir(torch.cuda.Event))
+    assert torch_internals.stream_getter() and cuda_runtime.runtime()

@@ -21,9 +21,16 @@ def timings(sidecar):
     return {sample.labels["timing"]: sample.value for sample in counts if sample.labels["group"] == "1"}
 
 
-def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, start, backend):
-    with_a_work = "1" if backend == "nccl" else ""  # NCCL2's asynchronous collectives are not timed
-    ranks = start("nccl_faults.one_slow_gpu", size=4, RANKWATCH_DEVICE_TIMING="2", WITH_A_WORK=with_a_work)
+def test_a_slow_gpu_is_found_and_charged_with_no_setting(sidecar, start):
+    ranks = start("nccl_faults.one_slow_gpu", size=4, WITH_A_WORK="")
+    assert verdict(sidecar.incident()) == ("straggler", [1], [])
+    caused, delay = charged(sidecar, ranks), 0.03 * ranks.result(1)
+    assert caused.pop(1) == pytest.approx(delay, rel=0.2) and max(caused.values()) < 0.2 * delay
+
+
+@pytest.mark.only("nccl")
+def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, start):
+    ranks = start("nccl_faults.one_slow_gpu", size=4, RANKWATCH_DEVICE_TIMING="2", WITH_A_WORK="1")
     assert verdict(sidecar.incident()) == ("straggler", [1], [])
     caused = charged(sidecar, ranks)
     assert caused.pop(1) == pytest.approx(0.03 * ranks.result(1), rel=0.3)
@@ -37,7 +44,7 @@ def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, start, backend):
 
 @pytest.mark.only("nccl")
 def test_without_it_the_watchdogs_times_are_marked_coarse_and_charge_nobody(sidecar, start):
-    ranks = start("nccl_faults.one_slow_gpu", size=4, WITH_A_WORK="1")
+    ranks = start("nccl_faults.one_slow_gpu", size=4, WITH_A_WORK="1", RANKWATCH_DEVICE_TIMING="0")
     until(lambda: timings(sidecar).get("coarse", 0) > 40, "some steps")
     assert list(timings(sidecar)) == ["coarse"]
     assert charged(sidecar, ranks)[1] < 0.2 * 0.03 * ranks.result(1)

@@ -60,6 +60,9 @@ tests:
         values: 1x80
       - series: rankwatch_open_incidents{instance="b:1", training_job="t", kind="deadlock", severity="critical"}
         values: 1x20
+      # The culprit of another fault does not silence it.
+      - series: rankwatch_open_incident_culprit{instance="b:1", training_job="t", rank="1", host="b", kind="mismatch", severity="critical"}
+        values: 1x20
     alert_rule_test:
       - alertname: RankwatchNoCulprit
         eval_time: 2m
@@ -416,3 +419,99 @@ tests:
               summary: "The sidecar on b cannot save incidents, or its checks fail on some job."
               page_url: http://b:1/
               runbook: docs/alerts.md#rankwatchsidecarunhealthy
+
+  - name: only hardware that explains a fault is an alert
+    interval: 15s
+    input_series:
+      - series: rankwatch_incident_hardware_event{instance="a:1", training_job="t", kind="stuck", host="b", rank="1", device="GPU-1", event="xid", xid="79", points_at="hardware"}
+        values: _ _ 1x20
+      - series: rankwatch_incident_hardware_event{instance="a:1", training_job="u", kind="stuck", host="b", device="mlx5_0:1", event="port_down", points_at="hardware"}
+        values: _ _ 1x20
+      - series: rankwatch_incident_hardware_event{instance="a:1", training_job="t", kind="exited", host="a", rank="0", device="GPU-0", event="xid", xid="31", points_at="code"}
+        values: 1x20
+      - series: rankwatch_incident_hardware_event{instance="a:1", training_job="t", kind="stuck", host="a", device="mlx5_0:1", event="port_errors", points_at="neither"}
+        values: 1x20
+      - series: rankwatch_incident_hardware_event{instance="a:1", training_job="t", kind="straggler", host="a", rank="0", device="GPU-0", event="throttled", points_at="hardware"}
+        values: 1x20
+    alert_rule_test:
+      - {alertname: RankwatchHardwareFault, eval_time: 15s}
+      - alertname: RankwatchHardwareFault
+        eval_time: 30s
+        exp_alerts:
+          - exp_labels: {instance: "a:1", training_job: t, host: b, device: GPU-1, event: xid, xid: "79", severity: critical}
+            exp_annotations:
+              summary: "t: GPU-1 on b reported xid 79, which explains an incident."
+              page_url: http://a:1/incidents/latest?job=t
+              runbook: docs/alerts.md#rankwatchhardwarefault
+          - exp_labels: {instance: "a:1", training_job: u, host: b, device: "mlx5_0:1", event: port_down, severity: critical}
+            exp_annotations:
+              summary: "u: mlx5_0:1 on b reported port_down, which explains an incident."
+              page_url: http://a:1/incidents/latest?job=u
+              runbook: docs/alerts.md#rankwatchhardwarefault
+
+  - name: an expected wait raises nothing until its limit has passed
+    interval: 15s
+    input_series:
+      - series: rankwatch_rank_info{instance="b:1", training_job="t", rank="1", host="b"}
+        values: 1x160
+      - series: rankwatch_job_running{instance="a:1", training_job="t"}
+        values: 1x160
+      - series: rankwatch_job_running{instance="b:1", training_job="t"}
+        values: 1x160
+      - series: rankwatch_last_started_sequence{instance="a:1", training_job="t", rank="0", group="0"}
+        values: 8x160
+      - series: rankwatch_last_started_sequence{instance="b:1", training_job="t", rank="1", group="0"}
+        values: 7x160
+      - series: rankwatch_sequence_lag{instance="b:1", training_job="t", rank="1", group="0"}
+        values: 0x160
+      # One host's word is enough, and another job's counts for nothing.
+      - series: rankwatch_job_expecting{instance="a:1", training_job="t"}
+        values: 1x80 0x80
+      - series: rankwatch_job_expecting{instance="b:1", training_job="t"}
+        values: 0x160
+      - series: rankwatch_job_expecting{instance="b:1", training_job="other"}
+        values: 1x160
+    alert_rule_test:
+      - {alertname: RankwatchLaggingRank, eval_time: 20m}
+      - {alertname: RankwatchSilentJob, eval_time: 20m}
+      - alertname: RankwatchLaggingRank
+        eval_time: 23m
+        exp_alerts:
+          - exp_labels: {instance: "b:1", training_job: t, rank: "1", host: b, severity: warning}
+            exp_annotations:
+              summary: "t: rank 1 on b is behind its group by 1 and waits for nobody."
+              page_url: http://b:1/?job=t
+              runbook: docs/alerts.md#rankwatchlaggingrank
+      - alertname: RankwatchSilentJob
+        eval_time: 32m
+        exp_alerts:
+          - exp_labels: {training_job: t, severity: warning}
+            exp_annotations:
+              summary: "t: no rank has communicated for over 10m. Start with rank 1 on b."
+              page_url: http://b:1/?job=t
+              runbook: docs/alerts.md#rankwatchsilentjob
+
+  - name: a slowdown must last, and raises only its own alert
+    interval: 15s
+    input_series:
+      - series: rankwatch_sidecar_info{instance="b:1", host="b"}
+        values: 1x80
+      - series: rankwatch_open_incidents{instance="b:1", training_job="t", kind="slowdown", severity="warning"}
+        values: 1x80
+      - series: rankwatch_job_expecting{instance="b:1", training_job="t"}
+        values: 0x15 1x3 0x60
+      - series: rankwatch_open_incidents{instance="b:1", training_job="evaluates", kind="slowdown", severity="warning"}
+        values: 1x80
+      - series: rankwatch_job_expecting{instance="b:1", training_job="evaluates"}
+        values: 0x4 1x76
+    alert_rule_test:
+      - {alertname: RankwatchSlowdown, eval_time: 9m}
+      - {alertname: RankwatchNoCulprit, eval_time: 11m}
+      - alertname: RankwatchSlowdown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {instance: "b:1", training_job: t, kind: slowdown, severity: warning}
+            exp_annotations:
+              summary: "t: steps have been slower than before for over 10m, and no one rank is the cause."
+              page_url: http://b:1/incidents/latest?job=t
+              runbook: docs/alerts.md#rankwatchslowdown

@@ -34,6 +34,13 @@ def test_a_wrong_value_is_refused_by_name(value):
     assert done.returncode and value.partition("=")[0].split(".")[-1] in done.stderr
 
 
+def test_the_webhook_comes_from_a_secret():
+    (daemons,) = (each for each in rendered("--set=webhookSecret=slack") if each["kind"] == "DaemonSet")
+    variable = {"name": "RANKWATCH_WEBHOOK", "valueFrom": {"secretKeyRef": {"name": "slack", "key": "url"}}}
+    assert variable in daemons["spec"]["template"]["spec"]["containers"][0]["env"]
+    assert "RANKWATCH_WEBHOOK" not in str(rendered())
+
+
 def test_the_chart_carries_the_rules_and_dashboards_unchanged():
     objects = rendered(EVERYTHING, "--set=daemonSet.enabled=false")
     assert sorted(each["kind"] for each in objects) == [*["ConfigMap"] * 3, "PodMonitor", "PrometheusRule"]

@@ -1,16 +1,31 @@
 """The pages and `explain --html`, as text. test_browser.py looks at them in Chromium."""
 
+import html
+import json
 import re
+import time
 import urllib.error
+import urllib.parse
+import urllib.request
 
 import pytest
 
+from operators import scenes
 from rankwatch.daemon.serve import page
+from rankwatch.daemon.serve.page.conditions import Condition
 from rankwatch.daemon.serve.page.graph import MAX_BOXES, wait_graph
 from rankwatch.daemon.serve.page.grid import sequence_grid
+from rankwatch.daemon.serve.page.heat_map import MAX_SQUARES, RankView, heat_map
+from rankwatch.daemon.serve.page.history import Selection
+from rankwatch.daemon.serve.page.jobs import JobView, view_jobs
 from rankwatch.proto.documents import incident_from_document
+from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident, Job
+from support.fleet import Fleet
+from support.pace import steps
 from support.sidecar import rankwatch
+from support.sim import Host, Sim
+from support.waiting import until
 
 MARKUP = "\"'><u>&"
 
@@ -76,16 +91,22 @@ def filled(message):
 
 def test_no_text_of_any_field_becomes_markup():
     incident = filled(Incident())
-    for html in (
-        page.incident_page(incident, served=True),
-        page.overview(MARKUP, [filled(Job())], [incident], MARKUP),
+    ranks = {number: RankView(number, MARKUP, "running", 1.0) for number in range(2)}
+    job = filled(Job())
+    job.world_size = 3
+    view = JobView(job, Condition.HUNG, [incident], 1.0, ranks, 1.0, False)
+    earlier = filled(Attempt())
+    earlier.run += "earlier"
+    for text in (
+        page.incident_page(incident, served=True, has_report=True),
+        page.overview(MARKUP, [view], [incident], [earlier], Selection(MARKUP, MARKUP), 1.0),
     ):
-        assert html.count("&#34;&#39;&gt;&lt;u&gt;&amp;") > 8 and "<u>" not in html and "\"'" not in html
+        assert text.count("&#34;&#39;&gt;&lt;u&gt;&amp;") > 8 and "<u>" not in text and "\"'" not in text
 
 
 def test_an_incident_without_evidence_has_a_page():
-    html = page.incident_page(Incident(id="a", kind="new", summary="Odd.", opened_at=1e99), served=False)
-    assert "<h1>Odd.</h1>" in html and "<h2>" not in html
+    text = page.incident_page(Incident(id="a", kind="new", summary="Odd.", opened_at=1e99), served=False)
+    assert "<h1>Odd.</h1>" in text and "<h2" not in text
 
 
 def test_the_graph_stays_small_for_a_large_job():
@@ -97,7 +118,7 @@ def test_the_graph_stays_small_for_a_large_job():
 
 
 def test_an_unknown_incident_is_not_found(sidecar):
-    for path in ("/incidents/nothing", "/incidents/latest?job=nothing"):
+    for path in ("/incidents/nothing", "/incidents/latest?job=nothing", "/report?job=nothing"):
         with pytest.raises(urllib.error.HTTPError) as refused:
             sidecar.get(path)
         assert refused.value.code == 404 and b"All jobs" in refused.value.read()
@@ -116,3 +137,171 @@ def test_a_wrong_use_of_html_is_refused(folder, arguments, said):
     (folder / "report.json").write_text(report)
     done = rankwatch("explain", *arguments, cwd=folder)
     assert done.returncode and said in done.stderr and (folder / "report.json").read_text() == report
+
+
+def views(host):
+    return view_jobs(host.sidecar, "", host.clock)
+
+
+def states(view):
+    return dict(heat_map(view.ranks, view.watched_seconds).states)
+
+
+def overview(host):
+    return page.overview("node-0", views(host), host.incidents, [], Selection(), host.clock.wall)
+
+
+def fetch(address):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=30) as reply:
+        return reply.read().decode(), reply.headers
+
+
+def test_each_job_reads_as_it_does_and_the_running_ones_come_first():
+    host = scenes.job_of_each_kind()
+    found = {view.job.name: view for view in views(host)}
+    assert [(name, view.condition.name) for name, view in found.items()] == [
+        ("pretrain_gpt.py", "HUNG"),
+        ("frozen", "FROZEN"),
+        ("evaluating", "PAUSED"),
+        ("healthy", "RUNNING"),
+        ("crashed", "CRASHED"),
+        ("finished", "FINISHED"),
+    ]
+    assert len({condition.sign for condition in Condition}) == len(Condition.__members__)
+    assert states(found["pretrain_gpt.py"]) == {
+        "culprit": "rank 2 on node-0",
+        "waiting": "ranks 0-1,3 on node-0",
+    }
+    assert states(found["frozen"]) == {"no progress": "ranks 0-3 on node-0"}
+    assert states(found["crashed"]) == {"culprit": "rank 1 on node-0", "ended": "ranks 0,2-3 on node-0"}
+    assert found["frozen"].still_seconds == pytest.approx(5, abs=1.1) and found["healthy"].still_seconds < 1
+    card = overview(host).partition(f'id="job-{found["healthy"].job.run}"')[2].partition("</dl>")[0]
+    # It has made 60 steps, and the account is up to 1.5 s behind.
+    step, step_time, _ = re.findall("<dd>(.*?)</dd>", card)
+    assert 45 <= int(step) <= 60 and step_time == "100 ms"
+    assert "step 10" in page.incident_page(found["pretrain_gpt.py"].incidents[0], served=False)
+
+
+def test_a_long_step_is_not_frozen_and_a_hang_that_is_over_leaves_no_culprit():
+    sim = steps(Sim(host=Host(stall_after=2.0)), 6, compute=4.0).advance(3.5)
+    assert views(sim.host)[0].condition is Condition.RUNNING
+    waiting = sim.start([0, 1, 3])
+    assert views(sim.advance(4).host)[0].condition is Condition.HUNG
+    for operation in [*waiting, sim[2].start()]:
+        operation.end()
+    (view,) = views(sim.train(8).host)
+    assert view.condition is Condition.RUNNING and list(states(view)) == ["running"]
+
+
+def test_a_job_in_a_long_checkpoint_is_paused():
+    sim = steps(Sim(), 6, compute=0.1)
+    for relay in sim.relays.values():
+        relay.batch.checkpoints.add(
+            time_ns=sim.host.stamp(), thread="MainThread", operation="save", phase="write"
+        )
+    assert views(sim.advance(5).host)[0].condition is Condition.PAUSED
+    assert "In a checkpoint." in overview(sim.host)
+
+
+def test_the_lead_maps_all_ranks_and_a_member_says_that_it_does_not():
+    fleet = scenes.large_job_hung_on(21, size=32, hosts=4)
+    lead, member = fleet.hosts[0], fleet.hosts[1]
+    assert states(views(lead)[0]) == {
+        "culprit": "rank 21 on node-2",
+        "waiting": "ranks 0-20,22-31 on 4 hosts",
+    }
+    assert states(views(member)[0]) == {"culprit": "rank 21 on node-2", "waiting": "ranks 0-20,22-31"}
+    assert "leads the job, and sees 32 of 32 ranks" in overview(lead)
+    assert "sees only its own 8 of 32 ranks" in overview(member)
+
+
+def test_a_late_rank_on_another_host_is_darkest_on_the_lead_and_unknown_elsewhere():
+    fleet = steps(Fleet(24, 3).advance(0.5), 12, compute=0.1, late={20: 0.3})
+    lead, member = (heat_map(view.ranks, view.watched_seconds) for (view,) in map(views, fleet.hosts[:2]))
+    shaded = [
+        (host, each.number, each.shade) for host, all in lead.hosts.items() for each in all if each.shade
+    ]
+    assert shaded == [("node-2", 20, 3)] and lead.costliest[0].startswith("rank 20 on node-2")
+    assert dict(member.states) == {"running": "ranks 8-15 on node-1", "unknown": "ranks 0-7,16-23"}
+    fleet.cut_off.add(2)
+    assert states(views(fleet.advance(1.8).hosts[0])[0])["silent"] == "ranks 16-23 on node-2"
+
+
+def test_a_huge_job_keeps_its_culprit_in_a_bounded_map():
+    ranks = [RankView(n, f"node-{n // 8}", "culprit" if n == 9001 else "waiting") for n in range(16_384)]
+    (squares,) = heat_map(ranks, 60).hosts.values()
+    assert len(squares) == MAX_SQUARES
+    assert [each.title for each in squares if each.state == "culprit"] == [
+        "ranks 9000-9007 on node-1125: culprit"
+    ]
+
+
+def test_paging_and_search_reach_every_incident():
+    stored = scenes.past_incidents(130)
+    stored[3].open = True
+
+    def listed(address):
+        text, _ = fetch(root + address)
+        older = re.search('id="older" href="(.*?)"', text)
+        rest = listed(html.unescape(older[1])) if older else []
+        return [int(each, 16) for each in re.findall('href="incidents/(.*?)"', text)] + rest
+
+    with scenes.served(Host(stored=stored)) as root:
+        assert listed("") == [3, *range(129, 3, -1), 2, 1, 0]
+        assert listed("?q=SWEEP-1+exited") == listed("?job=sweep-1") == list(range(127, 0, -3))
+        assert listed("?q=node-007") == [7] and listed("?q=nothing") == []
+        assert listed("?page=999") == [5, 4, 2, 1, 0]
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            fetch(f"{root}?page=last")
+
+
+def test_every_link_works_behind_a_prefix_and_a_saved_page_stands_alone():
+    host = scenes.job_of_each_kind()
+    with scenes.served(host) as root:
+        seen, addresses = {}, [root]
+        while addresses:
+            if (address := addresses.pop()) not in seen:
+                seen[address] = fetch(address)
+                links = re.findall('href="(.*?)"', seen[address][0])
+                addresses += (
+                    urllib.parse.urljoin(address, html.unescape(x)).partition("#")[0] for x in links
+                )
+    pages = {address: text for address, (text, headers) in seen.items() if "html" in headers["Content-Type"]}
+    assert sum("/report?job=" in address for address in pages) == 6
+    assert all("As of 2027-01-15" in text for address, text in pages.items() if "/report" not in address)
+    (closed,) = (each for each in host.incidents if not each.open)
+    saved, headers = seen[f"{root}incidents/{closed.id}?save=true"]
+    assert headers["Content-Disposition"] == f'attachment; filename="incident-{closed.id}.html"'
+    assert re.search(r"closed 2027-01-15 [\d:]+ UTC as the job ended", saved)
+    assert not re.search(r'href="|src="|<script|script-src|@import|refresh', saved)
+
+
+def test_a_job_that_is_forgotten_keeps_a_link_to_its_report():
+    attempt = Attempt(run="old", job="yesterday", state="failed", steps=1234, until=Host().clock.wall)
+    with scenes.served(Host(attempts=[attempt])) as root:
+        assert re.search(
+            r'crashed</span>\s*<a href="report\?job=old">yesterday.*step 1,234', fetch(root)[0], re.S
+        )
+        assert json.loads(fetch(f"{root}api/v1/report?job=yesterday")[0])["steps"] == 1234
+
+
+def test_started_survives_a_restart_of_the_sidecar(sidecar, start):
+    start("healthy.trains", size=2).reach("warm")
+
+    def started():
+        until(lambda: [job for job in sidecar.jobs() if job["last_progress_at"]], "progress")
+        return sidecar.jobs()[0]["started_at"], re.search("Started (.*?) UTC", sidecar.get("/"))[1]
+
+    before = started()
+    sidecar.stop()
+    sidecar.start()
+    restarted_at = time.time()
+    until(lambda: any(job["last_progress_at"] > restarted_at for job in sidecar.jobs()), "new progress")
+    assert started() == (pytest.approx(before[0], abs=0.01), before[1])
+
+
+def test_a_phone_shows_the_last_call_of_an_idle_job():
+    host = scenes.job_of_each_kind()
+    host.advance(25)
+    (idle,) = (each for each in host.incidents if each.kind == "idle")
+    assert [column.sequence for column in sequence_grid(idle).essential] == [10]

@@ -1,6 +1,7 @@
 """The dashboards' queries and the rules, on a real Prometheus that scrapes real faulty jobs."""
 
 import contextlib
+import itertools
 import json
 import re
 import tempfile
@@ -14,6 +15,7 @@ from operators.monitoring import Monitoring, fetch
 from operators.tools import program
 from support.ranks import Ranks
 from support.sidecar import SidecarProcess
+from support.sysfs import FakePort
 from support.waiting import until
 
 pytestmark = pytest.mark.alone
@@ -25,6 +27,8 @@ SHOWN_FOR = {
     "Bytes": "saves",
     "Failed checkpoints": "cannot-save",
     "Failures": "times-out",
+    "Hardware in incidents": "flaps",
+    "Hardware events": "flaps",
 }
 MISMATCHED = 'llama "ft" & <b>'
 
@@ -57,9 +61,9 @@ def fleet(fork_server):
         until(lambda: len(monitoring.now("rankwatch_sidecar_info")) == 3, "the sidecars to be scraped")
         hosts.pop().stop()
 
-        def start(job, source, parent=fork_server, size=3):
+        def start(job, source, parent=fork_server, size=3, **variables):
             own = Path(tempfile.mkdtemp(dir=folder)) / "job"
-            ranks = Ranks(parent, own, hosts[0].socket, source, size, {"RANKWATCH_JOB": job})
+            ranks = Ranks(parent, own, hosts[0].socket, source, size, {"RANKWATCH_JOB": job, **variables})
             stack.callback(ranks.close)
             return ranks
 
@@ -68,7 +72,15 @@ def fleet(fork_server):
         start("times-out", "faults.times_out")
         start(MISMATCHED, "faults.broadcasts")
         start("spread", "faults.absent", Spread(fork_server, hosts), size=2)
-        start("slow", "timing.one_slow_rank")
+        port, flaps = FakePort(folder / "sys"), itertools.count(1)
+        start("flaps", "faults.absent", size=2, RANKWATCH_SYSFS=str(folder / "sys"))
+
+        def flap_is_in_an_incident():
+            port.write("counters/link_downed", next(flaps))
+            return monitoring.now("rankwatch_incident_hardware_event")
+
+        start("slow", "timing.ddp_buckets")
+        until(flap_is_in_an_incident, "a port's flap in an incident", 60)
         until(lambda: monitoring.now('rankwatch_open_incidents{kind="straggler"}'), "a straggler", 90)
         yield monitoring
 

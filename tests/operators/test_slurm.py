@@ -5,12 +5,15 @@ import json
 import os
 import socket
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
 from operators.tools import ROOT, output_of, run, serving
 from rankwatch.cli.commands import demo_job
+from rankwatch.proto.reports import write_report
+from rankwatch.proto.v1.query_pb2 import Incident
 from support.ports import reserve_port
 from support.ranks import QUIET_TORCH
 from support.waiting import until
@@ -32,8 +35,10 @@ SlurmdPidFile={folder}/slurmd.pid
 ProctrackType=proctrack/linuxproc
 MpiDefault=none
 SlurmdParameters=config_overrides
+# Slurm refuses to leave out a job's only node. It takes a first node called localhost for any name.
+NodeName=spare NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2 State=DOWN
 NodeName=localhost NodeAddr=127.0.0.1 CPUs=2
-PartitionName=test Nodes=localhost Default=YES State=UP
+PartitionName=test Nodes=localhost,spare Default=YES State=UP
 """
 
 
@@ -42,7 +47,7 @@ def sbatch(folder):
     folder.chmod(0o755)
     host, log = socket.gethostname().partition(".")[0], folder / "slurm.log"
     (folder / "slurm.conf").write_text(
-        CONFIG.format(host=host, folder=folder, ports=(reserve_port(), reserve_port()))
+        CONFIG.format(host=host, folder=folder, ports=[reserve_port() for _ in range(3)])
     )
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(os.urandom(128))
@@ -50,9 +55,9 @@ def sbatch(folder):
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     files = {"socket": "sock", "key-file": "key", "pid-file": "pid", "seed-file": "seed"}
 
-    def submit(ranks, *script):
+    def submit(ranks, *script, wait=True):
         flags = (
-            "--wait",
+            *["--wait"] * wait,
             "--parsable",
             "--job-name=llama",
             "--time=3",
@@ -62,7 +67,7 @@ def sbatch(folder):
         example = ROOT / "deploy" / "slurm" / "train.sbatch"
         done = run("sbatch", *flags, example, *script, env=env | {"RANKS_PER_NODE": str(ranks)}, cwd=folder)
         assert done.stdout, done.stderr
-        return done.stdout.strip(), done.returncode, (folder / "job.log").read_text()
+        return done.stdout.strip(), done.returncode, (folder / "job.log").read_text() if wait else ""
 
     with contextlib.ExitStack() as stack:
         flags = (f"--{flag}={folder}/munge.{suffix}" for flag, suffix in files.items())
@@ -71,6 +76,7 @@ def sbatch(folder):
         stack.enter_context(serving("slurmctld", "-D", log=log, env=env))
         stack.enter_context(serving("slurmd", "-D", "-N", "localhost", log=log, env=env))
         until(lambda: "idle\n" in run("sinfo", "--format=%T", env=env).stdout, log.read_text)
+        submit.env = env
         yield submit
         output_of("scancel", "--partition=test", env=env)
 
@@ -87,3 +93,19 @@ def test_jobs_are_named_by_slurm_and_a_fault_leaves_a_report(sidecar, sbatch, fo
     )
     assert (report["job"], report["culprits"]) == (f"llama-{faulty}", [2])
     assert report["evidence"]["ranks"][0]["placement"]["slurm_job"] == faulty
+
+
+def test_a_failed_job_is_requeued_without_a_node_whose_gpu_is_faulty(sidecar, sbatch, folder):
+    incident = Incident(id="1", job="earlier", kind="stuck", points_at="hardware", opened_at=time.time())
+    incident.evidence.hardware.add(kind="xid", xid=79, host="localhost.example", points_at="hardware")
+    write_report(folder / "rankwatch-0", incident)
+    (folder / "fails.py").write_text("raise SystemExit(1)")
+    job, *_ = sbatch(1, folder / "fails.py", wait=False)
+
+    def state():
+        return output_of(
+            "squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %x %r", env=sbatch.env
+        )
+
+    until(lambda: state().startswith("PENDING localhost ") and "held" not in state().lower(), state)
+    assert "requeueing without localhost;" in (folder / "job.log").read_text()

@@ -27,7 +27,9 @@ class Terminal:
         self.settings, self.written = termios.tcgetattr(self.device), b""
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), self.device)
         command = [*RANKWATCH, "top", "--interval=100ms"]
-        self.process = subprocess.Popen(command, env=os.environ | {"TERM": "xterm"}, **streams)
+        self.process = subprocess.Popen(
+            command, env=os.environ | {"TERM": "xterm", "COLUMNS": "100"}, **streams
+        )
 
     def read(self):
         while select.select([self.keyboard], [], [], 0)[0]:
@@ -63,7 +65,7 @@ def terminal(sidecar):
 def test_it_follows_a_hang_and_a_restart_of_the_sidecar(sidecar, start, terminal):
     terminal.shows("No job is being watched")
     ranks = start("faults.late", RANKWATCH_JOB="[red]x")
-    terminal.shows(r"caused\s+\[red\]x +1 +culprit")
+    terminal.shows(r"caused +step\s+\[red\]x +1 +culprit")
     printed = rankwatch("top", "--interval=100ms").stdout
     assert re.findall(r"x +\d +(\w+)  ", printed)[-3:] == ["culprit", "waiting", "waiting"]
     assert sidecar.incident()["id"] in printed and "\x1b" not in printed
@@ -118,7 +120,7 @@ def test_a_thousand_ranks_fit_a_small_screen_with_the_worst_on_top():
     assert len(lines) == 22 and any("of 1,008 ranks" in line for line in lines)
     assert [row[:2] for row in firsts] == [
         ["0123abcd", "absent"],
-        ["bad", "running"],
+        ["bad", "hung"],
         ["bad", "g40"],
         ["bad", "777"],
     ]

@@ -1,6 +1,6 @@
 """Jobs that make each call several times from one place, since the native tap leaves a new one to Python.
 
-Each reports how many calls Python recorded in its last round.
+Each reports how many calls, batches and replays Python recorded in its last round.
 """
 
 import contextlib
@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import ones
 
+from rankwatch.hooks.taps.checkpoints import _Checkpoint
 from rankwatch.hooks.taps.run import TrainerRun
 
 ROUNDS = 3
@@ -27,15 +28,19 @@ _WARM_UP_ROUNDS = 12
 
 def in_rounds(one_round, rounds=_WARM_UP_ROUNDS + ROUNDS):
     """`one_round` is told whether it is the last."""
-    in_python, original = [], TrainerRun.start
+    in_python = []
 
-    @functools.wraps(original)
-    def counted(*args):
-        in_python[-1] += 1
-        return original(*args)
+    def count(original):
+        @functools.wraps(original)
+        def counted(*args):
+            in_python[-1] += 1
+            return original(*args)
 
-    counted.__code__ = counted.__code__.replace(co_filename=original.__code__.co_filename)  # no call site
-    TrainerRun.start = counted
+        counted.__code__ = counted.__code__.replace(co_filename=original.__code__.co_filename)  # no call site
+        setattr(TrainerRun, original.__name__, counted)
+
+    for entry in (TrainerRun.start, TrainerRun.begin_batch, TrainerRun.begin_replay):
+        count(entry)
     for number in range(rounds):
         in_python.append(0)
         one_round(number == rounds - 1)
@@ -226,6 +231,26 @@ def is_interrupted_in_a_wait(rank):
         if last:
             time.sleep(1.5) if rank else signal.setitimer(signal.ITIMER_REAL, 0.5)
         with contextlib.suppress(KeyboardInterrupt):
+            dist.all_reduce(ones(1))
+
+    in_rounds(one_round)
+
+
+def saves_and_loads(rank):
+    """One stack makes a call inside a checkpoint's phase, and outside."""
+    import torch.distributed.checkpoint as dcp
+
+    from rankwatch.hooks.lifecycle import HOOKS
+
+    folder, checkpoints = os.environ["CHECKPOINT"] + os.environ["RANKWATCH_TAP"][0], HOOKS._tap._checkpoints
+
+    def one_round(last):
+        state = {"weights": ones(4)}
+        dcp.save(state, checkpoint_id=folder)
+        dcp.load(state, checkpoint_id=folder)
+        checkpoints._by_thread[threading.get_ident()] = _Checkpoint("save")
+        for phase in ("write", "finish", None):
+            checkpoints._enter(phase) if phase else checkpoints._end(True)
             dist.all_reduce(ones(1))
 
     in_rounds(one_round)

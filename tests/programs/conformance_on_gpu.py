@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 
 import gpu
 import kit
@@ -24,6 +25,18 @@ def collectives(rank):
         all_reduce(2)
         all_reduce(async_op=True).wait()
         dist.broadcast(tensor(3), 1)
+
+    _settled(one_round)
+
+
+@on_gpu(warm=False)
+def reuses_a_buffer(rank):
+    bucket, others = tensor(), []
+
+    def one_round(last):
+        others.append(tensor())
+        for values in (bucket, others[-1]):
+            dist.all_reduce(values, async_op=True).wait()
 
     _settled(one_round)
 
@@ -67,14 +80,120 @@ def batches_and_graphs(rank):
     _settled(one_round)
 
 
-def _fails(how, **options):
+def _send_or_receive(rank, elements=8):
+    return (dist.isend if rank else dist.irecv)(tensor(elements), 1 - rank)
+
+
+@on_gpu(warm=False)
+def messages_and_batches(rank):
+    sizes = itertools.count(1)
+
+    def one_round(last):
+        _send_or_receive(rank).wait()
+        _send_or_receive(rank, next(sizes)).wait()
+        gpu.pass_around()
+        gpu.coalesced_all_reduces(async_ops=True)
+        gpu.coalesced_broadcasts(async_ops=True)
+        all_reduce(async_op=True).wait()
+
+    _settled(one_round)
+
+
+@on_gpu(warm=False)
+def synchronous_batches(rank):
+    """Too few for any to be given up as unobserved. One collective at the end shows all their ends."""
+    _settled(lambda last: (gpu.coalesced_all_reduces(), last and all_reduce(async_op=True).wait()))
+
+
+@on_gpu(warm=False)
+def messages_linger(rank):
+    """In the last round one is held, one dropped, one waited for late and one batch at once."""
+
+    def one_round(last):
+        if last:
+            settle()
+            compute(3.5)
+        held = _send_or_receive(rank)
+        _send_or_receive(rank)
+        late = _send_or_receive(rank)
+        gpu.pass_around()
+        time.sleep(last)
+        late.wait()
+        if last:
+            settle()
+        held.wait()
+
+    in_rounds(one_round)
+
+
+@on_gpu(warm=False)
+def a_batch_changes(rank):
+    """In the last round a new call joins known ones."""
+
+    def one_round(last):
+        types = [torch.float32, *[torch.int32] * last, torch.float32]
+        call = dist.isend if rank else dist.irecv
+        batch = [dist.P2POp(call, torch.empty(2, dtype=each, device="cuda"), 1 - rank) for each in types]
+        for work in dist.batch_isend_irecv(batch):
+            work.wait()
+
+    _settled(one_round)
+
+
+@on_gpu(warm=False)
+def a_batch_is_held_up(rank):
+    _settled(lambda last: (compute(0.8 * last), gpu.pass_around()))
+
+
+@on_gpu(warm=False)
+def a_batch_is_mixed(rank):
+    def one_round(last):
+        with dist._coalescing_manager(device=gpu.device(), async_ops=True) as manager:
+            dist.broadcast(tensor(), 0, async_op=True)
+            _send_or_receive(rank)
+        manager.wait()
+
+    _settled(one_round)
+
+
+@on_gpu()
+def messages_keep_level(rank):
+    """The last batch leaves in the status the number of a collective that still waits for a kernel."""
+    rounds = itertools.count()
+
+    def one_round(last):
+        if last:
+            settle()
+        gpu.pass_around()
+        if next(rounds) >= 3:  # as many as the warm-up had, so the two counts are level
+            compute(1.5 * last)
+            all_reduce()
+
+    _settled(one_round)
+
+
+@on_gpu()
+def replays(rank):
+    gpu.pass_around()
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+    graphs = [gpu.capture(work) for work in (lambda: (all_reduce(2), gpu.pass_around()), optimizer.step)]
+
+    def one_round(last):
+        for graph in graphs:
+            graph.replay()
+        all_reduce()
+
+    _settled(one_round)
+
+
+def _fails(how, call=all_reduce, **options):
     @on_gpu(warm=False, timeout=1.5 * STALL_SECONDS)
     def program(rank):
         def one_round(last):
             if last:
                 settle()
                 how()
-            all_reduce(**options)
+            call(**options)
             if last:
                 kit.pause("failed")
 
@@ -96,3 +215,5 @@ times_out = _fails(_stall)
 times_out_with_a_work = _fails(_stall, async_op=True)
 network_breaks = _fails(_break_network)
 network_breaks_with_a_work = _fails(_break_network, async_op=True)
+times_out_in_a_batch = _fails(_stall, gpu.pass_around)
+network_breaks_in_a_batch = _fails(_break_network, gpu.pass_around)

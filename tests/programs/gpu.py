@@ -143,6 +143,9 @@ class _AcceleratorGraph(torch._C._CUDAGraph):
     def capture_end(self):
         torch._C._CUDAGraph.capture_end(self)
 
+    def replay(self):
+        super().replay()
+
 
 if os.environ.get("GRAPH") == "accelerator":
     torch.accelerator.Graph = _AcceleratorGraph

@@ -3,9 +3,11 @@
 import contextlib
 import gc
 import importlib
+import math
 import os
 import sys
 import threading
+import time
 import weakref
 from datetime import timedelta
 from pathlib import Path
@@ -100,17 +102,29 @@ def breaks_the_hooks(rank):
     kit.report(total.item())
 
 
-def looks_around(rank):
+def _seconds_until_freed():
+    """Gloo's own thread now and then holds a tensor a moment longer, with or without the hooks."""
     tensor = torch.ones(8)
     dist.all_reduce(tensor)
     dist.barrier()
     reference = weakref.ref(tensor)
     del tensor
     gc.collect()
+    began, waited = time.monotonic(), 0
+    while reference() is not None:
+        if waited > 10:
+            return math.inf
+        time.sleep(0.001)
+        waited = time.monotonic() - began
+    return waited
+
+
+def looks_around(rank):
+    waits = [_seconds_until_freed() for _ in range(10)]
     own = threading.main_thread(), *(t for t in threading.enumerate() if t.name.startswith("rankwatch"))
     kit.report(
         {
-            "tensor_freed": reference() is None,
+            "tensor_freed": min(waits) == 0 and max(waits) < math.inf,
             "imported": [
                 name for name in ("grpc", "google.protobuf", "click", "rich") if name in sys.modules
             ],

@@ -90,20 +90,39 @@ def hangs_inside_a_kernel(rank):
 
 @on_gpu()
 def nothing_finishes(rank):
+    fake.fake_nccl_lose_next_launch()
+    all_reduce(5)
+
+
+@on_gpu()
+def no_gpu_arrives(rank):
     compute(FOR_EVER)
     all_reduce(5)
 
 
 @on_gpu()
+def one_gpu_never_arrives(rank):
+    """Rank 2 waits for rank 0's GPU, which waits for rank 1's in another group."""
+    pair = kit.own_group([0, 1], [2])
+    all_reduce(group=pair)
+    gpu.settle()
+    if rank == 1:
+        compute(FOR_EVER)
+    for _ in range(20):
+        all_reduce(group=pair, async_op=True).wait()
+        all_reduce()
+
+
+@on_gpu()
 def no_batch_finishes(rank):
     gpu.pass_around()
-    compute(FOR_EVER)
+    fake.fake_nccl_lose_next_launch()
     gpu.pass_around()
 
 
 @on_gpu()
 def nothing_finishes_at_destroy(rank):
-    compute(FOR_EVER)
+    fake.fake_nccl_lose_next_launch()
     _then_destroy()
 
 
@@ -227,14 +246,14 @@ def aborts_its_group(rank):
 def one_slow_gpu(rank):
     """Rank 1's kernels take 30 ms longer. The hosts run ten steps ahead, and never see it."""
     pairs = [kit.own_group([0, 1], [2, 3]), kit.own_group([0, 2], [1, 3])]
-    stop = torch.zeros(1)
+    stop, bucket = torch.zeros(1), tensor()
     steps = 0
     while not stop:
         for _ in range(10):
             compute(0.08 if rank == 1 else 0.05)
             all_reduce(group=pairs[0])
             if os.environ["WITH_A_WORK"]:
-                all_reduce(group=pairs[1], async_op=True).wait()
+                dist.all_reduce(bucket, group=pairs[1], async_op=True).wait()
             else:
                 all_reduce(group=pairs[1])
         torch.cuda.synchronize()

@@ -1,7 +1,9 @@
 """Jobs on NCCL in which nothing is wrong."""
 
+import ctypes
 import gc
 import os
+import time
 import weakref
 from pathlib import Path
 
@@ -273,3 +275,26 @@ def installs_late(rank):
     hooks.install()
     kit.line_up("installed")
     all_reduce(5)
+
+
+@on_gpu()
+def counts_cuda_calls(rank):
+    """Reports the fake GPU's counts for 100 collectives of each kind, and for a capture and its replays."""
+    gpu.fake.fake_cuda_take_calls.restype = ctypes.c_char_p
+    values, counts = tensor(), {}
+
+    def count(name, work):
+        gpu.settle()
+        gpu.fake.fake_cuda_take_calls()
+        work()
+        gpu.settle()
+        counts[name] = gpu.fake.fake_cuda_take_calls().decode()
+
+    def capture_and_replay():
+        graph = gpu.capture(lambda: ([dist.all_reduce(values) for _ in range(50)], time.sleep(0.3)))
+        graph.replay(), graph.replay()
+
+    count("synchronous", lambda: [dist.all_reduce(values) for _ in range(100)])
+    count("asynchronous", lambda: [dist.all_reduce(values, async_op=True).wait() for _ in range(100)])
+    count("graph", capture_and_replay)
+    kit.report(counts)

@@ -7,7 +7,7 @@ from rankwatch.proto.v1 import ingest_pb2 as ingest
 from support.wiretap import Wiretap
 
 ROUNDS = 15
-TAP_IN_TORCHS_STACK = re.compile(r"#1 kernel from .*")  # printed at a timeout on NCCL
+TAP_IN_TORCHS_STACK = re.compile(r"#1 (kernel|wrapper) from .*")  # printed at a timeout on NCCL
 
 
 def run_on_both_taps(stack, start, folder, program, size=2, rank=0, finish=None, **env):

@@ -9,8 +9,9 @@ START_NS = 1_800_000_000 * 10**9
 class Recording:
     """Groups are numbered in the order given. Every rank has finished `history` collectives on each."""
 
-    def __init__(self, size, groups=(), history=100):
-        self.size = size
+    def __init__(self, size, groups=(), history=100, start=0, skew=3600):
+        """It begins `start` seconds after the usual time. Each host's clock is `skew` from the next."""
+        self.size, self.start, self.skew = size, start, skew
         self.groups = [list(range(size)), *groups]
         self.entries = [[] for _ in range(size)]
         self.counters = {(rank, n): [0, 0] for n, members in enumerate(self.groups) for rank in members}
@@ -58,7 +59,8 @@ class Recording:
 
     def write(self, folder, name="trace_{rank}", **options):
         for rank in range(self.size):
-            path, document = folder / name.format(rank=rank, host=rank // 2), self.document(rank, **options)
+            path = folder / name.format(rank=rank, host=rank // 2, local=rank % 2, next=rank + 1)
+            document = self.document(rank, **options)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(
                 json.dumps(document).encode() if name.endswith(".json") else pickle.dumps(document, 2)
@@ -86,8 +88,7 @@ class Recording:
                 "p2p_seq_id": self.counters[rank, group][1],
                 "profiling_name": f"nccl:{name}",
                 "is_p2p": name.startswith(("send", "recv")),
-                # Each host's clock is an hour from the next.
-                "time_created_ns": START_NS + record * 1000 + rank // 2 * 3600 * 10**9,
+                "time_created_ns": START_NS + record * 1000 + (self.start + rank // 2 * self.skew) * 10**9,
                 "input_sizes": [[elements]],
                 "output_sizes": [[elements]],
                 "input_dtypes": ["Float"],

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 
+from support.sidecar import verdict
 from support.waiting import until
 
 REAL_GPUS = 0 if os.environ.get("FAKE_GPU") else torch.cuda.device_count()
@@ -31,7 +32,8 @@ def finish(sidecar, ranks):
     ranks.reach("end").allow("end")
     ranks.succeed()
     jobs = sidecar.ended_jobs()
-    assert sidecar.incidents() == [] and "rankwatch" not in ranks.logs(), ranks.logs()
+    assert sidecar.incidents() == [], sidecar.log
+    assert "rankwatch" not in ranks.logs(), ranks.logs()
     return jobs[-1]
 
 
@@ -39,3 +41,18 @@ def stays_quiet(sidecar, since):
     """No incident opens although the threshold passes twice. `since` gives the seconds so far."""
     until(lambda: sidecar.incidents() or since() > 2 * STALL_SECONDS, "time to pass")
     assert sidecar.incidents() == []
+
+
+def sole_incident(sidecar, expected):
+    """It has never had another verdict."""
+    incident = sidecar.incident(lambda found: verdict(found) == expected)
+    assert len([line for line in sidecar.log.splitlines() if incident["id"] in line]) == 1, sidecar.log
+    return incident
+
+
+def with_and_without(sidecar, start, program, rank, **env):
+    bare = start(program, size=2, RANKWATCH="0").reach("end")
+    bare.allow("end")
+    watched = start(program, size=2, **env)
+    finish(sidecar, watched)
+    return watched.result(rank), bare.succeed().result(rank)

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwatch.daemon.clock import Now
+from rankwatch.daemon.incidents.attempts import Attempts
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.proto import ring
 from rankwatch.proto.failures import classify
 from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import ListIncidentsRequest
 
 TICK = 0.1
@@ -34,14 +36,16 @@ class MemorySink:
 class Host:
     """The sidecar and its clock."""
 
-    def __init__(self, stall_after=2.0, stored=(), now=1000.0, **settings):
+    def __init__(self, stall_after=2.0, stored=(), now=1000.0, attempts=(), **settings):
         self.now = now
         self.jobs = []
         self.ever_blamed = set()
         settings = Settings(
             socket=Path("unused"), state_dir=Path("unused"), stall_after=stall_after, **settings
         )
-        self.sidecar = Sidecar(settings, IncidentRegistry(stored, MemorySink()), self.clock)
+        self.sidecar = Sidecar(
+            settings, IncidentRegistry(stored, MemorySink(), Attempts(attempts)), self.clock
+        )
 
     @property
     def clock(self):
@@ -104,6 +108,9 @@ class Relay:
         self.job, self.host, self.rank = job, job.host_of(rank), rank
         self.silent = self.losing = self.starved = False
         self.steps = 0
+        self.working = None  # True or False once its relay can tell
+        self.peers_starting = False
+        self._usage = ingest.ProcessUsage()
         self.ids = itertools.count(1)
         self.counters = []
         self.batch = ingest.Batch()
@@ -114,7 +121,7 @@ class Relay:
             "rendezvous": job.rendezvous,
             "job": job.name,
             "world_size": job.size,
-            "placement": {"rank": rank, "host": f"node-{rank // 8}", "pid": 5000 + rank},
+            "placement": {"rank": rank, "host": f"node-{rank // 8}", "pid": job.first_pid + rank},
             "announced_ns": self.host.stamp(),
         }
         self.hello = ingest.Hello(**(fields | hello))
@@ -138,6 +145,8 @@ class Relay:
         raced = ring.RACED if fields.pop("raced", False) else 0
         if op not in ("barrier", "new_group", "init_process_group"):
             fields = {"dtype": "float32", "element_size": 4, "elements": 8, "device": "cpu"} | fields
+        if own := fields.pop("path", None):
+            fields |= {"call_site": own[0], "path": self.batch.paths.add(id=next(self.ids), own=own).id}
         fields = {"call_site": "train.py:10 in step", "thread": "MainThread"} | fields
         signature = self.batch.signatures.add(id=next(self.ids), op=f"OP_{op.upper()}", **fields)
         counters = self.counters[lane]
@@ -170,6 +179,11 @@ class Relay:
             leaving.exception.type, _, leaving.exception.text = error.partition(": ")
             leaving.code = int(classify(error))
 
+    def expect(self, label="", seconds=0):
+        """With no arguments, it leaves the block."""
+        now = self.host.stamp()
+        self.batch.expectations.add(time_ns=now, label=label, until_ns=seconds and now + int(seconds * 1e9))
+
     def signal(self):
         self.batch.stop_signal_ns = self.host.stamp()
 
@@ -192,6 +206,8 @@ class Relay:
         batch, self.batch = self.batch, ingest.Batch()
         batch.number, batch.complete_until_ns = len(self._sent) + 1, self.host.stamp()
         batch.polled_ns = self._polled_ns = self._polled_ns if self.starved else batch.complete_until_ns
+        batch.optimizer_steps = self.steps
+        self._add_usage(batch)
         batch.dropped_events, self._lost = self._lost, 0
         self._ever_lost = self._ever_lost or batch.dropped_events > 0
         for lane, (started, pending) in enumerate(self.counters if self._ever_lost else ()):
@@ -200,6 +216,30 @@ class Relay:
         self.host.sidecar.take_batch(self.run, self.feed, batch, self.host.now)
         if self.feed.ended:
             self.feed.close(self.host.now)
+
+    def _add_usage(self, batch):
+        if self.working is not None and (self.working or batch.events.kinds or not self._usage.worked_ns):
+            self._usage.worked_ns = batch.complete_until_ns
+        if self.peers_starting:
+            self._usage.peers_starting_ns = batch.complete_until_ns
+        if self._usage.ByteSize():
+            batch.usage.CopyFrom(self._usage)
+
+    def join(self, name, place, size, key="key"):
+        """A group with a rendezvous of its own."""
+        joint = {"key": key, "place": place, "size": size}
+        group = self.batch.groups.add(id=len(self._groups), name=name, members=[self.rank], joint=joint)
+        self._groups[name] = group.id
+        self.use(name)
+
+    def inspect(self, *sites, **fields):
+        """Answers a request for stacks. Each site is FILE:LINE, innermost first."""
+        frames = [
+            {"file": site.split(":")[0], "line": int(site.split(":")[1]), "function": "f"} for site in sites
+        ]
+        self.feed.wanted_inspections.remove(self.rank)
+        threads = [{"name": "MainThread", "frames": frames}]
+        self.host.sidecar.take_inspection(self.run, Inspection(rank=self.rank, threads=threads, **fields))
 
     def use(self, group):
         self._lane("all_reduce", group, None, 0)
@@ -241,6 +281,7 @@ class Sim:
         self.host = host or Host()
         self.size, self.name, self.rendezvous = size, name, f"node-0:{port}|{size}|0"
         self.backend, self.timeout = options.pop("backend", "gloo"), options.pop("timeout", 600)
+        self.first_pid = options.pop("first_pid", 5000)
         self.groups = {"0": list(range(size)), **options.pop("groups", {})}
         self.relays = {rank: Relay(self, rank, **options) for rank in watched or range(size)}
         self.host.jobs.append(self)
@@ -278,6 +319,15 @@ class Sim:
         (incident,) = self.incidents
         assert self.host.ever_blamed <= {rank for each in self.host.incidents for rank in each.culprits}
         return incident
+
+    @property
+    def verdicts(self):
+        return sorted((each.kind, list(each.culprits)) for each in self.incidents)
+
+    def train(self, seconds, group="0"):
+        for _ in range(round(seconds / TICK)):
+            self.together(group=group).advance(TICK)
+        return self
 
     @property
     def verdict(self):

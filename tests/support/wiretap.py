@@ -12,6 +12,8 @@ from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.ingest_pb2_grpc import add_IngestServiceServicer_to_server
 from support.waiting import until
 
+_OF_REPLAYS = {number: name for name, number in ingest.EventKind.items() if "REPLAY" in name}
+
 
 class Wiretap:
     def __init__(self, socket):
@@ -38,6 +40,12 @@ class Wiretap:
             whole.MergeFrom(batch)
         return whole
 
+    def replays(self, rank):
+        """The kind, lane, sequence number and detail of their events."""
+        events = self.everything(rank).events
+        rows = zip(events.kinds, events.lanes, events.sequences, events.details, strict=True)
+        return sorted((_OF_REPLAYS[kind], *rest) for kind, *rest in rows if kind in _OF_REPLAYS)
+
     def operations(self, rank):
         """Each with its lane, sequence, signature, ending and failure, in the order of their starts."""
         whole = self.everything(rank)
@@ -63,7 +71,7 @@ class Wiretap:
                 operations.append(operation)
             elif kind == ingest.EVENT_KIND_PENDING:
                 latest[lane, sequence].pending.append(flags)
-            elif kind != ingest.EVENT_KIND_TIMED:
+            elif kind != ingest.EVENT_KIND_TIMED and kind not in _OF_REPLAYS:
                 operation = latest[lane, sequence]
                 operation.ending = ingest.EventKind.Name(kind).removeprefix("EVENT_KIND_")
                 operation.failure, operation.backend_sequence = defined.get(reference), detail

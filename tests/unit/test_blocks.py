@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from rankwatch.daemon.model.agreement import MAX_COMPARED
+from rankwatch.daemon.model.history import history_before
 from rankwatch.daemon.model.snapshot import Operation
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay import blocks
@@ -161,14 +162,13 @@ def test_splits_that_are_equal_on_all_ranks_may_still_not_fit():
     assert sim.advance(1).verdict[0] == "mismatch"
 
 
-def test_a_parting_within_a_stretch_is_noted():
+def test_calls_within_a_stretch_are_counted_by_their_path():
     sim = Sim(4, backend="nccl").advance(0.2)
     burst(sim, 500, odd_rank=1, odd_call=77, call_site="train.py:99 in evaluate")
     (channel,) = sim.advance(1)[0].run.job.channels.values()
-    assert ([(each.kind, each.sequence) for each in channel.divergences], channel.agreed) == (
-        [("call_site", 77)],
-        500,
-    )
+    assert channel.agreed == 500 and channel.histories[1].before > 77
+    uses = {path.own[0]: use for path, use in history_before(channel.tracks[1], 501).uses.items()}
+    assert uses == {"train.py:10 in step": (499, 1, 500), "train.py:99 in evaluate": (1, 77, 77)}
 
 
 def test_stretches_are_forgotten_also_where_a_peer_never_catches_up():

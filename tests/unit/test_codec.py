@@ -9,6 +9,7 @@ import typing
 import pytest
 
 from rankwatch.daemon.model import snapshot as model
+from rankwatch.daemon.model.calls import BACKGROUND, CallPath
 from rankwatch.daemon.sources.peers import codec
 from rankwatch.daemon.sources.peers.channels import Channels, define_channel
 from rankwatch.daemon.sources.peers.reader import DetailReader
@@ -19,9 +20,11 @@ from rankwatch.proto.v1.peer_pb2 import Summary
 NOT_IN_DETAILS = {
     model.Rank: {
         "placement": "sent when it changes, which has a test of its own",
+        "hardware": "likewise",
         "heard_until": "in every summary",
         "polled_at": "in every summary",
         "joined_at": "when the lead first heard of it",
+        "steps": "the job's come with each host's progress",
     },
     model.Track: {"blocks": "sent as single operations", "position_unknown": "only dumps have it"},
     model.Checkpoint: {"since": "only the host's metrics use it"},
@@ -37,7 +40,9 @@ NOT_IN_DETAILS = {
         ],
         "the lead works it out for the whole job",
     )
-    | dict.fromkeys(["confirmed", "started_everywhere"], "the host's record of the lead's orders"),
+    | dict.fromkeys(["confirmed", "started_everywhere"], "the host's record of the lead's orders")
+    | {"sample": "the lead chooses it"}
+    | {"histories": "sent on request, which test_parting.py tries"},
 }
 WORLD_SIZE, OFFSET = 1_000, 0.5
 
@@ -63,6 +68,8 @@ class Filler:
             return origin(self._value(arguments[0]) for _ in range(2))
         if origin is dict:
             return {self._value(arguments[0]): self._value(arguments[1])}
+        if hint is CallPath:
+            return CallPath(self._value(tuple[str, ...]), self._value(tuple[str, ...]))
         if dataclasses.is_dataclass(hint):
             return self.make(hint, **({"since": 0} if hint is model.Checkpoint else {}))
         if issubclass(hint, enum.Enum):
@@ -78,7 +85,7 @@ def host_rank():
     )
     rank = fill(model.Rank, number=1, tracks=[], failed=None)
     track = fill(model.Track, rank=rank, channel=channel, pending={}, recent={})
-    signature = fill(model.Signature, op="broadcast", flow=model.BACKGROUND)
+    signature = fill(model.Signature, op="broadcast", flow=BACKGROUND)
     rank.failed = fill(model.Operation, track=track, signature=signature, batch=None)
     pending = fill(
         model.Operation, track=track, signature=signature, batch=None, state=model.State.PENDING, failure=None
@@ -111,7 +118,9 @@ def lost_fields(sent, received, path="rank", seen=None):
     elif isinstance(sent, dict | list) and len(sent) == len(received):
         for key in sent if isinstance(sent, dict) else range(len(sent)):
             yield from lost_fields(sent[key], received[key], path, seen)
-    elif received != (sent + OFFSET if isinstance(sent, float) and "timeout" not in path else sent):
+    elif received != (
+        sent + OFFSET if isinstance(sent, float) and not path.endswith(("timeout", "pause")) else sent
+    ):
         yield path
 
 
@@ -129,6 +138,12 @@ def test_a_field_that_the_codec_forgets_is_noticed(monkeypatch):
 def test_a_placement_survives():
     placement = Filler().make(model.Placement)
     assert placement_from(Summary().placements.add(**dataclasses.asdict(placement))) == placement
+
+
+def test_a_hardware_event_survives():
+    event = Filler().make(model.HardwareEvent)
+    told = Summary().hardware.add(events=[codec.HARDWARE.encode(event), {"kind": "of a later release"}])
+    assert list(lost_fields([event], codec.hardware_events(told, OFFSET))) == []
 
 
 @pytest.mark.parametrize("kind", NOT_IN_DETAILS)

@@ -35,7 +35,8 @@ def test_a_mismatch_reads_as_verdict_table_and_advice(capsys):
     ]
     assert lines[-2:] == [
         "The evidence points at the code.",
-        "Look for a branch that only rank 5 took before train.py:212.",
+        "Rank 5 called from train.py:212 in save_best, and ranks 0-4,6-15 from train.py:188 in train_step."
+        " Look for a branch that only rank 5 took, or a loop that ran longer on one side.",
     ]
 
 

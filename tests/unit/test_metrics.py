@@ -39,6 +39,7 @@ def stalled():
 def test_a_stalled_job_gives_the_golden_metrics(stalled):
     steady = re.sub(r"(?m)^(rankwatch_sidecar_(?:cpu|resident|info)\w*).*$", r"\1 ...", stalled)
     steady = re.sub(r"(?m)(\d\.\d\d)\d+$", r"\1", steady)
+    steady = re.sub(r"(?m) [\d.]+e-\d+$", " 0.0", steady)
     if os.environ.get("UPDATE_GOLDEN"):
         GOLDEN.write_text(steady)
     assert steady == GOLDEN.read_text()

@@ -129,10 +129,13 @@ def test_where_they_parted_is_shown_though_the_hang_comes_late():
     sim.start([1], "barrier")
     evidence = sim.advance(0.1).incident.evidence
     assert [(divergence.kind, divergence.sequence) for divergence in evidence.partings] == [
-        ("step", 6),
         ("call_site", 6),
+        ("step", 6),
     ]
-    assert "rank 1 called from train.py:30 in validate" in evidence.partings[1].text
+    assert (
+        "rank 1 made a call that ranks 0,2-3 did not, from train.py:30 in validate"
+        in evidence.partings[0].text
+    )
     assert [call.sequence for call in evidence.sides[0].recent] == [302, 303, 304, 305, 306]
 
 

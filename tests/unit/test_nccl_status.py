@@ -15,6 +15,6 @@ def test_collectives_before_uncounted_messages_may_have_ended_unseen(monkeypatch
     # The messages have overwritten collective 3 before the first read.
     dump = SimpleNamespace(read_at=1.0, numbers=lambda uid: Numbers(enqueued=4, retired=20))
     monkeypatch.setattr(nccl_status, "STATUS_DUMP", dump)
-    status.update(has_failed=lambda: False)
+    status.update(has_failed=lambda: False, collect=lambda: None)
     assert status.finished == 0
     assert [status.may_hide(number) for number in (1, 3, 4)] == [True, True, False]

@@ -2,9 +2,9 @@
 
 import random
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from rankwatch.proto import ring
@@ -15,6 +15,7 @@ STALL_AFTER = 2.0
 # No healthy rank computes, or relay lags, for longer than this many ticks.
 LONGEST_PAUSE = 4
 
+FAULTS = st.sampled_from(["absent", "exited", "mismatch"])
 # Shrinking a failure would take many minutes.
 seeded = settings(derandomize=True, deadline=None, database=None, phases=[Phase.generate], max_examples=150)
 
@@ -64,8 +65,10 @@ def plans(draw):
 class Cluster:
     """Each rank enqueues its steps up to `run_ahead` ahead of its device, which runs them in order."""
 
-    def __init__(self, plan, fault=None, culprit=None, at=None):
-        self.plan, self.fault, self.culprit, self.at = plan, fault, culprit, at
+    def __init__(self, plan, *faults, signalled=False):
+        """Each fault is its kind, its rank, and the step at which it strikes."""
+        self.plan, self.faults = plan, {(rank, at): kind for kind, rank, at in faults}
+        self.struck = set()
         options = {"groups": plan.groups, "backend": "gloo" if plan.run_ahead == 1 else "nccl"}
         self.sim = Fleet(plan.size, plan.hosts, **options) if plan.hosts > 1 else Sim(plan.size, **options)
         self.random = random.Random(plan.seed)
@@ -75,6 +78,10 @@ class Cluster:
         self.queued = [deque() for _ in range(plan.size)]
         self.busy, self.lag = [0] * plan.size, [0] * plan.size
         self.gone = set()
+        if signalled:
+            for relay in self.sim.relays.values():
+                relay.signal()
+            self.sim.train(2.5)
 
     def run(self):
         quiet = 0
@@ -100,18 +107,19 @@ class Cluster:
         self.busy[rank] -= self.busy[rank] > 0
         while self.todo[rank] and not self.busy[rank] and len(self.queued[rank]) < self.plan.run_ahead:
             index = self.todo[rank].popleft()
-            faulty = (rank, index) == (self.culprit, self.at)
-            if faulty and self.fault == "pauses":
+            fault = self.faults.pop((rank, index), None)
+            self.struck.add((fault, index))
+            if fault == "pauses":
                 self.todo[rank].appendleft(index)
-                self.busy[rank], self.at = round(3 * STALL_AFTER / TICK), None
+                self.busy[rank] = round(3 * STALL_AFTER / TICK)
                 return True
-            if faulty and self.fault != "mismatch":
+            if fault in ("absent", "exited"):
                 self.todo[rank].clear()
-                if self.fault == "exited":
+                if fault == "exited":
                     self.sim[rank].die(-9)
                     self.gone.add(rank)
                 return True
-            self.queued[rank].append((index, self._start(rank, self.plan.steps[index], faulty)))
+            self.queued[rank].append((index, self._start(rank, self.plan.steps[index], fault)))
             self.busy[rank] = self.random.choice([0, 0, 0, 1, LONGEST_PAUSE])
             moved = True
         return moved
@@ -132,7 +140,7 @@ class Cluster:
         index = self.queued[rank][0][0]
         members = self.plan.steps[index].members
         ready = all(self.queued[m] and self.queued[m][0][0] == index and m not in self.gone for m in members)
-        if not ready or (self.fault, index) == ("mismatch", self.at):
+        if not ready or ("mismatch", index) in self.struck:
             return False
         for member in members:
             self.queued[member].popleft()[1].end()
@@ -143,20 +151,20 @@ class Cluster:
 
 
 @seeded
-@given(plans())
-def test_without_a_fault_no_incident_ever_opens(plan):
-    cluster = Cluster(plan)
+@given(plans(), st.booleans())
+def test_without_a_fault_no_incident_ever_opens(plan, signalled):
+    cluster = Cluster(plan, signalled=signalled)
     assert cluster.run().incidents == []
     assert not any(cluster.todo) and not any(cluster.queued)
 
 
 @settings(seeded, max_examples=400)
-@given(plans(), st.sampled_from(["absent", "exited", "mismatch"]), st.data())
-def test_with_one_fault_no_innocent_rank_is_ever_named(plan, fault, data):
+@given(plans(), FAULTS, st.booleans(), st.data())
+def test_with_one_fault_no_innocent_rank_is_ever_named(plan, fault, signalled, data):
     at = data.draw(st.integers(0, len(plan.steps) - 1))
     members = plan.steps[at].members
     culprit = data.draw(st.sampled_from(members))
-    sim = Cluster(plan, fault, culprit, at).run()
+    sim = Cluster(plan, (fault, culprit, at), signalled=signalled).run()
     assert sim.host.ever_blamed <= {culprit}
     assert len(sim.incidents) <= 1
     if not plan.loss:
@@ -169,10 +177,44 @@ def test_with_one_fault_no_innocent_rank_is_ever_named(plan, fault, data):
 def test_when_a_long_pause_ends_no_other_rank_is_named(plan, data):
     at = data.draw(st.integers(0, len(plan.steps) - 1))
     culprit = data.draw(st.sampled_from(plan.steps[at].members))
-    cluster = Cluster(plan, "pauses", culprit, at)
+    cluster = Cluster(plan, ("pauses", culprit, at))
     sim = cluster.run()
     assert not any(cluster.todo) and not any(cluster.queued)
     assert sim.host.ever_blamed <= {culprit}
     assert not any(each.open for each in sim.incidents)
     if not plan.loss:
         assert all((each.kind, each.culprits) == ("absent", [culprit]) for each in sim.incidents)
+
+
+def fault_in(plan, kind, data):
+    at = data.draw(st.integers(0, len(plan.steps) - 1))
+    return kind, data.draw(st.sampled_from(plan.steps[at].members)), at
+
+
+@seeded
+@given(plans(), FAULTS, FAULTS, st.data())
+def test_with_two_faults_no_third_rank_is_ever_named(plan, first, second, data):
+    faults = fault_in(plan, first, data), fault_in(plan, second, data)
+    assume(faults[0][2] != faults[1][2])  # in one collective, two could outvote the rest
+    sim = Cluster(plan, *faults).run()
+    assert sim.host.ever_blamed <= {rank for _, rank, _ in faults}
+    assert len(sim.incidents) <= 2 and (sim.incidents or plan.loss)
+
+
+@settings(seeded, max_examples=60)
+@given(plans(), plans(), st.sampled_from(["absent", "exited"]), st.data())
+def test_faults_in_separate_groups_are_two_incidents(plan, other, kind, data):
+    def moved(members):
+        return tuple(plan.size + member for member in members)
+
+    size = plan.size + other.size
+    groups = {f"a{name}": members for name, members in plan.groups.items()}
+    groups |= {f"b{name}": moved(members) for name, members in other.groups.items()}
+    steps = [replace(step, group=f"a{step.group}") for step in plan.steps]
+    steps += [replace(step, group=f"b{step.group}", members=moved(step.members)) for step in other.steps]
+    both = replace(plan, size=size, groups=groups, steps=steps, loss=0)
+    _, rank, at = fault_in(other, "mismatch", data)
+    faults = fault_in(plan, kind, data), ("mismatch", plan.size + rank, len(plan.steps) + at)
+    incidents = {each.kind: each for each in Cluster(both, *faults).run().incidents}
+    assert incidents.keys() == {kind, "mismatch"} and incidents[kind].culprits == [faults[0][1]]
+    assert faults[1][1] in [*incidents["mismatch"].culprits, *incidents["mismatch"].suspects]

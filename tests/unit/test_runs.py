@@ -22,6 +22,55 @@ def test_a_restart_is_a_new_run_that_takes_the_name():
     assert second.advance(5).host.incidents == []
 
 
+def initialise_again(first, **options):
+    return Sim(3, host=first.host, port=2, earlier_rendezvous=first.rendezvous, **options)
+
+
+def assert_is_the_next_run(first, second):
+    earlier, later = first[0].run, second[1].run
+    assert first.host.sidecar.runs.current() == [later] and later.name == earlier.name == "train"
+    assert earlier.job.is_superseded and not earlier.job.is_reinitialised
+    assert later.job.is_reinitialised and not later.job.is_superseded and later.earlier_run == earlier.id
+
+
+def test_a_second_initialisation_takes_the_name_before_the_first_is_heard_to_end():
+    first = Sim().together()
+    assert_is_the_next_run(first, initialise_again(first))
+
+
+def test_a_second_initialisation_takes_the_name_through_a_process_that_the_first_has_not_heard_of():
+    first = Sim(watched=[0])
+    announced = first.host.stamp()
+    second = initialise_again(first.advance(0.1), watched=[1])
+    Relay(first, 1, announced_ns=announced)
+    assert_is_the_next_run(first, second)
+
+
+def test_a_first_initialisation_that_is_heard_of_last_leaves_the_name_to_the_second():
+    host = Host()
+    announced = host.stamp()
+    host.advance(0.1)
+    second = Sim(3, host=host, port=2, earlier_rendezvous=Sim().rendezvous)
+    assert_is_the_next_run(Sim(host=host, announced_ns=announced), second)
+
+
+def test_a_job_that_initialised_twice_is_followed_by_its_restart():
+    second = initialise_again(Sim().together())
+    for each in second.host.jobs:
+        for relay in each.relays.values():
+            relay.die(-9)
+    restart = Sim(host=second.advance(0.1).host, first_pid=7000)
+    assert second.host.sidecar.runs.current() == [restart[0].run] and names(second.host) == ["train"]
+
+
+def test_jobs_of_one_rank_at_one_address_keep_their_names_when_one_initialises_again():
+    first = Sim(1)
+    twin = Sim(1, host=first.host, first_pid=7000)
+    again = Sim(1, host=first.host, port=2, first_pid=7000, earlier_rendezvous=twin.rendezvous)
+    assert first.host.sidecar.runs.current() == [first[0].run, again[0].run]
+    assert names(first.host) == ["train", "train-2"]
+
+
 def test_a_restarted_rank_does_not_fill_a_gap_in_the_try_before():
     first = Sim(3, watched=[0, 1])
     first[0].die(1)

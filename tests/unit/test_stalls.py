@@ -131,7 +131,7 @@ def test_a_device_that_does_not_finish_what_its_peers_finished_is_stuck():
     for started in sim.start(flags=0)[:3]:
         started.end()
     assert sim.advance(2.2).verdict == ("stuck", [3], [])
-    assert sim.incident.points_at == "hardware"
+    assert sim.incident.points_at == "neither"
 
 
 def test_an_operation_that_nobody_finishes_has_no_culprit():

@@ -1,5 +1,6 @@
 """The incident store and report files. tests/data holds one of each for every released format."""
 
+import contextlib
 import json
 import shutil
 import sqlite3
@@ -13,6 +14,7 @@ from rankwatch.daemon.incidents.sinks import IncidentRecord
 from rankwatch.daemon.incidents.sinks.store import Store
 from rankwatch.proto.documents import to_document
 from rankwatch.proto.reports import MAX_REPORT_BYTES, ReportError, read_report, write_report
+from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
 from support.sim import MemorySink
 
@@ -49,6 +51,19 @@ def test_version_1_files_open_whole(tmp_path):
     (incident,), damaged = store.load()
     assert_holds(to_document(incident), original)
     assert damaged == 0
+
+
+@pytest.mark.parametrize("first_write", ["prepare", "write", "write_attempts"])
+def test_a_store_of_version_1_is_read_as_it_is_and_migrates_at_its_first_write(tmp_path, first_write):
+    store, attempt = Store(tmp_path), Attempt(run="a", steps=7)
+    shutil.copy(DATA / "store-v1.sqlite", store.path)
+    before = store.load()
+    assert store.load_attempts() == [] and store.path.read_bytes() == (DATA / "store-v1.sqlite").read_bytes()
+    getattr(store, first_write)(*[{}] * (first_write != "prepare"))
+    with contextlib.closing(sqlite3.connect(store.path)) as connection:
+        assert connection.execute("PRAGMA user_version").fetchone() == (2,)
+    store.write_attempts({"a": attempt})
+    assert (store.load(), store.load_attempts()) == (before, [attempt])
 
 
 def test_the_oldest_closed_incidents_make_room_on_disk_too(tmp_path):

@@ -1,7 +1,7 @@
 import pytest
 
 from rankwatch.client.relay.cgroup import Cgroup
-from rankwatch.proto.frames import is_library
+from rankwatch.proto.frames import are_own, short_file
 from rankwatch.proto.text import parse_duration, printable, ranges
 
 
@@ -17,7 +17,7 @@ def test_durations(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "-1s", "nan", "1d", "9" * 400])
+@pytest.mark.parametrize("text", ["", "-1s", "nan", "1w", "9" * 400])
 def test_bad_durations(text):
     with pytest.raises(ValueError, match="not a duration"):
         parse_duration(text)
@@ -28,19 +28,43 @@ def test_text_from_a_job_cannot_steer_a_terminal_or_forge_a_log_line():
     assert printable("x" * 50, 5) == "xxxx…"
 
 
+INSTALLED = "/env/lib/python3.12/site-packages"
+
+
 @pytest.mark.parametrize(
-    ("file", "library"),
+    "library",
     [
-        ("/env/lib/python3.12/site-packages/torch/nn/parallel/distributed.py", True),
-        ("/env/lib/python3.12/site-packages/lightning/pytorch/strategies/ddp.py", True),
-        ("/env/lib/python3.12/site-packages/accelerate/accelerator.py", True),
-        ("/tmp/torchinductor_me/ab/cabc.py", True),
-        ("/env/lib/python3.12/site-packages/torchtitan/train.py", False),
-        ("/home/me/torch/train.py", False),
+        f"{INSTALLED}/torch/nn/parallel/distributed.py",
+        f"{INSTALLED}/lightning/pytorch/strategies/ddp.py",
+        f"{INSTALLED}/never_heard_of/comm/torch.py",
+        "/usr/lib/python3/dist-packages/single_file.py",
+        "/usr/lib/python3.9/threading.py",
+        "/tmp/torchinductor_me/ab/cabc.py",
     ],
 )
-def test_call_sites_skip_libraries(file, library):
-    assert is_library(file) is library
+def test_call_sites_skip_whatever_is_installed(library):
+    assert are_own([library, "/home/me/torch/train.py"]) == [False, True]
+
+
+def test_a_program_that_is_itself_installed_is_the_users():
+    stack = [f"{INSTALLED}/{file}" for file in ("torch/x.py", "deepspeed/x.py", "torchtitan/train.py")]
+    assert are_own([*stack, "/env/bin/train"]) == [False, False, True, False]
+    assert are_own([stack[0], "/usr/lib/python3.12/threading.py"]) == [False, False]
+
+
+def test_files_of_one_name_are_told_apart():
+    files = [
+        "/job/utils.py",
+        "/job/data/utils.py",
+        f"{INSTALLED}/accelerate/utils.py",
+        "/far/away/lib/utils.py",
+    ]
+    assert [short_file(file, ["", "/", "/job"]) for file in files] == [
+        "utils.py",
+        "data/utils.py",
+        "accelerate/utils.py",
+        "lib/utils.py",
+    ]
 
 
 @pytest.mark.parametrize(

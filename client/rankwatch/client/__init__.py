@@ -12,9 +12,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rankwatch.client.queries import Client, NoSuchIncident, SidecarUnavailable
+    from rankwatch.client.queries import Client, NoSuchIncident, NoSuchJob, SidecarUnavailable
 
-__all__ = ["Client", "NoSuchIncident", "SidecarUnavailable"]
+__all__ = ["Client", "NoSuchIncident", "NoSuchJob", "SidecarUnavailable"]
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import grpc
 
 from rankwatch.proto.addresses import find_socket, grpc_target, socket_problem
-from rankwatch.proto.limits import MAX_ANSWER_BYTES
+from rankwatch.proto.limits import MAX_ANSWER_BYTES, STACKS_SECONDS
 from rankwatch.proto.v1 import query_pb2 as query
 from rankwatch.proto.v1.query_pb2_grpc import QueryServiceStub
 
@@ -23,6 +23,10 @@ class SidecarUnavailable(Exception):
 
 class NoSuchIncident(LookupError):
     """The sidecar has no incident of that id."""
+
+
+class NoSuchJob(LookupError):
+    """The name fits no job, or is empty and fits several."""
 
 
 def open_channel(socket: Path) -> grpc.Channel:
@@ -65,20 +69,48 @@ class Client:
         return list(self._ask(self._stub.ListJobs, query.ListJobsRequest(launch=launch)).jobs)
 
     def incidents(
-        self, *, job: str = "", launch: str = "", open_only: bool = False, limit: int = 0
+        self,
+        *,
+        job: str = "",
+        launch: str = "",
+        open_only: bool = False,
+        limit: int = 0,
+        host: str = "",
+        since: float = 0.0,
     ) -> list[query.Incident]:
-        """Newest first."""
-        request = query.ListIncidentsRequest(job=job, launch=launch, open_only=open_only, limit=limit)
+        """Newest first. `since` keeps those that were open then or later, in seconds since 1970."""
+        request = query.ListIncidentsRequest(
+            job=job, launch=launch, open_only=open_only, limit=limit, host=host, since=since
+        )
         return list(self._ask(self._stub.ListIncidents, request).incidents)
 
     def incident(self, incident_id: str) -> query.Incident:
         return self._ask(self._stub.GetIncident, query.GetIncidentRequest(id=incident_id)).incident
 
-    def _ask(self, method: Callable[..., _Answer], request: Any) -> _Answer:
+    def stacks(self, job: str = "") -> query.GetStacksResponse:
+        """Of the named job, or of the only one. Taking them may need up to 30 s beyond the timeout."""
+        try:
+            return self._ask(self._stub.GetStacks, query.GetStacksRequest(job=job), 2 * STACKS_SECONDS)
+        except NoSuchIncident as error:
+            raise NoSuchJob(str(error)) from None
+
+    def report(self, job: str = "", *, launch: str = "", with_operations: bool = False) -> query.JobReport:
+        """Of the newest job, running or past, that has this name, report id or run."""
+        request = query.GetReportRequest(job=job, launch=launch, with_operations=with_operations)
+        try:
+            return self._ask(self._stub.GetReport, request).report
+        except NoSuchIncident as error:
+            raise NoSuchJob(str(error)) from None
+
+    def reports(self, *, since: float = 0.0) -> list[query.JobReport]:
+        """Newest first, without incidents, step times and operations."""
+        return list(self._ask(self._stub.ListReports, query.ListReportsRequest(since=since)).reports)
+
+    def _ask(self, method: Callable[..., _Answer], request: Any, more_seconds: float = 0.0) -> _Answer:
         if problem := socket_problem(self.socket):
             raise SidecarUnavailable(problem)
         try:
-            return method(request, timeout=self._timeout)
+            return method(request, timeout=self._timeout + more_seconds)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.NOT_FOUND:
                 raise NoSuchIncident(error.details()) from None

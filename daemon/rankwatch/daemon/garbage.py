@@ -9,9 +9,12 @@ _FORGOTTEN_SHARE = 0.25
 
 
 def collect_rarely() -> None:
-    """A large job's snapshot is a million objects, which the default thresholds would scan too often."""
+    """A large job's snapshot is a million objects, which the default thresholds would scan too often.
+
+    Young collections stay small, since each is a pause.
+    """
     gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
+    gc.set_threshold(20_000, 3, 250)
 
 
 class ForgottenJobs:

@@ -13,6 +13,8 @@ DEFAULT_STALL_AFTER = 10.0
 AUTO = "auto"
 AUTO_HTTP = AUTO
 DEFAULT_PEER_PORT = 19_401
+# They may hold secrets, so no process that we start gets them.
+NOTIFY_VARIABLES = ("RANKWATCH_WEBHOOK", "RANKWATCH_ON_INCIDENT")
 
 
 class StartupError(Exception):
@@ -31,6 +33,7 @@ class Settings:
     http: str = DEFAULT_HTTP
     state_dir: Path = field(default_factory=default_state_dir)
     stall_after: float = DEFAULT_STALL_AFTER
+    idle_after: float | None = None  # by default it follows from the above, and from the job's own pauses
     host_name: str = ""  # replaces the host name that each rank reports
     report_dir: Path | None = None
     exit_when_idle: float | None = None
@@ -43,6 +46,8 @@ class Settings:
     tls_key: Path | None = None
     tls_ca: Path | None = None
     http_token_file: Path | None = None
+    webhook: str = field(default="", repr=False)
+    on_incident: str = field(default="", repr=False)
 
     @property
     def host(self) -> str:

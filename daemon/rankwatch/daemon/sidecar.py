@@ -16,7 +16,9 @@ from rankwatch.daemon.cluster.lead.leadership import Leadership
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.cluster.member.member import Member
 from rankwatch.daemon.cluster.member.reporter import Reporter
+from rankwatch.daemon.evaluate.joints import JointGroups, Party
 from rankwatch.daemon.garbage import ForgottenJobs
+from rankwatch.daemon.incidents.job_report import find_report
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.incidents.tracker import close
 from rankwatch.daemon.settings import Settings
@@ -31,6 +33,7 @@ from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.v1.ingest_pb2 import Batch, Hello
 from rankwatch.proto.v1.peer_pb2 import SummarizeResponse, Summary
 from rankwatch.proto.v1.process_pb2 import Inspection
+from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport, ListIncidentsRequest
 
 MAX_REFUSALS_KEPT = 8
 
@@ -54,7 +57,8 @@ class Sidecar:
         self.settings = settings
         self.registry = registry
         self.runs = HostRuns(settings)
-        self.leadership = Leadership(settings, registry, self.runs)
+        self._joints = JointGroups()
+        self.leadership = Leadership(settings, registry, self.runs, self._joints)
         self.health = Health()
         self.http_address = self.peer_address = ""
         self.used_at = now.monotonic
@@ -80,7 +84,7 @@ class Sidecar:
     def join(self, hello: Hello, now: float) -> tuple[HostRun, Feed]:
         run, feed = self.runs.join(hello, now)
         if run not in self._members:
-            self._members[run] = Member(run, self.registry, self.leadership.sidecar_id)
+            self._members[run] = Member(run, self.registry, self._joints, self.leadership.sidecar_id)
             log.info("watching %s, a job of %d ranks", run.name, run.job.world_size)
         return run, feed
 
@@ -101,7 +105,7 @@ class Sidecar:
         return False
 
     def take_inspection(self, run: HostRun, inspection: Inspection) -> None:
-        _clean(inspection, run.job.world_size)
+        _clean(inspection, run.job.world_size, self.checked.wall)
         if member := self._members.get(run):
             member.inspected(inspection)
 
@@ -110,9 +114,22 @@ class Sidecar:
         self.health.peer_bytes += summary.ByteSize()
         lead = self.leadership.leads.get(led.id)
         for inspection in summary.inspections:
-            _clean(inspection, led.job.world_size)
+            _clean(inspection, led.job.world_size, self.checked.wall)
             if lead and inspection.rank in host.ranks:
                 lead.evaluator.inspected(inspection)
+        if lead and summary.HasField("progress"):
+            lead.evaluator.account.take(summary.progress, host.member, host.offset)
+        if lead and summary.wants_stacks:
+            lead.evaluator.survey.request(host, host.give_stacks, now)
+
+    def report(self, request: GetReportRequest) -> JobReport | None:
+        for member in self._members.values():
+            member.update_attempt(self.checked, request.with_operations)
+        incidents = (each.incident for each in self.registry.select(ListIncidentsRequest()))
+        return find_report(request, self.registry.attempts, incidents)
+
+    def member_of(self, run: HostRun) -> Member:
+        return self._members[run]
 
     def orders(self, led: LedJob, host: Host, now: float) -> SummarizeResponse | None:
         with self._contained(led):
@@ -135,16 +152,36 @@ class Sidecar:
     def check(self, now: Now) -> None:
         self.checked = now
         self._recover(now.monotonic)
+        self._joints.update(self._parties(), now.monotonic)
         for run in self.runs:
-            if run.ended_at is None:
-                with self._contained(run):
+            with self._contained(run):
+                if run.ended_at is None:
                     self._members[run].check(now)
+                    continue
+                self._members[run].update_attempt(now)
+                if self._joints.is_troubled(run.incident_key):
+                    self._members[run].check_after_the_end(now)
         for lead in self.leadership.running():
             with self._contained(lead.led):
                 lead.check(now)
         if now.monotonic - self._cleaned_up_at >= _HOUSEKEEPING_SECONDS:
             self._cleaned_up_at = now.monotonic
             self._clean_up(now)
+
+    def _parties(self) -> list[Party]:
+        """The jobs that have joint groups, each as far as it is known here. None once all have ended."""
+        leads, runs = self.leadership.leads, [run for run in self.runs if run.job.has_joint_groups]
+        parties = {
+            run.incident_key: Party(
+                run.incident_key, run.name, run.job, not run.membership or run.incident_key in leads
+            )
+            for run in runs
+        }
+        detailed = [lead.led for lead in leads.values() if lead.led.machine.state.wants_details]
+        parties |= {
+            led.id: Party(led.id, led.name, led.job, True) for led in detailed if led.job.has_joint_groups
+        }
+        return list(parties.values()) if detailed or any(run.ended_at is None for run in runs) else []
 
     def _recover(self, now: float) -> None:
         for feed, (run, recovery) in list(self._recoveries.items()):
@@ -196,13 +233,19 @@ class Sidecar:
                 if incident.run not in running:
                     close(self.registry, incident, CloseReason.JOB_SILENT, now)
         self.registry.expire(now.wall)
+        self.registry.attempts.expire(now.wall)
 
 
-def _clean(inspection: Inspection, world_size: int) -> None:
+def _clean(inspection: Inspection, world_size: int, wall_time: float) -> None:
     require_ranks([inspection.rank], world_size, "an inspection")
     within(len(inspection.threads), limits.MAX_THREADS_PER_INSPECTION, "threads in an inspection")
-    for thread in inspection.threads:
-        within(len(thread.frames), limits.MAX_FRAMES_PER_THREAD, "frames in a stack")
+    within(len(inspection.workers), limits.MAX_WORKER_STACKS, "workers' stacks in an inspection")
+    for frames in [
+        *(each.frames for each in inspection.threads),
+        *(each.frames for each in inspection.workers),
+    ]:
+        within(len(frames), limits.MAX_FRAMES_PER_THREAD, "frames in a stack")
+    inspection.taken_at = wall_time
     make_printable(inspection, 2 * limits.MAX_NAME_CHARS)
     if not 0 <= inspection.cpu_percent < math.inf:
         inspection.cpu_percent = 0

@@ -28,6 +28,8 @@ peerPort: 19401
 lead: ""
 # A Secret of yours whose key `token` is the password of the page and the API. By default the chart makes one.
 tokenSecret: ""
+# A Secret of yours whose key `url` is a webhook, such as Slack's, that incidents are posted to.
+webhookSecret: ""
 
 resources:
   requests: {cpu: 100m, memory: 128Mi}

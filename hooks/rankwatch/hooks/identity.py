@@ -21,8 +21,10 @@ from rankwatch.proto.text import parse_duration, printable
 
 JOB_VARIABLE = "RANKWATCH_JOB"
 STALL_AFTER_VARIABLE = "RANKWATCH_STALL_AFTER"
+IDLE_AFTER_VARIABLE = "RANKWATCH_IDLE_AFTER"
 DEVICE_TIMING_VARIABLE = "RANKWATCH_DEVICE_TIMING"
-LAUNCH_VARIABLE = "RANKWATCH_LAUNCH"  # set by `rankwatch run`
+LAUNCH_VARIABLE = "RANKWATCH_LAUNCH"  # set by `rankwatch run`, as is the next
+LAUNCHED_VARIABLE = "RANKWATCH_LAUNCHED_NS"
 
 
 def from_url(url: str, rank: int, world_size: int) -> tuple[str, int, int] | None:
@@ -46,10 +48,7 @@ def from_url(url: str, rank: int, world_size: int) -> tuple[str, int, int] | Non
 
 
 def store_address(store: Any) -> str:
-    store = torch_internals.innermost_store(store)
-    if hasattr(store, "host"):
-        return f"{store.host}:{store.port}"
-    return f"file:{store.path}" if hasattr(store, "path") else _master_address()
+    return torch_internals.store_address(store) or _master_address()
 
 
 def rendezvous_name(address: str, world_size: int) -> str:
@@ -83,12 +82,25 @@ def hello(rendezvous: str, rank: int, world_size: int, switched_on_by_environmen
         },
         "local_ranks": _local_ranks(rank, world_size),
         "announced_ns": time.monotonic_ns(),
-        "stall_after_seconds": _stall_after(),
+        "stall_after_seconds": _duration(STALL_AFTER_VARIABLE),
+        "idle_after_seconds": _duration(IDLE_AFTER_VARIABLE),
         "switched_on_by_environment": switched_on_by_environment,
         "launch": _variable(LAUNCH_VARIABLE),
         "torch_version": str(torch.__version__),
         "pid_namespace": _pid_namespace(),
     }
+
+
+def start_times() -> dict[str, int]:
+    """Of this process and of its `rankwatch run`, as further fields of the Hello."""
+    now_ns, times = time.monotonic_ns(), {}
+    with contextlib.suppress(OSError, ValueError, IndexError), open("/proc/self/stat", "rb") as stat:
+        since_boot = int(stat.read().rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+        times["started_ns"] = now_ns - int((time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot) * 1e9)
+    # By the wall clock, since the command may take the variable to another host.
+    with contextlib.suppress(ValueError):
+        times["launched_ns"] = now_ns - (time.time_ns() - int(_variable(LAUNCHED_VARIABLE)))
+    return {name: time_ns for name, time_ns in times.items() if 0 < time_ns <= now_ns}
 
 
 def _pid_namespace() -> int:
@@ -129,17 +141,19 @@ def _local_ranks(rank: int, world_size: int) -> list[int]:
     return list(local) if fits else []
 
 
-def _stall_after() -> float:
+def _duration(variable: str) -> float:
     try:
-        return parse_duration(os.environ.get(STALL_AFTER_VARIABLE) or "0")
+        return parse_duration(os.environ.get(variable) or "0")
     except ValueError as error:
-        warn_once("stall_after", f"{STALL_AFTER_VARIABLE} is ignored: {error}")
+        warn_once(variable, f"{variable} is ignored: {error}")
         return 0.0
 
 
-def _device_timing_period() -> int:
-    value = os.environ.get(DEVICE_TIMING_VARIABLE) or "0"
+def _device_timing_period() -> int | None:
+    """None switches the hooks' CUDA events off, and 0 leaves the period to them."""
+    value = os.environ.get(DEVICE_TIMING_VARIABLE, "")
     if re.fullmatch(r"[0-9]{1,6}", value):
-        return int(value)
-    warn_once("timing", f"{DEVICE_TIMING_VARIABLE} is ignored: {value!r} is not a number such as 16")
+        return int(value) or None
+    if value:
+        warn_once("timing", f"{DEVICE_TIMING_VARIABLE} is ignored: {value!r} is not 0 or a number such as 16")
     return 0

@@ -22,6 +22,7 @@ from torch.distributed import distributed_c10d
 from rankwatch.hooks import identity
 from rankwatch.hooks.backends import nccl
 from rankwatch.hooks.backends.communicators import Creation
+from rankwatch.hooks.backends.groups import Group
 from rankwatch.hooks.backends.nccl_dump import STATUS_DUMP
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.compat.patches import Function, Patches
@@ -29,10 +30,13 @@ from rankwatch.hooks.discovery import begin_discovery, end_discovery
 from rankwatch.hooks.process.exceptions import raised_by_signal_handler
 from rankwatch.hooks.process.stop_signals import StopSignals
 from rankwatch.hooks.process.warn import optional_feature, warn_once
+from rankwatch.hooks.ring.expectations import Block, Expectations
+from rankwatch.hooks.ring.recorder import Recorder
 from rankwatch.hooks.ring.relay_process import make_ring, start_relay
 from rankwatch.hooks.taps.native.tap import choose_tap
 from rankwatch.hooks.taps.python import Tap
 from rankwatch.hooks.taps.run import TrainerRun
+from rankwatch.proto.limits import MAX_WORLD_SIZE
 from rankwatch.proto.ring import SIGNAL_UNREAD_NS
 from rankwatch.proto.stderr import fill_closed_streams
 
@@ -51,6 +55,8 @@ class Hooks:
         self._initialisation: Creation | None = None
         self._initialisations: Counter[str] = Counter()
         self._parents_runs: list[TrainerRun] = []
+        self._expectations = Expectations()
+        self._has_had_a_run = False
         self._finalizer: multiprocessing.util.Finalize[None] | None = None
         os.register_at_fork(after_in_child=self._forget_parent)
 
@@ -85,22 +91,41 @@ class Hooks:
             self._retire()
             self._close_signals()
 
+    @property
+    def _recorder(self) -> Recorder | None:
+        return run.recorder if (run := self._tap.run) else None
+
+    def begin_expected(self, label: object, up_to: object) -> Block | None:
+        with self._contained():
+            if self._watching:
+                return self._expectations.begin(label, up_to, self._recorder)
+        return None
+
+    def end_expected(self, block: Block) -> None:
+        with self._contained():
+            self._expectations.end(block, self._recorder)
+
     # Wrappers. Each calls what it wraps exactly once, whatever goes wrong in the hooks.
 
     def _rendezvous(self, original: Function) -> Function:
         @functools.wraps(original)
         def rendezvous(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Iterator[Any]:
             stores = original(url, rank, world_size, **kwargs)
+            joint, creation = None, None
             with self._contained():
-                if self._watching and not dist.is_initialized():
-                    place = identity.from_url(url, rank, world_size)
-                    if place:
-                        self._announce(*place)
+                place = identity.from_url(url, rank, world_size) if self._watching else None
+                if place and not dist.is_initialized():
+                    self._announce(*place)
+                elif place and (run := self._tap.run):  # for a group that joins other jobs
+                    joint = run.groups.define_joint(place[0], None, *place[1:], timeout=0)
+                    creation = run.creations.start_joint(joint) if joint else None
             try:
                 first = next(stores)
             except BaseException as error:
-                self._end_creation(self._initialisation, error)
+                self._end_creation(creation or self._initialisation, error, joint)
                 raise
+            if joint:
+                self._end_creation(creation, None, joint)
             return itertools.chain([first], stores)
 
         return rendezvous
@@ -110,21 +135,25 @@ class Hooks:
 
         @functools.wraps(original)
         def make_group(*args: Any, **kwargs: Any) -> Any:
-            creation = None
+            creation, joint = None, None
             members: list[int] = []
             with self._contained():
-                if self._watching:
-                    creation, members = self._start_creation(parameters.bind(*args, **kwargs).arguments)
+                call = parameters.bind(*args, **kwargs).arguments if self._watching else {}
+                if call and call["backend"] != "fake":
+                    joint = self._define_joint(call)
+                    creation, members = self._start_creation(call, joint)
             STATUS_DUMP.suspend()
             try:
                 made = original(*args, **kwargs)
             except BaseException as error:
-                self._end_creation(creation, error)
+                self._end_creation(creation, error, joint)
                 raise
             finally:
                 STATUS_DUMP.resume()
             with self._contained():
-                if creation and self._run and isinstance(made[0], dist.ProcessGroup):
+                if creation and self._run and joint:
+                    self._run.groups.attach(made[0], joint, watched_from_start=True)
+                elif creation and self._run and isinstance(made[0], dist.ProcessGroup):
                     self._run.groups.add(made[0], members, watched_from_start=True)
             self._end_creation(creation, None)
             return made
@@ -154,7 +183,7 @@ class Hooks:
         def forget_group(name: str) -> Any:
             with self._contained():
                 if run := self._tap.run:
-                    run.in_flight.release(run.groups.close(name))
+                    run.in_flight.release(run.groups.close_named(name))
                     run.groups.make_room()
             return original(name)
 
@@ -186,12 +215,17 @@ class Hooks:
     # Beginnings.
 
     def _begin_run(self, rendezvous: str, rank: int, world_size: int, groups_made: int) -> TrainerRun:
+        earlier_rendezvous = self._run.rendezvous if self._run else ""
         self._retire()
         if not self._tap.attached:
             self._tap = choose_tap(self._switch_off)
             self._tap.attach()
         nccl.prepare_environment()
         hello = identity.hello(rendezvous, rank, world_size, self._switched_on_by_environment)
+        hello["earlier_rendezvous"] = earlier_rendezvous
+        if not self._has_had_a_run:
+            hello |= identity.start_times()
+        self._has_had_a_run = True
         with fill_closed_streams() as stack:
             self._signals = self._signals or StopSignals()
             self._signals.listen()
@@ -200,6 +234,7 @@ class Hooks:
             self._run = self._tap.new_run(ring, hello, groups_made)
             start_relay(ring_fd, self._signals.read_fd, self._signals.unforwarded_fd)
         self._tap.run = self._run
+        self._expectations.tell(self._run.recorder)
         # Its exceptions reach no excepthook, and a fork runs no atexit.
         if multiprocessing.parent_process() and not (self._finalizer and self._finalizer.still_active()):
             self._finalizer = multiprocessing.util.Finalize(None, self._at_child_exit, exitpriority=100)
@@ -231,11 +266,22 @@ class Hooks:
         begin_discovery(run, store)
         end_discovery(run, succeeded=True)
 
-    def _start_creation(self, call: dict[str, Any]) -> tuple[Creation | None, list[int]]:
-        if call["backend"] == "fake":
-            return None, []
+    def _define_joint(self, call: dict[str, Any]) -> Group | None:
+        """new_group always names the members. A caller that names none has met them somewhere else."""
+        run = self._tap.run
+        if not run or not dist.is_initialized() or call["global_ranks_in_group"]:
+            return None
+        timeout = call["timeout"].total_seconds() if call.get("timeout") else 0
+        place, size = call["group_rank"], call["group_size"]
+        if not 0 <= place < size <= MAX_WORLD_SIZE:
+            return None
+        return run.groups.define_joint(str(call["group_name"]), call["store"], place, size, timeout)
+
+    def _start_creation(self, call: dict[str, Any], joint: Group | None) -> tuple[Creation | None, list[int]]:
+        if dist.is_initialized() and not call["global_ranks_in_group"]:
+            return self._run.creations.start_joint(joint) if self._run and joint else None, []
         if dist.is_initialized():
-            members = list(call["global_ranks_in_group"] or range(call["group_size"]))
+            members = list(call["global_ranks_in_group"])
             # A group made with use_local_synchronization has a hash for a name, and only members call.
             ordered = call["group_name"].isdigit() and len(call["group_name"]) < 10
             splits_world = torch_internals.splits_default_group(call)
@@ -247,13 +293,18 @@ class Hooks:
             begin_discovery(self._run, call["store"])
         return self._initialisation, list(range(call["group_size"]))
 
-    def _end_creation(self, creation: Creation | None, error: BaseException | None) -> None:
+    def _end_creation(
+        self, creation: Creation | None, error: BaseException | None, temporary: Group | None = None
+    ) -> None:
+        """`temporary` is a group that has no use after this."""
         initialised, self._initialisation = creation is self._initialisation, None
         with self._contained():
             if creation and self._run:
                 self._run.end_creation(creation, error)
                 if initialised:
                     end_discovery(self._run, succeeded=error is None)
+            if temporary and self._run:
+                self._run.groups.close(temporary)
 
     # Endings.
 
@@ -300,6 +351,7 @@ class Hooks:
             # Kept, because freeing a group would wait for threads that the fork did not copy.
             self._parents_runs.append(self._run)
         self._run = self._tap.run = self._initialisation = None
+        self._expectations, self._has_had_a_run = Expectations(), False
         with contextlib.suppress(Exception):
             self._close_signals(forked=True)
 

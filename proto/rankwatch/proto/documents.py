@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf import json_format
 from google.protobuf.message import Message
@@ -11,6 +11,7 @@ from rankwatch.proto.text import printable
 from rankwatch.proto.v1.query_pb2 import Incident
 
 Document = dict[str, Any]
+_Message = TypeVar("_Message", bound=Message)
 
 
 def to_document(message: Message) -> Document:
@@ -35,8 +36,13 @@ def incident_from_document(document: object) -> Incident:
     """Raises ValueError for a document that is no incident. Fields of later releases are skipped."""
     if not isinstance(document, dict) or not document.get("id") or not document.get("kind"):
         raise ValueError("an incident needs an id and a kind")
+    return from_document(document, Incident())
+
+
+def from_document(document: Any, empty: _Message) -> _Message:
+    """Raises ValueError."""
     try:
-        return json_format.ParseDict(document, Incident(), ignore_unknown_fields=True)
+        return json_format.ParseDict(document, empty, ignore_unknown_fields=True)
     except (json_format.ParseError, TypeError) as error:
         raise ValueError(str(error)) from error
 

@@ -69,13 +69,13 @@ _PATTERNS = (
         r"collective operation timeout|timed out in blocking wait|Timed out waiting \d+ ?ms"
         r"|[Oo]peration timed out|Work timed out during finalize|Application timeout caused pair closure"
         r"|(wait|client socket has) time(d )?out after \d+ ?ms"
-        r"|Timed out after \d+ seconds waiting for clients",
+        r"|Timed out after \d+ seconds waiting for clients|\bWait timeout|Timeout waiting for key",
     ),
     (FailureCode.STORE, r"DistStoreError|DistNetworkError|retr(ie|ei)ving ncclUniqueId"),
     (
         FailureCode.PEER_LOST,
         r"ncclRemoteError|remote process exited|Connection (closed|reset) by (remote )?peer"
-        r"|gloo.*(Broken pipe|Socket closed|Connection refused)",
+        r"|gloo.*(Broken pipe|Socket closed|Connection refused)|connectFullMesh failed",
     ),
     (FailureCode.TIMEOUT, r"failed to pass monitoredBarrier"),
     (FailureCode.DEVICE, rf"ncclUnhandledCudaError|unhandled cuda error|{_GPU_ERROR}"),

@@ -1,19 +1,29 @@
-"""Report files: one incident each, readable long after its sidecar is gone."""
+"""Report files: one incident or one job each, readable long after the sidecar is gone."""
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
 import secrets
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
-from rankwatch.proto.documents import incident_from_document, to_document
-from rankwatch.proto.v1.query_pb2 import Incident
+from google.protobuf.message import Message
+
+from rankwatch.proto.documents import from_document, incident_from_document, to_document
+from rankwatch.proto.v1.attempt_pb2 import HostOperations
+from rankwatch.proto.v1.query_pb2 import Incident, JobReport
 
 FORMAT = "rankwatch-incident"
+JOB_FORMAT = "rankwatch-job"
+JOBS_FOLDER = "jobs"
 FORMAT_VERSION = 1
 MAX_REPORT_BYTES = 32 * 1024 * 1024
+
+_Report = TypeVar("_Report")
 
 
 class ReportError(Exception):
@@ -21,12 +31,66 @@ class ReportError(Exception):
 
 
 def write_report(folder: Path, incident: Incident) -> Path:
-    """Write or replace the incident's file. A reader sees the old file or the new, never a part."""
-    name = re.sub(r"[^A-Za-z0-9_.-]", "_", f"{incident.job[:64]}-{incident.id}").lstrip(".-")
-    path = folder / f"{name}.json"
     document = {"format": FORMAT, "version": FORMAT_VERSION, "incident": to_document(incident)}
-    folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".{name}.{secrets.token_hex(4)}.partial"
+    return _write(_path(folder, incident.job, incident.id), document)
+
+
+def write_job_report(folder: Path, report: JobReport) -> Path:
+    """In a subfolder, since programs take each file of the folder itself for an incident.
+
+    The hosts of a job may share the folder, and only the lead has the operations of them all.
+    """
+    path = _path(folder / JOBS_FOLDER, report.job, report.id[:8])
+    with contextlib.suppress(ReportError):
+        if report.attempts[-1].mirrored and (known := read_job_report(path)).until >= report.until:
+            report = known if len(known.operations) >= len(report.operations) else report
+    return _write(path, {"format": JOB_FORMAT, "version": FORMAT_VERSION, "report": to_document(report)})
+
+
+def read_report(path: Path) -> Incident:
+    """Read an incident's file, or what `rankwatch explain --json` printed."""
+    return _read(path, FORMAT, "incident", incident_from_document)
+
+
+def read_job_report(path: Path) -> JobReport:
+    """Read a job's file, or what `rankwatch report --json` printed."""
+    return _read(path, JOB_FORMAT, "report", _job_report)
+
+
+def _job_report(document: object) -> JobReport:
+    if not isinstance(document, dict) or not document.get("id") or not document.get("attempts"):
+        raise ValueError("a job's report needs an id and attempts")
+    report = from_document(document, JobReport())
+    if not is_sound(report):
+        raise ValueError("it has a number that is not finite, or columns that do not fit")
+    return report
+
+
+def is_sound(message: Message) -> bool:
+    """Its numbers can be shown, and any operations can be read."""
+    if isinstance(message, HostOperations):
+        columns = message.ranks, message.kind_indexes, message.sequences, message.steps, message.seconds
+        if any(len(each) != len(message.started_at) for each in columns) or any(
+            index >= len(message.kinds) for index in message.kind_indexes
+        ):
+            return False
+    for field, value in message.ListFields():
+        values: Any = [value] if isinstance(value, Message | str | int | float) else value
+        if field.type in (field.TYPE_DOUBLE, field.TYPE_FLOAT) and not all(abs(v) < 1e12 for v in values):
+            return False
+        if field.type == field.TYPE_MESSAGE and not all(map(is_sound, values)):
+            return False
+    return True
+
+
+def _path(folder: Path, job: str, key: str) -> Path:
+    return folder / (re.sub(r"[^A-Za-z0-9_.-]", "_", f"{job[:64]}-{key}").lstrip(".-") + ".json")
+
+
+def _write(path: Path, document: object) -> Path:
+    """A reader sees the old file or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("x", encoding="utf-8") as file:
             file.write(json.dumps(document, indent=1) + "\n")
@@ -38,8 +102,7 @@ def write_report(folder: Path, incident: Incident) -> Path:
     return path
 
 
-def read_report(path: Path) -> Incident:
-    """Read a report file, or what `rankwatch explain --json` printed."""
+def _read(path: Path, wanted: str, key: str, parse: Callable[[object], _Report]) -> _Report:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_REPORT_BYTES + 1)
@@ -49,7 +112,11 @@ def read_report(path: Path) -> Incident:
         raise ReportError(f"{path} is larger than the {MAX_REPORT_BYTES >> 20} MiB that a report may be")
     try:
         document = json.loads(data)
-        if isinstance(document, dict) and document.get("format") == FORMAT:
+        found = document.get("format") if isinstance(document, dict) else None
+        if found != wanted and found in (FORMAT, JOB_FORMAT):
+            what, command = ("an incident", "explain") if found == FORMAT else ("a job's report", "report")
+            raise ReportError(f"{path} is {what}, which `rankwatch {command}` reads")
+        if found == wanted:
             if not isinstance(document.get("version"), int):
                 raise ValueError("its version is not a whole number")
             if document["version"] != FORMAT_VERSION:
@@ -57,7 +124,7 @@ def read_report(path: Path) -> Incident:
                     f"{path} has format version {document.get('version')!r}, and this release reads"
                     f" version {FORMAT_VERSION}; upgrade rankwatch"
                 )
-            document = document.get("incident")
-        return incident_from_document(document)
+            document = document.get(key)
+        return parse(document)
     except (ValueError, RecursionError) as error:
         raise ReportError(f"{path} is not a rankwatch report: {error}") from error

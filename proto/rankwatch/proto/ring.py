@@ -41,6 +41,7 @@ STOP_SIGNAL_NS: Final = 11  # written by the relay, in case it dies before it ha
 RESTARTS: Final = 12  # odd while the facts are being written anew
 FIRST_FACT: Final = 13  # this word and the next say where a stream begins
 FIRST_EVENT: Final = 14
+CODE_MOVED_NS: Final = 15  # when a thread was last seen at another place, while nothing was being recorded
 HEADER_WORDS: Final = 16
 
 # Two words for each lane: the last sequence number started, and the count of pending operations.
@@ -54,6 +55,10 @@ REFUSED: Final = 4
 UNOBSERVED: Final = 5
 PENDING: Final = 6
 TIMED: Final = 7
+REPLAY_START: Final = 8
+REPLAY_END: Final = 9
+REPLAY_UNOBSERVED: Final = 10
+REPLAY_PENDING: Final = 11
 
 RACED: Final = 1
 WAITED: Final = 2
@@ -63,6 +68,9 @@ END_HIDDEN: Final = 16
 BATCHED: Final = 32
 COARSE: Final = 64
 BEING_TIMED: Final = 128
+# Of PENDING events, which have no other use for these two bits.
+NOT_REACHED: Final = RACED
+REACHED: Final = COARSE
 
 # The backend of the lanes that count the making of a group's communicators.
 SETUP_BACKEND: Final = "communicator"

@@ -17,6 +17,9 @@ _FIELD_OF = {
     "lane": "lanes",
     "device": "devices",
     "checkpoint": "checkpoints",
+    "expectation": "expectations",
+    "path": "paths",
+    "graph_part": "graph_parts",
     "signature": "signatures",
     "failure": "failures",
     "closed_group": "closed_groups",
@@ -50,6 +53,7 @@ class RingReader:
         # Read in this order, each thing is preceded by all that it depends on.
         ring, position = self._ring, self.position
         polled, head = ring.words[layout.POLLED_NS], ring.words[layout.EVENTS_HEAD]
+        steps = ring.words[layout.OPTIMIZER_STEPS]
         events = ring.read_events(position.events, MAX_EVENTS_PER_BATCH)
         definitions, position.definitions = ring.definitions.read(position.definitions)
         facts, position.facts = ring.facts.read(position.facts)
@@ -62,6 +66,7 @@ class RingReader:
         batch = Batch(
             complete_until_ns=now_ns if caught_up else 0,
             polled_ns=polled,
+            optimizer_steps=steps,
             dropped_events=events.dropped,
             events=Events(**events.columns()),  # type: ignore[arg-type]
         )

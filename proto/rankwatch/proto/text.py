@@ -6,7 +6,31 @@ import math
 import re
 from collections.abc import Iterable
 
-_UNIT_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "": 1.0}
+_UNIT_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0, "": 1.0}
+
+
+class ForeignRank(int):
+    """A rank of another job. Its value only sets it apart, and it is shown by its own number and job."""
+
+    own: int
+    job: str  # empty if it is not watched. `own` is then its place in the group
+
+    def __new__(cls, value: int, own: int, job: str) -> ForeignRank:
+        rank = super().__new__(cls, value)
+        rank.own, rank.job = own, job
+        return rank
+
+    def __str__(self) -> str:
+        return f"{self.own} of {self.job or 'the joint group'}"
+
+
+def by_job(ranks: Iterable[int]) -> dict[str | None, list[int]]:
+    """Their own numbers, under None for the job in question."""
+    found: dict[str | None, list[int]] = {}
+    for rank in sorted(set(ranks)):
+        job, own = (rank.job, rank.own) if isinstance(rank, ForeignRank) else (None, rank)
+        found.setdefault(job, []).append(own)
+    return found
 
 
 def printable(text: str, limit: int) -> str:
@@ -20,7 +44,7 @@ def printable(text: str, limit: int) -> str:
 
 def parse_duration(text: str) -> float:
     """Seconds in a text such as `500ms`, `10s`, `5m`, `1h` or `2.5`."""
-    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(ms|s|m|h|)", text.strip())
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(ms|s|m|h|d|)", text.strip())
     if not match or not math.isfinite(seconds := float(match[1]) * _UNIT_SECONDS[match[2]]):
         raise ValueError(f"{text!r} is not a duration such as 500ms, 10s or 5m")
     return seconds
@@ -34,10 +58,23 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def step_time(seconds: float) -> str:
+    if seconds < 1:
+        return f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
+    return f"{seconds:.2f} s" if seconds < 10 else duration(seconds)
+
+
 def ranges(ranks: Iterable[int], limit: int = 8) -> str:
-    """Ranks as `0-4,6-7`, with at most `limit` ranges."""
+    """Ranks as `0-4,6-7`, with at most `limit` ranges for each job."""
+    return " and ".join(
+        _ranges(own, limit) + ("" if job is None else f" of {job or 'the joint group'}")
+        for job, own in by_job(ranks).items()
+    )
+
+
+def _ranges(ranks: Iterable[int], limit: int) -> str:
     spans: list[list[int]] = []
-    for rank in sorted(set(ranks)):
+    for rank in sorted(ranks):
         if spans and spans[-1][1] == rank - 1:
             spans[-1][1] = rank
         else:

@@ -4,51 +4,133 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from rankwatch.cli.render import explanation, terminal
 from rankwatch.cli.render.log import say
-from rankwatch.daemon.evaluate.dumps import analyze
-from rankwatch.daemon.sources.dumps.files import DumpError, read_folder
+from rankwatch.daemon.evaluate.remains import Analysis, analyze_remains
+from rankwatch.daemon.sources.dumps.files import Folder, read_dumps
+from rankwatch.daemon.sources.inputs import STANDARD_INPUT, InputError, find_inputs
+from rankwatch.daemon.sources.logs.attempts import Logs, read_logs
+from rankwatch.daemon.wording.phrases import quote
 from rankwatch.proto.documents import to_document
 from rankwatch.proto.text import count, name_ranks
 
 MAX_PROBLEMS_SHOWN = 20
+MAX_FILES_NAMED = 3
 
 
-def print_analysis(root: Path, everything: bool, as_json: bool) -> str | None:
+def print_analysis(root: Path | Sequence[Path], everything: bool, as_json: bool) -> str | None:
     """Return why there is nothing to analyse, if that is so."""
+    paths = [root] if isinstance(root, Path) else root
     try:
-        folder = read_folder(root)
-    except DumpError as error:
+        folder, logs = _read(paths)
+    except InputError as error:
         return str(error)
-    for each in folder.problems[:MAX_PROBLEMS_SHOWN]:
+    problems = [*folder.problems, *logs.problems]
+    for each in problems[:MAX_PROBLEMS_SHOWN]:
         say(f"warning: skipped {each.file}: {each.problem}")
-    if more := folder.problems[MAX_PROBLEMS_SHOWN:]:
+    if more := problems[MAX_PROBLEMS_SHOWN:]:
         say(f"warning: skipped {count(len(more), 'more file')}; --json lists them")
-    if not folder.dumps:
-        return f"no Flight Recorder dump can be read in {root}: a pickle or JSON with its rank in its name"
-    job, incidents = analyze(root, folder)
-    missing = sorted(set(range(job.world_size)) - set(folder.dumps))
+    if not folder.dumps and not logs.attempt.shows_trouble and (not logs.files or folder.problems):
+        for note in folder.notes:
+            say(note)
+        return f"no Flight Recorder dump or log can be read in {_list(list(map(_name, paths)))}"
+    name = STANDARD_INPUT if str(paths[0]) == "-" else paths[0].resolve().name
+    analysis = analyze_remains(name, folder, logs.attempt)
+    notes = [*folder.notes, *analysis.notes, *_notes(logs, analysis)]
+    heard = {*folder.dumps, *([] if folder.dumps else logs.attempt.ranks)}
+    missing = sorted(set(range(analysis.world_size)) - heard)
     if as_json:
         document = {
-            "incidents": list(map(to_document, incidents)),
-            "ranks": sorted(folder.dumps),
+            "incidents": [to_document(analysis.incident)] if analysis.incident else [],
+            "ranks": sorted(heard),
             "missing_ranks": missing,
-            "skipped_files": list(map(dataclasses.asdict, folder.problems)),
+            "skipped_files": list(map(dataclasses.asdict, problems)),
+            "logged_ranks": sorted(logs.attempt.ranks),
+            "notes": notes,
+            "all_clear": not analysis.incident and _is_complete(folder, logs, missing),
         }
         print(json.dumps(document, indent=2))
         return None
-    lacking = f"; none of {name_ranks(missing)}" if missing else ""
-    lines = [
-        terminal.text(f"Read the dumps of {count(len(folder.dumps), 'rank')}{lacking}.", "dim"),
-        terminal.BLANK,
-    ]
-    terminal.show(lines)
-    for incident in incidents:
-        terminal.show(
-            explanation.explain(incident, explanation.EVERYTHING if everything else explanation.USUAL)
-        )
-    if not incidents:
-        terminal.show([terminal.text("No fault shows: the ranks agree, and none waits for another.")])
+    lines = [terminal.text(_what_was_read(folder, logs, missing), "dim"), *map(terminal.text, notes)]
+    terminal.show([*lines, terminal.BLANK])
+    if analysis.incident:
+        detail = explanation.EVERYTHING if everything else explanation.USUAL
+        terminal.show(explanation.explain(analysis.incident, detail))
+    else:
+        terminal.show([terminal.text(_without_a_fault(folder, logs, missing))])
     return None
+
+
+def _read(paths: Sequence[Path]) -> tuple[Folder, Logs]:
+    columns = "{task.description}", BarColumn(), DownloadColumn(), TimeRemainingColumn()
+    is_watched = sys.stderr is not None and sys.stderr.isatty()
+    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not is_watched) as bar:
+        task = bar.add_task("Finding files", total=None)
+        inputs = find_inputs(paths)
+        bar.update(task, description="Reading dumps", total=inputs.dump_bytes or None)
+        folder = read_dumps(inputs, partial(bar.advance, task))
+        bar.remove_task(task)
+        task = bar.add_task("Reading logs", total=sum(each.size for each in inputs.logs) or None)
+        return folder, read_logs(inputs.logs, partial(bar.advance, task))
+
+
+def _name(path: Path) -> str:
+    return STANDARD_INPUT if str(path) == "-" else str(path)
+
+
+def _list(names: Sequence[str]) -> str:
+    more = len(names) - MAX_FILES_NAMED
+    return ", ".join(names[:MAX_FILES_NAMED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _what_was_read(folder: Folder, logs: Logs, missing: Sequence[int]) -> str:
+    ranks = len(logs.attempt.ranks)
+    lacking = f"; none of {name_ranks(missing)}" if missing else ""
+    if not folder.dumps:
+        about = f", with lines about {count(ranks, 'rank')}{lacking}" if ranks else ""
+        return f"Read {count(len(logs.files), 'log')}{about}."
+    also = f" The logs have lines about {count(ranks, 'rank')}." if ranks else ""
+    return f"Read the dumps of {count(len(folder.dumps), 'rank')}{lacking}.{also}"
+
+
+def _notes(logs: Logs, analysis: Analysis) -> Iterator[str]:
+    if logs.left_out:
+        yield f"Judged the latest attempt that failed, and left out earlier ones in {_list(logs.left_out)}."
+    if logs.launched_again:
+        yield "The log goes on with another launch, of which it shows no failure."
+    yield from (f"The log also says: {quote(remark)}" for remark in logs.attempt.remarks)
+    if not (analysis.incident and analysis.incident.culprits):
+        errors = dict.fromkeys(f"{each.type}: {quote(each.text)}" for each in logs.attempt.unowned_errors)
+        yield from (f"A traceback that names no rank ends in {error}" for error in errors)
+
+
+def _is_complete(folder: Folder, logs: Logs, missing: Sequence[int]) -> bool:
+    return bool(folder.dumps) and not (folder.is_partial or missing or logs.attempt.shows_trouble)
+
+
+def _without_a_fault(folder: Folder, logs: Logs, missing: Sequence[int]) -> str:
+    if _is_complete(folder, logs, missing):
+        return "No fault shows: the ranks agree, and none waits for another."
+    if logs.attempt.is_cancelled:
+        return (
+            "The job was told to stop, and no rank is at fault for that. The log cannot show whether it was"
+            " hanging by then."
+        )
+    if folder.dumps:
+        return "What could be read shows no fault, but it is only part of the job: this is no all-clear."
+    if logs.attempt.shows_trouble:
+        return (
+            "The job failed, but these lines do not show on which rank. Give all the logs of all its hosts."
+        )
+    return (
+        "Found no timeout, failed exit or traceback of a rank. That is no all-clear: a job that hangs prints"
+        " nothing until its timeout."
+    )

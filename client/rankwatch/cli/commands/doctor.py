@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import os
+import queue
 import re
 import subprocess
 import sys
@@ -13,9 +14,11 @@ from pathlib import Path
 
 import psutil
 
-from rankwatch.cli.render.listings import Result
+from rankwatch.cli.render.listings import PYTHON_TAP_COST, Result
 from rankwatch.client import Client, SidecarUnavailable
+from rankwatch.client.relay.hardware import monitor, ports
 from rankwatch.client.relay.inspection import NoStacks, py_spy_stacks
+from rankwatch.client.relay.threads import start_thread
 from rankwatch.hooks.taps.native import cache
 from rankwatch.proto.switch import is_switched_on
 from rankwatch.proto.text import count
@@ -23,6 +26,7 @@ from rankwatch.proto.v1.query_pb2 import Job
 
 OLDEST_TORCH = (2, 6)
 MAX_TRAINERS = 64
+NVML_SECONDS = 10.0
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"
 _NO_AUTOLOAD = (
@@ -33,7 +37,7 @@ _IDLE = "import os; print(flush=True); os.read(0, 1)"
 
 
 def examine(socket: Path, pid: int | None) -> list[Result]:
-    results = [_torch(), _hooks(), *_tap(), _stacks()]
+    results = [_torch(), _hooks(), *_tap(), _stacks(), *_hardware()]
     jobs: list[Job] = []
     try:
         with Client(socket) as client:
@@ -79,11 +83,10 @@ def _tap() -> Iterator[Result]:
     if (build := cache.current_build()) is None:
         return
     if cache.wanted_tap() == "python":
-        yield Result("note", "tap", f"{cache.TAP_VARIABLE} asks for the slower Python tap")
+        yield Result("note", "tap", f"{cache.TAP_VARIABLE} asks for the slower Python tap. {PYTHON_TAP_COST}")
     elif problem := build.problem():
-        yield Result(
-            "note", "tap", f"the slower Python tap serves until `rankwatch build-tap` succeeds: {problem}"
-        )
+        until = f"the slower Python tap serves until `rankwatch build-tap` succeeds: {problem}"
+        yield Result("note", "tap", f"{until}. {PYTHON_TAP_COST}")
     else:
         yield Result("ok", "tap", f"native, from {build.folder}")
 
@@ -100,6 +103,36 @@ def _stacks() -> Result:
                 "note", "stacks", f"{error}. A stopped rank, or one that holds the GIL, will show no stack"
             )
     return Result("ok", "stacks", "py-spy can read them")
+
+
+def _hardware() -> Iterator[Result]:
+    if monitor.is_switched_off():
+        yield Result("note", "hardware", f"{monitor.SWITCH_VARIABLE} switches off reading GPUs and NICs")
+        return
+    answers: queue.SimpleQueue[Result] = queue.SimpleQueue()
+    start_thread("rankwatch-gpu", lambda: answers.put(_gpus()))
+    try:
+        yield answers.get(timeout=NVML_SECONDS)
+    except queue.Empty:
+        yield Result(
+            "problem", "GPUs", f"NVML gave no answer in {NVML_SECONDS:.0f} s; look in dmesg for Xids"
+        )
+    if found := ports.find_ports():
+        up = sum(bool(ports.is_up(port)) for port in found)
+        yield Result("ok", "NICs", f"{count(len(found), 'port')} in {ports.ports_folder()}, {up} up")
+    else:
+        yield Result(
+            "note", "NICs", f"no ports in {ports.ports_folder()}, so incidents will show no link faults"
+        )
+
+
+def _gpus() -> Result:
+    try:
+        from rankwatch.client.relay.hardware.gpus import count_gpus
+
+        return Result("ok", "GPUs", f"NVML sees {count(count_gpus(), 'GPU')}")
+    except (ImportError, OSError) as error:
+        return Result("note", "GPUs", f"no NVML ({error}), so incidents will show no Xids or throttling")
 
 
 def _find_trainers() -> list[int]:

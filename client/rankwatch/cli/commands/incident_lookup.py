@@ -15,15 +15,18 @@ from rankwatch.proto.text import count, printable
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
 
 
-def list_incidents(socket: Path, state_dir: Path, job: str, open_only: bool, limit: int) -> list[Incident]:
+def list_incidents(
+    socket: Path, state_dir: Path, job: str, open_only: bool, limit: int, host: str = "", since: float = 0.0
+) -> list[Incident]:
     try:
         with Client(socket) as client:
-            return client.incidents(job=job, open_only=open_only, limit=limit)
+            # A sidecar of an earlier release ignores the last two, so they are applied again below.
+            most = 0 if host or since else limit
+            found = client.incidents(job=job, open_only=open_only, limit=most, host=host, since=since)
     except SidecarUnavailable as error:
-        request = ListIncidentsRequest(job=job, open_only=open_only)
-        return [each for each in reversed(_stored(state_dir, error)) if matches(each, request)][
-            : limit or None
-        ]
+        found = _stored(state_dir, error)[::-1]
+    request = ListIncidentsRequest(job=job, open_only=open_only, host=host, since=since)
+    return [each for each in found if matches(each, request)][: limit or None]
 
 
 def find_incident(name: str, socket: Path, state_dir: Path) -> Incident:

@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import logging
 import sys
-from collections.abc import Iterator
+import time
 from pathlib import Path
 from typing import Any
 
 import click
 
 from rankwatch.cli.commands import options
+from rankwatch.cli.commands.analyze_command import analyze
+from rankwatch.cli.commands.hosts_command import hosts
 from rankwatch.cli.commands.options import Duration, option
-from rankwatch.cli.render.log import say
+from rankwatch.cli.commands.output import Problem, explained, print_json, write_file
+from rankwatch.cli.commands.report_command import report
 from rankwatch.daemon.settings import AUTO_HTTP, DEFAULT_STALL_AFTER, Settings, SocketTaken, StartupError
 from rankwatch.proto.addresses import DEFAULT_HTTP
 from rankwatch.proto.limits import MAX_TEXT_CHARS
 from rankwatch.proto.text import printable
 
 DEMO_CASES = ("mismatch", "absent", "exited", "deadlock", "healthy")
-
-
-class Problem(click.ClickException):
-    def __init__(self, problem: object, exit_code: int = 1) -> None:
-        super().__init__(printable(str(problem), MAX_TEXT_CHARS))
-        self.exit_code = exit_code  # type: ignore[misc]
-
-    def show(self, file: Any = None) -> None:
-        say(self.message)
 
 
 class _Commands(click.Group):
@@ -50,6 +42,11 @@ def rankwatch() -> None:
     """Names the rank, the cause and the line of code when a PyTorch training job goes wrong."""
 
 
+rankwatch.add_command(analyze)
+rankwatch.add_command(hosts)
+rankwatch.add_command(report)
+
+
 @rankwatch.command()
 @options.socket
 @option(
@@ -67,11 +64,13 @@ def rankwatch() -> None:
     show_default=True,
     help="How long ranks may wait before it is an incident. A job can set its own.",
 )
+@options.idle_after
 @option(
     "--host-name", default="", help="The host's name in incidents and metrics. By default each rank's own."
 )
 @options.report_dir
 @option("--exit-when-idle", type=Duration(), help="Exit once there has been no job for this long.")
+@options.notify
 @options.peers_and_security
 def daemon(**settings: Any) -> None:
     """Run the sidecar for this host."""
@@ -92,17 +91,20 @@ def daemon(**settings: Any) -> None:
 )
 @option("--job", default="", help="The job's name. By default the scheduler's, or the script's.")
 @option("--stall-after", type=Duration(), help="How long ranks may wait before it is an incident.")
+@options.idle_after
 @options.report_dir
 @option(
     "--abort-on",
     type=options.Kinds(),
-    help="End the job, with exit code 86, on an incident of these kinds: a list with commas, or `any`.",
+    help="End the job, with exit code 86, on an incident of these kinds: a list with commas, or `any`"
+    " for all but slowdown.",
 )
 @option(
     "--abort-after",
     type=Duration(allow_zero=True),
     help="How long such an incident must stay open. By default 0 for a critical one and 5m for a warning.",
 )
+@options.notify
 @options.peers_of_run
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def run(command: tuple[str, ...], **settings: Any) -> None:
@@ -111,10 +113,12 @@ def run(command: tuple[str, ...], **settings: Any) -> None:
     Starts a sidecar if none is listening. Signals, output and the exit code pass through.
     """
     from rankwatch.cli.commands.build_tap import build_on_first_use
+    from rankwatch.cli.run.job_notifier import hide_notify_variables
     from rankwatch.cli.run.launch import CannotStart, Launch, launch
 
     if settings["abort_after"] is not None and not settings["abort_on"]:
         raise click.UsageError("--abort-after needs --abort-on")
+    hide_notify_variables()
     build_on_first_use()
     try:
         sys.exit(launch(Launch(command=command, **settings)).exit_code)
@@ -154,10 +158,10 @@ def status(socket: Path, as_json: bool) -> None:
     from rankwatch.client import Client
     from rankwatch.proto.documents import to_document
 
-    with _explained(), Client(socket) as client:
+    with explained(), Client(socket) as client:
         sidecar, jobs, found = client.sidecar(), client.jobs(), client.incidents(open_only=True)
     if as_json:
-        _print_json({"sidecar": to_document(sidecar), "jobs": list(map(to_document, jobs))})
+        print_json({"sidecar": to_document(sidecar), "jobs": list(map(to_document, jobs))})
     else:
         terminal.show(listings.status(sidecar, jobs, found))
 
@@ -173,31 +177,65 @@ def top(socket: Path, job: str, interval: float, once: bool) -> None:
 
     if interval > MAX_INTERVAL_SECONDS:
         raise click.UsageError(f"--interval must be at most {MAX_INTERVAL_SECONDS}s")
-    with _explained():
+    with explained():
         show_top(socket, printable(job, MAX_TEXT_CHARS), interval, once)
+
+
+@rankwatch.command()
+@click.argument("job", default="")
+@options.socket
+@click.option("--all", "everything", is_flag=True, help="Show every place, thread and frame.")
+@options.as_json
+def stacks(job: str, socket: Path, everything: bool, as_json: bool) -> None:
+    """Show where every rank of a job is now, on all its hosts, with equal stacks merged."""
+    from rankwatch.cli.render import terminal
+    from rankwatch.cli.render.stacks import job_stacks
+    from rankwatch.client import Client
+    from rankwatch.proto.documents import to_document
+
+    with explained(), Client(socket) as client:
+        answer = client.stacks(printable(job, MAX_TEXT_CHARS))
+    if as_json:
+        print_json(to_document(answer))
+    else:
+        terminal.show(job_stacks(answer.job, answer.stacks, everything))
 
 
 @rankwatch.command()
 @options.socket
 @options.state_dir
 @click.option("--job", default="", help="Only this job's.")
+@click.option("--host", default="", help="Only those whose culprits, or else suspects, are on this host.")
+@click.option(
+    "--since", type=Duration(), help="Only those that were open within this time, such as 12h or 7d."
+)
 @click.option("--open", "open_only", is_flag=True, help="Only open ones.")
 @click.option("--limit", type=click.IntRange(0, 2**31), default=0, help="At most this many.")
 @options.as_json
-def incidents(socket: Path, state_dir: Path, job: str, open_only: bool, limit: int, as_json: bool) -> None:
+def incidents(
+    socket: Path,
+    state_dir: Path,
+    job: str,
+    host: str,
+    since: float | None,
+    open_only: bool,
+    limit: int,
+    as_json: bool,
+) -> None:
     """List incidents, newest first. Reads the state folder if no sidecar is running."""
     from rankwatch.cli.commands import incident_lookup
-    from rankwatch.cli.render import listings, terminal
+    from rankwatch.cli.render import terminal
+    from rankwatch.cli.render.incident_list import incident_list
     from rankwatch.proto.documents import to_document
 
-    with _explained():
-        found = incident_lookup.list_incidents(
-            socket, state_dir, printable(job, MAX_TEXT_CHARS), open_only, limit
-        )
+    job, host = printable(job, MAX_TEXT_CHARS), printable(host, MAX_TEXT_CHARS)
+    start = time.time() - since if since else 0.0
+    with explained():
+        found = incident_lookup.list_incidents(socket, state_dir, job, open_only, limit, host, start)
     if as_json:
-        _print_json({"incidents": list(map(to_document, found))})
+        print_json({"incidents": list(map(to_document, found))})
     else:
-        terminal.show(listings.incidents(found))
+        terminal.show(incident_list(found))
 
 
 @rankwatch.command()
@@ -229,28 +267,16 @@ def explain(
     # `explain --html ID` would otherwise write the newest incident to a file called ID, or over a report.
     if html not in (None, "-") and not str(html).endswith((".html", ".htm")):
         raise click.UsageError("the file after --html must end in .html; put the incident before --html")
-    with _explained():
+    with explained():
         found = incident_lookup.find_incident(incident, socket, state_dir)
     if html is not None:
         from rankwatch.daemon.serve.page import incident_page
 
-        _write(html, incident_page(found, served=False))
+        write_file(html, incident_page(found, served=False))
     elif as_json:
-        _print_json(to_document(found))
+        print_json(to_document(found))
     else:
         terminal.show(explanation.explain(found, explanation.EVERYTHING if everything else explanation.USUAL))
-
-
-@rankwatch.command()
-@click.argument("folder", metavar="DIR", type=options.PATH)
-@click.option("--all", "everything", is_flag=True, help="Show every rank and frame.")
-@options.as_json
-def analyze(folder: Path, everything: bool, as_json: bool) -> None:
-    """Give the verdict on a folder of Flight Recorder dumps. Needs no torch and no sidecar."""
-    from rankwatch.cli.commands.analyze import print_analysis
-
-    if problem := print_analysis(folder, everything, as_json):
-        raise Problem(problem)
 
 
 @rankwatch.command()
@@ -266,31 +292,7 @@ def doctor(pid: int | None, socket: Path, as_json: bool) -> None:
 
     results = examine(socket, pid)
     if as_json:
-        _print_json({"checks": list(map(dataclasses.asdict, results))})
+        print_json({"checks": list(map(dataclasses.asdict, results))})
     else:
         terminal.show(listings.doctor(results))
     sys.exit(any(result.state == "problem" for result in results))
-
-
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    from rankwatch.client import NoSuchIncident, SidecarUnavailable
-    from rankwatch.daemon.incidents.sinks.store import StoreError
-    from rankwatch.proto.reports import ReportError
-
-    try:
-        yield
-    except (NoSuchIncident, SidecarUnavailable, StoreError, ReportError) as error:
-        raise Problem(error) from None
-
-
-def _write(path: str, content: str) -> None:
-    try:
-        with click.open_file(path, "wb") as file:
-            file.write(content.encode())
-    except OSError as error:
-        raise Problem(f"cannot write {path}: {error.strerror}") from None
-
-
-def _print_json(document: object) -> None:
-    click.echo(json.dumps(document, indent=2))

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 import click
 
@@ -60,7 +61,8 @@ class Kinds(_ParamType):
         kinds = frozenset(kind.strip() for kind in value.split(","))
         if unknown := kinds - {*KINDS, "any"}:
             self.fail(f"{min(unknown)!r} is not one of {', '.join(KINDS)} or any", param, ctx)
-        return frozenset(KINDS) if "any" in kinds else kinds
+        # A job that has only become slower is ended only by those who ask for just that.
+        return kinds | KINDS.keys() - {"slowdown"} if "any" in kinds else kinds
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
@@ -76,6 +78,25 @@ class Reachable(_ParamType):
         if value and not is_address(value):
             self.fail(f"{value!r} is not HOST:PORT", param, ctx)
         return str(value)
+
+
+class WebhookUrl(_ParamType):
+    name = "url"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        url = str(value).strip()  # a secret from a file often ends in a newline
+        if url and not _is_web_url(url):
+            self.fail("it is not an http:// or https:// URL. As a secret, it is not shown", param, ctx)
+        return url
+
+
+def _is_web_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        has_host = bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and has_host and url.isprintable() and " " not in url
 
 
 def _all_of(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -126,5 +147,29 @@ state_dir = option(
     callback=lambda _context, _param, path: path.absolute(),
     help="Where incidents are kept. By default ~/.local/state/rankwatch/HOST.",
 )
-report_dir = option("--report-dir", type=PATH, help="Also write each incident here, as one JSON file.")
+idle_after = option(
+    "--idle-after",
+    type=Duration(),
+    help="How long a job may make no progress while no rank waits. By default 6 times --stall-after,"
+    " or 3 times"
+    " the longest such pause that it came back from.",
+)
+report_dir = option(
+    "--report-dir", type=PATH, help="Also write each incident, and each job's report, here as JSON."
+)
+notify = _all_of(
+    option(
+        "--webhook",
+        type=WebhookUrl(),
+        default="",
+        help="Post each incident here as JSON when it opens, sharpens and closes. Slack shows its text."
+        " The variable keeps the URL out of `ps`.",
+    ),
+    option(
+        "--on-incident",
+        metavar="COMMAND",
+        default="",
+        help="Run this shell command at those times, with the JSON on its standard input.",
+    ),
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, with everything in it.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,10 +9,11 @@ from dataclasses import dataclass
 from rich.console import RenderableType
 from rich.text import Text
 
+from rankwatch.cli.render import stacks
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
 from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.proto.text import count, duration, name_ranks, ranges, sentence
-from rankwatch.proto.v1.process_pb2 import Frame, Placement, ThreadStack
+from rankwatch.proto.v1.process_pb2 import Placement
 from rankwatch.proto.v1.query_pb2 import Call, Incident, RankEvidence, Side
 
 Parts = Iterator[RenderableType]
@@ -27,7 +27,6 @@ class Detail:
     links: int = 6
     recent: int = 3
     ranks: int = 2
-    frames: int = 4
     error_chars: int = 200
     waiter: bool = True
     all_threads: bool = False
@@ -35,7 +34,7 @@ class Detail:
 
 BRIEF = Detail(recent=0, waiter=False)
 USUAL = Detail()
-EVERYTHING = Detail(sides=99, links=99, recent=99, ranks=99, frames=99, error_chars=2_000, all_threads=True)
+EVERYTHING = Detail(sides=99, links=99, recent=99, ranks=99, error_chars=2_000, all_threads=True)
 
 _POINTS_AT = {
     "code": "The evidence points at the code.",
@@ -47,7 +46,7 @@ _POINTS_AT = {
 def explain(incident: Incident, detail: Detail) -> Parts:
     yield headline(incident)
     yield text(incident.summary, "bold")
-    sections = _sides, _chain, _ranks, _partings, _aftermath, _conclusion
+    sections = _sides, _chain, _hardware, _ranks, _partings, _aftermath, _conclusion
     for section in sections:
         if parts := list(section(incident, detail)):
             yield BLANK
@@ -59,7 +58,10 @@ def headline(incident: Incident) -> Text:
     group = f"group {evidence.group[:12]}" if evidence.group else ""
     if group and evidence.group_description:
         group += f" ({evidence.group_description})"
-    rest = "  ".join(filter(None, (incident.job, group, evidence.position)))
+    step = f"step {incident.step:,}" if incident.HasField("step") else ""
+    if step and policy_of(incident.kind).is_about_pace:  # it began earlier
+        step = f"noticed at {step}"
+    rest = "  ".join(filter(None, (incident.job, step, group, evidence.position)))
     return Text.assemble(text(incident.kind, f"bold {colour(incident)}"), "  ", text(rest))
 
 
@@ -82,9 +84,9 @@ def _without_empty_columns(headings: Sequence[str], rows: Sequence[Sequence[str 
 
 
 def _side_row(incident: Incident, side: Side) -> list[str | Text]:
-    named = set(side.ranks) <= {*incident.culprits, *incident.suspects}
+    named = set(side.ranks) <= {*incident.culprits, *incident.suspects} and side.job in ("", incident.job)
     where: list[str | Text] = [
-        text(ranges(side.ranks, 4), f"bold {colour(incident)}" if named else ""),
+        text(ranges(side.ranks, 4) + _of(side.job), f"bold {colour(incident)}" if named else ""),
         _one_or_count(side.hosts, "host"),
         side.devices[0] if len(side.devices) == 1 else "",
     ]
@@ -95,6 +97,10 @@ def _side_row(incident: Incident, side: Side) -> list[str | Text]:
     call = side.call
     elsewhere = f" (group {call.group[:12]})" if call.group != incident.evidence.group else ""
     return [*where, call.op + elsewhere, call.arguments, _origin(call)]
+
+
+def _of(job: str) -> str:
+    return f" of {job}" if job else ""
 
 
 def _one_or_count(names: Sequence[str], noun: str) -> str:
@@ -114,7 +120,20 @@ def _chain(incident: Incident, detail: Detail) -> Parts:
         yield from (indented(text(link.text)) for link in chain[-detail.links :])
 
 
+def _hardware(incident: Incident, detail: Detail) -> Parts:
+    if events := incident.evidence.hardware:
+        yield text("What the hardware reported:")
+        for each in events[: detail.links]:
+            aside = " That alone accuses nobody." if each.points_at == "neither" else ""
+            yield indented(text(each.text + aside, "dim" if aside else ""))
+        yield from _more(len(events) - detail.links, "event")
+
+
 def _ranks(incident: Incident, detail: Detail) -> Parts:
+    if incident.evidence.stacks.groups:
+        yield text(f"Where the ranks were at {when(incident.evidence.stacks.taken_at)}:")
+        yield from stacks.merged(incident.evidence.stacks, detail.all_threads)
+        return
     alike: dict[object, list[RankEvidence]] = defaultdict(list)
     for rank in incident.evidence.ranks:
         alike[len(alike) if detail.all_threads else (rank.role, rank.activity, rank.departure)].append(rank)
@@ -123,22 +142,22 @@ def _ranks(incident: Incident, detail: Detail) -> Parts:
         ranks for ranks in alike.values() if ranks[0].role == "waiting" and ranks[0].inspection.threads
     ]
     for ranks in named[: detail.ranks]:
-        yield from _rank(ranks, detail, incident.kind)
+        yield from _rank(ranks, detail, incident)
     yield from _more(sum(map(len, named[detail.ranks :])), "rank")
     if detail.waiter and waiters and (detail.all_threads or not policy_of(incident.kind).corrupts_results):
-        yield from _rank(waiters[0], detail, incident.kind)
+        yield from _rank(waiters[0], detail, incident)
 
 
-def _rank(alike: list[RankEvidence], detail: Detail, kind: str) -> Parts:
-    rank, inspection = alike[0], alike[0].inspection
+def _rank(alike: list[RankEvidence], detail: Detail, incident: Incident) -> Parts:
+    rank, inspection, kind = alike[0], alike[0].inspection, incident.kind
     role = "waiting, for contrast" if rank.role == "waiting" else rank.role
     others = f"; {name_ranks(each.placement.rank for each in alike[1:])} alike" if alike[1:] else ""
     yield Text.assemble(
-        text(f"Rank {rank.placement.rank}", "bold"),
+        text(f"Rank {rank.placement.rank}{_of(rank.job)}", "bold"),
         text(f" ({role}{others})  {rank.dump or _where(rank.placement)}"),
     )
     if rank.role != "waiting":
-        yield from _last_words(rank, detail, "it" if policy_of(kind).is_departure else "afterwards it")
+        yield from _last_words(rank, detail, incident)
     # After a mismatch a rank runs on, so where it is now says little.
     stacks_matter = detail.all_threads or not policy_of(kind).corrupts_results
     if rank.activity and stacks_matter and rank.role != "waiting":
@@ -154,20 +173,19 @@ def _rank(alike: list[RankEvidence], detail: Detail, kind: str) -> Parts:
     if inspection.stack_problem and not rank.departure and stacks_matter:
         what = "The stacks are the trainer's own" if inspection.threads else "There are no stacks"
         yield indented(text(sentence(f"{what}: {inspection.stack_problem}"), "dim"))
-    if stacks_matter:
-        # Helper threads of libraries would fill the screen.
-        theirs = [
-            t for t in inspection.threads[1:] if detail.all_threads or any(not f.library for f in t.frames)
-        ]
-        for thread in [*inspection.threads[:1], *theirs[: detail.ranks]]:
-            yield from _stack(thread, detail)
+    if rank.exception.frames and rank.role != "waiting":
+        yield from stacks.traceback(rank.exception.frames, detail.all_threads)
+    # A rank that has raised is by now only on its way out.
+    if detail.all_threads or (stacks_matter and not rank.exception.frames):
+        yield from stacks.process_stacks(inspection, detail.all_threads)
 
 
-def _last_words(rank: RankEvidence, detail: Detail, subject: str) -> Parts:
-    error = rank.exception
+def _last_words(rank: RankEvidence, detail: Detail, incident: Incident) -> Parts:
+    error, subject = rank.exception, "it" if policy_of(incident.kind).is_departure else "afterwards it"
     if rank.departure:
-        site = f", at {error.call_site}" if error.call_site else ""
-        yield indented(text(sentence(f"{subject} {rank.departure}{site}")))
+        site = f", at {error.call_site}" if error.call_site and not error.frames else ""
+        if site or not error.frames or rank.departure not in incident.summary:
+            yield indented(text(sentence(f"{subject} {rank.departure}{site}")))
     elif error.type and error.type not in rank.activity:
         yield indented(text(f"Its last error was {error.type}: {_cut(error.text, detail.error_chars)}"))
 
@@ -180,32 +198,11 @@ def _where(placement: Placement) -> str:
     )
 
 
-def _stack(thread: ThreadStack, detail: Detail) -> Parts:
-    frames: Sequence[Frame] = thread.frames
-    if not detail.all_threads:  # the user's frames, under the library call that they are in
-        first_own = next((index for index, frame in enumerate(frames) if not frame.library), None)
-        if first_own is not None:
-            frames = [*frames[:first_own][:1], *(frame for frame in frames if not frame.library)]
-    rows = [
-        [
-            text(f"{frame.file if detail.all_threads else os.path.basename(frame.file)}:{frame.line}"
-                 f" in {frame.function}", "dim" if frame.library else ""),
-            text(_cut(frame.source, detail.error_chars // 3), "dim"),
-        ]
-        for frame in frames[: detail.frames]
-    ]  # fmt: skip
-    if rows:
-        yield indented(
-            text(f"{thread.name}{' (holds the GIL)' if thread.holds_gil else ''}, innermost first:", "dim")
-        )
-        yield indented(table(("", ""), rows), 4)
-
-
 def _partings(incident: Incident, detail: Detail) -> Parts:
     evidence = incident.evidence
-    if evidence.partings:
-        yield text("Where they first differed:")
-        yield from (indented(text(parting.text)) for parting in evidence.partings[: detail.ranks])
+    yield from (
+        text(each.text) for each in evidence.partings[: detail.ranks] if each.text not in incident.advice
+    )
     rows = [
         [
             f"{side.ranks[0]}" if index == 0 else "",
@@ -216,7 +213,7 @@ def _partings(incident: Incident, detail: Detail) -> Parts:
             _origin(call),
         ]
         for side in evidence.sides[: detail.ranks]
-        if detail.recent and side.ranks
+        if detail.recent and side.ranks and not evidence.stacks.groups
         for index, call in enumerate(side.recent[-detail.recent :])
     ]
     if rows:
@@ -244,6 +241,8 @@ def _conclusion(incident: Incident, detail: Detail) -> Parts:
         facts.append(
             f"{count(len(incident.waiting), 'rank')} held up" + (f" for {duration(waited)}" if waited else "")
         )
+    if incident.lost_seconds:
+        facts.append(f"cost {duration(incident.lost_seconds)}" + " so far" * incident.open)
     yield text(sentence(", ".join(filter(None, facts))), "dim")
     if incident.points_at in _POINTS_AT:
         yield text(_POINTS_AT[incident.points_at])

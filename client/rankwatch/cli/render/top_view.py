@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -9,8 +10,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from rankwatch.cli.render.explanation import colour
+from rankwatch.cli.render.pace import condition, last_progress
 from rankwatch.cli.render.terminal import BLANK, table, text
-from rankwatch.proto.text import count, duration, printable, ranges
+from rankwatch.proto.text import count, duration, printable, ranges, step_time
 from rankwatch.proto.v1.query_pb2 import Incident, Job, RankStatus
 
 # Worst first. A role in an open incident goes before the rank's own state.
@@ -27,6 +29,8 @@ _STYLES = {
 _ORDER = {word: index for index, word in enumerate(_STYLES)}
 _LINES_AROUND_A_TABLE = 2
 _NAME_CHARS = 32
+# On a narrower screen, a column for each rank's step would cut the hosts' names short.
+_WIDTH_FOR_RANK_STEPS = 100
 
 Row = Sequence[str | Text]
 RankKey = tuple[str, int]  # the run and the rank
@@ -38,6 +42,7 @@ class Sample:
     jobs: Sequence[Job]
     incidents: Sequence[Incident]  # the open ones
     rates: Mapping[RankKey, float] = field(default_factory=dict)  # operations a second
+    taken_at: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True)
@@ -61,9 +66,9 @@ def screen(sample: Sample, width: int, height: int | None) -> Iterator[Renderabl
         yield text("No job is being watched.", "dim")
     sections = [
         _incidents(incidents, width),
-        _jobs(jobs, sample.rates),
+        _jobs(jobs, sample),
         _groups(running),
-        _ranks(running, incidents, sample.rates),
+        _ranks(running, incidents, sample.rates, width),
     ]
     sections = [section for section in sections if section.rows]
     for section, room in zip(sections, _share(sections, height), strict=True):
@@ -104,20 +109,25 @@ def _incidents(incidents: Sequence[Incident], width: int) -> _Section:
     return _Section("incident", ("incident", "kind", "job", "summary"), rows)
 
 
-def _jobs(jobs: Sequence[Job], rates: Mapping[RankKey, float]) -> _Section:
+def _jobs(jobs: Sequence[Job], sample: Sample) -> _Section:
     rows: list[Row] = []
+    rates, now = sample.rates, sample.taken_at
     for job in jobs:
         known = [rates[key] for rank in job.ranks if (key := (job.run, rank.placement.rank)) in rates]
         rows.append(
             (
                 text(_short(job.name), "bold" if job.open_incidents else ""),
-                text(job.state, "" if job.state == "running" else "dim"),
+                condition(job, sample.incidents, now),
+                f"{job.steps:,}" if job.steps else "",
+                step_time(job.step_seconds) if job.step_seconds else "",
+                last_progress(job, now),
                 f"{job.watched_ranks:,} of {job.world_size:,}",
                 _rate(sum(known) / len(known) if known else None),
                 _age(_oldest(job)),
             )
         )
-    return _Section("job", ("job", "state", "watched", "ops/s", "oldest pending"), rows)
+    headings = "job", "state", "step", "step time", "progress", "watched", "ops/s", "pending"
+    return _Section("job", headings, rows)
 
 
 def _groups(jobs: Sequence[Job]) -> _Section:
@@ -138,7 +148,9 @@ def _groups(jobs: Sequence[Job]) -> _Section:
     return _Section("group", ("job", "group", "backend", "members", "sequence", "lag"), _in_order(rows))
 
 
-def _ranks(jobs: Sequence[Job], incidents: Sequence[Incident], rates: Mapping[RankKey, float]) -> _Section:
+def _ranks(
+    jobs: Sequence[Job], incidents: Sequence[Incident], rates: Mapping[RankKey, float], width: int
+) -> _Section:
     roles = {(each.run, rank): "suspect" for each in incidents for rank in each.suspects}
     roles |= {(each.run, rank): "culprit" for each in incidents for rank in each.culprits}
     rows: list[tuple[tuple[int, int], Row]] = []
@@ -147,8 +159,9 @@ def _ranks(jobs: Sequence[Job], incidents: Sequence[Incident], rates: Mapping[Ra
             key = job.run, rank.placement.rank
             state = roles.get(key, rank.state)
             rows.append(((_ORDER.get(state, 0), place), _rank_row(job, rank, state, rates.get(key))))
-    headings = "job", "rank", "state", "host", "device", "ops/s", "pending", "waited", "caused"
-    return _Section("rank", headings, _in_order(rows))
+    headings = "job", "rank", "state", "host", "device", "ops/s", "pending", "waited", "caused", "step"
+    columns = len(headings) - (width < _WIDTH_FOR_RANK_STEPS)
+    return _Section("rank", headings[:columns], [row[:columns] for row in _in_order(rows)])
 
 
 def _urgency(rank: RankStatus) -> tuple[int, float]:
@@ -166,6 +179,7 @@ def _rank_row(job: Job, rank: RankStatus, state: str, rate: float | None) -> Row
         where.device,
         _rate(rate),
         *map(_age, (rank.oldest_pending_seconds, rank.waited_seconds, rank.caused_wait_seconds)),
+        f"{rank.steps:,}" if rank.steps else "",
     )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from rankwatch.cli.render import explanation, terminal
 from rankwatch.cli.render.log import say
 from rankwatch.cli.render.terminal import BLANK
+from rankwatch.daemon.incidents.recurring import RecurringWaits, length_of
 from rankwatch.proto.closing import CloseReason, mark_closed, was_closed_as
 from rankwatch.proto.reports import write_report
 from rankwatch.proto.text import count, duration, name_ranks
@@ -22,14 +23,16 @@ MAX_REMEMBERED = 2_000
 # A verdict waits this long for its stacks.
 _STACKS_SECONDS = 0.6
 _REWRITE_SECONDS = 30.0
+_COUNTS_PRINTED = (2, 10, 30, 100, 300, 1_000, 3_000, 10_000)
 
 
 @dataclass
 class _Followed:
     incident: Incident
     known_since: float
+    updated_at: float
     printed: object = None
-    closing_printed: bool = False
+    is_counted: bool = False
     written: Incident | None = None
     written_at: float = 0.0
     report: Path | None = None
@@ -41,6 +44,7 @@ class IncidentPrinter:
         self._report_failed = False
         self._followed: dict[str, _Followed] = {}
         self._total = 0
+        self._recurring = RecurringWaits()
 
     def incidents(self) -> list[Incident]:
         """Newest first."""
@@ -52,13 +56,15 @@ class IncidentPrinter:
     def take(self, newest_first: Sequence[Incident], last: bool = False) -> None:
         for incident in reversed(newest_first):
             if incident.id not in self._followed:
-                self._followed[incident.id] = _Followed(incident, time.monotonic())
+                self._followed[incident.id] = _Followed(incident, time.monotonic(), time.monotonic())
                 self._total += 1
             followed = self._followed[incident.id]
+            if incident.updated_at != followed.incident.updated_at:
+                followed.updated_at = time.monotonic()
             followed.incident = incident
             self._write(followed)
             if last or not incident.gathering or self.seconds_known(incident) >= _STACKS_SECONDS:
-                self._print(followed)
+                self._tell_of(followed)
         if len(self._followed) > MAX_REMEMBERED:
             older = list(self._followed.values())[: -MAX_REMEMBERED // 2]
             older.sort(
@@ -66,6 +72,10 @@ class IncidentPrinter:
             )
             for followed in older[: len(self._followed) - MAX_REMEMBERED]:
                 del self._followed[followed.incident.id]
+
+    def print_now(self, incident: Incident) -> None:
+        """Also if it would only have been counted."""
+        self._print(self._followed[incident.id])
 
     def finish(self, newest_first: Sequence[Incident]) -> None:
         """The command has ended, so no report may stay open, whatever the sidecar has got round to."""
@@ -103,6 +113,25 @@ class IncidentPrinter:
         if rest := sum(map(len, list(alike.values())[MAX_SUMMED_UP:])):
             say(f"{count(rest, 'more incident')}: see rankwatch incidents")
 
+    def _tell_of(self, followed: _Followed) -> None:
+        incident = followed.incident
+        if followed.is_counted and not incident.open:
+            return
+        if followed.printed or not self._recurring.is_routine(
+            incident, time.monotonic() - followed.updated_at
+        ):
+            self._print(followed)
+        if not was_closed_as(incident, CloseReason.JOB_MOVED_ON):
+            return
+        followed.is_counted, wait = True, self._recurring.count(incident)
+        if followed.printed:
+            say(f"incident {incident.id} is over: the job moved on after {duration(length_of(incident))}")
+        elif wait and wait.times in _COUNTS_PRINTED:
+            say(
+                f"{wait.times:,} waits at {wait.line} have ended by themselves, {duration(wait.seconds)} in"
+                f" all; more are only counted, unless one passes {duration(wait.limit_seconds)}"
+            )
+
     def _print(self, followed: _Followed) -> None:
         incident = followed.incident
         verdict = incident.kind, list(incident.culprits), list(incident.suspects)
@@ -118,10 +147,6 @@ class IncidentPrinter:
                 BLANK,
             ]
             terminal.show(lines, to_log=True)
-        if was_closed_as(incident, CloseReason.JOB_MOVED_ON) and not followed.closing_printed:
-            followed.closing_printed = True
-            lasted = duration(incident.closed_at - incident.opened_at)
-            say(f"incident {incident.id} is over: the job moved on after {lasted}")
 
     def _write(self, followed: _Followed) -> None:
         if self._report_dir is None:
@@ -129,7 +154,7 @@ class IncidentPrinter:
         # The length of a wait changes every second.
         gist = Incident()
         gist.CopyFrom(followed.incident)
-        gist.updated_at = gist.evidence.waited_seconds = 0
+        gist.updated_at = gist.lost_seconds = gist.evidence.waited_seconds = 0
         if gist == followed.written and not (
             gist.open and time.monotonic() - followed.written_at > _REWRITE_SECONDS
         ):

@@ -14,9 +14,12 @@ from typing import IO
 
 from rankwatch.cli.render.log import say
 from rankwatch.cli.run.child import Child
+from rankwatch.cli.run.final_report import final_report, tell_of
 from rankwatch.cli.run.incident_printer import IncidentPrinter
+from rankwatch.cli.run.job_notifier import JobNotifier, hide_notify_variables
 from rankwatch.cli.run.shared_sidecar import ensure_sidecar, is_listening
 from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
+from rankwatch.daemon.incidents.notify.receivers import receivers
 from rankwatch.daemon.incidents.sinks import NO_SPACE
 from rankwatch.daemon.settings import AUTO_HTTP
 from rankwatch.proto.closing import CloseReason, was_closed_as
@@ -52,9 +55,12 @@ class Launch:
     lead: str = ""
     job: str = ""
     stall_after: float | None = None
+    idle_after: float | None = None
     report_dir: Path | None = None
     abort_on: frozenset[str] | None = None
     abort_after: float | None = None
+    webhook: str = field(default="", repr=False)
+    on_incident: str = field(default="", repr=False)
     environment: Mapping[str, str] = field(default_factory=dict)
     output: IO[bytes] | None = None  # by default our own
 
@@ -71,29 +77,39 @@ class Outcome:
 
 
 def launch(plan: Launch) -> Outcome:
-    launch_id = secrets.token_hex(8)
+    launch_id, launched_ns = secrets.token_hex(8), time.time_ns()
+    hide_notify_variables()
     if plan.report_dir:
         _check_report_dir(plan.report_dir)
     problem = ensure_sidecar(plan.socket, plan.state_dir, plan.sidecar_flags)
     if problem:
         say(f"warning: {problem}. The job runs unwatched until a sidecar listens on {plan.socket}.")
     try:
-        child = Child(plan.command, _environment(plan, launch_id), plan.output)
+        child = Child(plan.command, _environment(plan, launch_id, launched_ns), plan.output)
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
         raise CannotStart(
             f"cannot run {plan.command[0]}: {error.strerror}", 127 if missing else 126
         ) from error
     with contextlib.closing(child), Client(plan.socket, _ANSWER_SECONDS) as client:
-        watcher = _Watcher(plan, launch_id, client, child)
+        # Its threads start after the child, so that they block signals too.
+        notifier = JobNotifier(
+            list(receivers(plan.webhook, plan.on_incident)), lambda: client.jobs(launch=launch_id)
+        )
+        watcher = _Watcher(plan, launch_id, client, child, notifier)
         exit_code = child.wait()
         jobs = watcher.finish()
-    incidents = watcher.printer.incidents()
+        incidents = watcher.printer.incidents()
+        notifier.take(incidents)
+        report = final_report(client, launch_id) if jobs else None
+        notifier.close()
     # The launcher may have ended the job for the same fault before we did.
     ended_by_fault = exit_code and not child.was_signalled and any(map(watcher.ended_job, incidents))
     if watcher.aborted or ended_by_fault:
         exit_code = ABORT_EXIT_CODE
     watcher.printer.sum_up(jobs, exit_code)
+    if report:
+        tell_of(report, plan.report_dir)
     return Outcome(exit_code, jobs or [], incidents)
 
 
@@ -108,25 +124,31 @@ def _check_report_dir(folder: Path) -> None:
         raise CannotStart(f"cannot write in the report folder {folder}", 2)
 
 
-def _environment(plan: Launch, launch_id: str) -> dict[str, str]:
+def _environment(plan: Launch, launch_id: str, launched_ns: int) -> dict[str, str]:
     ours = {"RANKWATCH": "1", "RANKWATCH_SOCKET": str(plan.socket), "RANKWATCH_LAUNCH": launch_id}
+    ours["RANKWATCH_LAUNCHED_NS"] = str(launched_ns)
     if plan.job:
         ours["RANKWATCH_JOB"] = plan.job
     if plan.stall_after:
         ours["RANKWATCH_STALL_AFTER"] = f"{plan.stall_after:f}s"
+    if plan.idle_after:
+        ours["RANKWATCH_IDLE_AFTER"] = f"{plan.idle_after:f}s"
     return {**os.environ, **plan.environment, **ours}
 
 
 class _Watcher:
     """Asks the sidecar from a thread, so that a frozen one holds up no signal."""
 
-    def __init__(self, plan: Launch, launch_id: str, client: Client, child: Child) -> None:
+    def __init__(
+        self, plan: Launch, launch_id: str, client: Client, child: Child, notifier: JobNotifier
+    ) -> None:
         self.printer = IncidentPrinter(plan.report_dir)
         self.aborted = False
         self._plan = plan
         self._launch_id = launch_id
         self._client = client
         self._child = child
+        self._notifier = notifier
         self._may_restart: bool | None = None  # not a sidecar that a person or a service manager started
         self._restart_at = 0.0
         self._told_of_the_store = False
@@ -166,6 +188,7 @@ class _Watcher:
                 self._restart_sidecar()
             else:
                 self.printer.take(incidents)
+                self._notifier.take(incidents)
                 self._abort_if_due(incidents)
             self._done.wait(_POLL_SECONDS)
 
@@ -207,6 +230,7 @@ class _Watcher:
         due = next(filter(self._is_due, incidents), None)
         if due and not self.aborted and not self._child.was_signalled:
             self.aborted = True
+            self.printer.print_now(due)
             say(f"ending the job because of incident {due.id} ({due.kind})")
             self._child.abort()
 

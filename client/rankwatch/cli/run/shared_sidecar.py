@@ -19,7 +19,7 @@ IDLE_SECONDS = 10
 
 _START_SECONDS = 20.0
 # These describe one job, and the sidecar will serve others too.
-_JOB_VARIABLES = ("RANKWATCH_STALL_AFTER", "RANKWATCH_REPORT_DIR")
+_JOB_VARIABLES = ("RANKWATCH_STALL_AFTER", "RANKWATCH_IDLE_AFTER", "RANKWATCH_REPORT_DIR")
 
 
 def is_listening(path: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 
+from rankwatch.client.relay.hardware.monitor import HardwareMonitor
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.proto import ring as layout
 from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH
@@ -19,7 +20,9 @@ _FLOWING_EVENTS = 20
 class BatchReader:
     """Begins with the oldest thing that the ring still holds, so a new stream needs no earlier one."""
 
-    def __init__(self, ring: Ring, trainer: Trainer) -> None:
+    def __init__(self, ring: Ring, trainer: Trainer, hardware: HardwareMonitor | None = None) -> None:
+        self._hardware = hardware or HardwareMonitor()
+        self._hardware_version = 0
         self._ring = ring
         self._reader = RingReader(ring, first_position(ring))
         self._trainer = trainer
@@ -35,6 +38,7 @@ class BatchReader:
             and self._seen - position.events < MAX_EVENTS_PER_BATCH // 2
             and self._ring.definitions.head - position.definitions < layout.DEFINITIONS_BYTES // 8
             and self._ring.facts.head == position.facts
+            and self._hardware.log.version == self._hardware_version
             and not news
         )
 
@@ -42,8 +46,10 @@ class BatchReader:
         now = time.monotonic_ns()
         self._trainer.look()
         if end := self._trainer.end:
+            self._hardware.finish()
             now = time.monotonic_ns()
         batch = self._reader.read(now)
+        self._add_hardware(batch)
         batch.number = self._number = self._number + 1
         batch.stop_signal_ns = self._stop_signal_ns = self._trainer.stop_signal_ns
         if now - self._usage_ns >= _USAGE_EVERY_NS and not end and (usage := self._trainer.usage()):
@@ -53,3 +59,11 @@ class BatchReader:
             batch.end.CopyFrom(ProcessEnd(**dataclasses.asdict(end)))
             self._reader.add_abort_message(batch.end)
         return batch
+
+    def _add_hardware(self, batch: Batch) -> None:
+        for gpu in batch.devices:
+            self._hardware.watch_gpu(gpu.uuid)
+        self._hardware.check_deadlines()
+        if self._hardware.log.version != self._hardware_version:
+            self._hardware_version, events = self._hardware.log.read()
+            batch.hardware.CopyFrom(events)

@@ -12,6 +12,7 @@ import grpc
 
 from rankwatch.client.queries import open_channel, unavailable_reason
 from rankwatch.client.relay.batches import BatchReader
+from rankwatch.client.relay.hardware.monitor import HardwareMonitor
 from rankwatch.client.relay.inspection import Inspector
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
@@ -40,6 +41,10 @@ class SidecarConnection:
         self._hello = Hello(**hello)
         self._socket = socket
         self._inspector = Inspector(ring, trainer, self._hello.placement.rank)
+        self._hardware = HardwareMonitor()
+        rank = self._hello.placement.rank
+        if rank == min(self._hello.local_ranks, default=rank):  # the ports are the same for all of them
+            self._hardware.watch_ports()
 
     def serve(self) -> None:
         """Return once the end is delivered, or a try made after the end has failed."""
@@ -65,7 +70,7 @@ class SidecarConnection:
 
     def _report(self) -> grpc.RpcError | None:
         """Run one stream. None if it delivered the trainer's end."""
-        reader, wake = BatchReader(self._ring, self._trainer), self._trainer.wake
+        reader, wake = BatchReader(self._ring, self._trainer, self._hardware), self._trainer.wake
         with open_channel(self._socket) as channel:
             stream = _Stream(channel, self._hello, self._inspector, self._trainer)
             sent, ended, turn, handed_over = 0, False, 0, False

@@ -12,22 +12,31 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
 
+from rankwatch.client.relay.siblings import find_sibling
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.proto import frames
 from rankwatch.proto import ring as layout
-from rankwatch.proto.limits import MAX_FRAMES_PER_THREAD, MAX_NAME_CHARS, MAX_THREADS_PER_INSPECTION
+from rankwatch.proto.limits import (
+    MAX_FRAMES_PER_THREAD,
+    MAX_NAME_CHARS,
+    MAX_THREADS_PER_INSPECTION,
+    MAX_WORKER_STACKS,
+)
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.text import printable
-from rankwatch.proto.v1.process_pb2 import Frame, Inspection, RaisedException, ThreadStack
+from rankwatch.proto.v1.process_pb2 import Frame, Inspection, RaisedException, ThreadStack, Worker
 
 MAX_WAITING_REQUESTS = 16
+MAX_WORKERS_READ = 32
 
+# What torch calls a DataLoader's worker, and the function that it runs.
+_WORKER_NAME, _WORKER_LOOP = "pt_data_worker", "_worker_loop"
 _CPU_SAMPLE_SECONDS = 0.1
 _PY_SPY_SECONDS = 3.0
 _PY_SPY_TRIES = 3  # a stack that changes while it is read gives an error
@@ -68,7 +77,9 @@ class Inspector:
 
     def _fill(self, inspection: Inspection) -> None:
         own = inspection.rank == self._rank
-        process = psutil.Process(self._trainer.pid) if own else _find_sibling(inspection.rank)
+        process = psutil.Process(self._trainer.pid) if own else find_sibling(inspection.rank)
+        if process is None:
+            raise NoStacks("no process of that rank was found on this host")
         inspection.pid = process.pid
         self._ring.words[layout.STACKS_WANTED] += own
         inspection.cpu_percent = process.cpu_percent(_CPU_SAMPLE_SECONDS)
@@ -89,6 +100,8 @@ class Inspector:
         threads.sort(key=lambda thread: thread.get("thread_name") != "MainThread")
         theirs = [thread for thread in threads if not str(thread.get("thread_name")).startswith("rankwatch")]
         inspection.threads.extend(map(_thread_stack, theirs[:MAX_THREADS_PER_INSPECTION]))
+        if inspection.stack_source == "py-spy":
+            inspection.workers.extend(_workers(process))
 
     def _trainers_answer(self, patience: float) -> dict[str, Any]:
         """The polling thread writes its own view, if the process runs and the GIL is to be had."""
@@ -130,20 +143,29 @@ def py_spy_stacks(pid: int) -> Threads:
     raise NoStacks(f"py-spy failed: {complaint.partition(chr(10))[0]}")
 
 
-def _find_sibling(rank: int) -> psutil.Process:
-    """The process that our launcher started for a rank that has no relay."""
-    job = {name: os.environ.get(name) for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")}
-    wanted = {**job, "RANK": str(rank)}
-    found = []
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.uids().real == os.getuid() and "python" in os.path.basename(process.exe()):
-                environment = process.environ()
-                if all(environment.get(name) == value for name, value in wanted.items()):
-                    found.append((process.create_time(), process.pid, process))
-    if not found:
-        raise NoStacks("no process of that rank was found on this host")
-    return min(found)[2]  # the later ones are its workers
+def _workers(trainer: psutil.Process) -> list[Worker]:
+    alike: dict[object, Worker] = {}
+    for process in [each for each in trainer.children(recursive=True) if _is_worker(each)][:MAX_WORKERS_READ]:
+        with contextlib.suppress(NoStacks):
+            stacks = (_thread_stack(thread).frames for thread in py_spy_stacks(process.pid))
+            for stack in stacks:
+                if (loop := _place_in(stack, _WORKER_LOOP)) is not None:
+                    # What lies beyond the loop is a fork's copy of the trainer's stack.
+                    own = stack[: loop + 1]
+                    waits = loop > 0 and own[loop - 1].file.endswith("/multiprocessing/queues.py")
+                    key = () if waits else tuple((frame.file, frame.line) for frame in own)
+                    alike.setdefault(key, Worker(frames=own, waits_for_work=waits)).pids.append(process.pid)
+    return sorted(alike.values(), key=lambda worker: worker.waits_for_work)[:MAX_WORKER_STACKS]
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.name() == _WORKER_NAME
+    return False
+
+
+def _place_in(stack: Sequence[Frame], function: str) -> int | None:
+    return next((index for index, frame in enumerate(stack) if frame.function == function), None)
 
 
 def _thread_stack(thread: dict[str, Any]) -> ThreadStack:
@@ -152,7 +174,8 @@ def _thread_stack(thread: dict[str, Any]) -> ThreadStack:
     # The Python tap calls NCCL from a copy of its caller's frame.
     if len(theirs) > 1 and theirs[1] is not thread["frames"][1] and _place(theirs[0]) == _place(theirs[1]):
         del theirs[0]
-    stack = map(_frame, theirs[:MAX_FRAMES_PER_THREAD])
+    are_own = frames.are_own([frame["filename"] for frame in theirs])
+    stack = map(_frame, theirs[:MAX_FRAMES_PER_THREAD], are_own)
     return ThreadStack(name=name, frames=stack, holds_gil=thread.get("owns_gil", False))
 
 
@@ -160,12 +183,13 @@ def _place(frame: dict[str, Any]) -> tuple[str, int]:
     return frame["filename"], frame["line"]
 
 
-def _frame(frame: dict[str, Any]) -> Frame:
+def _frame(frame: dict[str, Any], is_own: bool) -> Frame:
     file, line = frame["filename"], max(frame["line"] or 0, 0)
     return Frame(
         file=printable(file[-MAX_NAME_CHARS:], MAX_NAME_CHARS),
         line=line,
         function=printable(frame["name"].rpartition(".")[2], MAX_NAME_CHARS),  # as call sites name it
         source=printable(linecache.getline(file, line).strip(), MAX_NAME_CHARS),
-        library=frames.is_library(file),
+        library=not is_own,
+        short_file=printable(frames.short_file(file), MAX_NAME_CHARS),
     )

@@ -40,7 +40,7 @@ def _relay(ring: Ring, fds: list[int], socket: Path) -> None:
     from rankwatch.client.relay.trainer import Trainer
 
     hello = ring.facts.read(ring.words[layout.FIRST_FACT])[0][0][1]
-    trainer = Trainer(hello["placement"]["pid"], ring, Descriptors(*fds))
+    trainer = Trainer(hello["placement"]["pid"], ring, Descriptors(*fds), hello["announced_ns"])
 
     from rankwatch.client.relay.connection import SidecarConnection
 

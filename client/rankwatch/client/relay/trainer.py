@@ -13,7 +13,9 @@ from typing import NamedTuple
 import psutil
 
 from rankwatch.client.relay.cgroup import Cgroup
+from rankwatch.client.relay.siblings import StartingSiblings
 from rankwatch.client.relay.threads import start_thread
+from rankwatch.client.relay.work import WorkMeter
 from rankwatch.proto import ring as layout
 from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.process_state import STOP_SIGNALS, exit_status, is_readable, tells_of_a_stop
@@ -22,10 +24,10 @@ from rankwatch.proto.ring import Ring
 # However the delivery of the last batch goes, the relay is gone this long after its trainer.
 LINGER_SECONDS = 2.5
 
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS = 0.1
 _LOOK_SECONDS_WITHOUT_PIDFD = 0.02
-# A relay that has not looked for longer was starved or frozen.
-_LATE_NS = 300_000_000
+# The checks take a relay's times to be this good. After a longer gap, its own clock does not date a death.
+_LATE_NS = 100_000_000
 _BETWEEN_HEARTBEATS_NS = 50_000_000
 
 
@@ -35,6 +37,8 @@ class Usage(NamedTuple):
     stopped: bool
     cgroup_bytes: int
     cgroup_limit_bytes: int
+    worked_ns: int
+    peers_starting_ns: int
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,8 @@ class End:
 
 
 class Trainer:
-    def __init__(self, pid: int, ring: Ring, descriptors: Descriptors) -> None:
+    def __init__(self, pid: int, ring: Ring, descriptors: Descriptors, alive_ns: int = 0) -> None:
+        """`alive_ns` is when it was last known to live, since it may have died while the relay started."""
         self.pid = pid
         self.descriptors = descriptors
         self.stop_signal_ns = 0
@@ -58,12 +63,14 @@ class Trainer:
         self._signals_closed = False
         self._process_fd = descriptors.process
         self._looking = threading.Lock()
-        self._alive_ns = time.monotonic_ns()
+        self._alive_ns = alive_ns or time.monotonic_ns()
         self._cgroup = Cgroup()
         self._oom_kills_before = self._cgroup.oom_kills()
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
-            self._process = psutil.Process(pid)
+            process = psutil.Process(pid)
+            self._work, self._siblings = WorkMeter(process, ring), StartingSiblings(process, ring)
+            self._process = process
         start_thread("rankwatch-watch", self._watch)
 
     def oom_kills(self) -> int:
@@ -73,9 +80,8 @@ class Trainer:
         if process := self._process:
             with contextlib.suppress(psutil.Error), process.oneshot():
                 stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-                return Usage(
-                    sum(process.cpu_times()[:2]), process.memory_info().rss, stopped, *self._cgroup.memory()
-                )
+                use = sum(process.cpu_times()[:2]), process.memory_info().rss, stopped, *self._cgroup.memory()
+                return Usage(*use, self._work.worked_ns(), self._siblings.last_seen_ns())
         return None
 
     def look(self) -> None:
@@ -105,13 +111,18 @@ class Trainer:
     def _record_end(self, gone: bool) -> None:
         at = time.monotonic_ns()
         if gone and at - self._alive_ns > _LATE_NS:
-            # Dated now, this rank would seem to have outlived those that were killed along with it.
-            at = min(at, max(self._alive_ns, self._ring.words[layout.POLLED_NS]) + _BETWEEN_HEARTBEATS_NS)
+            # Dated now, it would seem to have outlived ranks that were killed with it, or because of it.
+            at = min(at, self._last_sign_of_life_ns() + _BETWEEN_HEARTBEATS_NS)
         status = self._exit_status() if gone else None
         if self.stop_signal_ns or (status is not None and -status in STOP_SIGNALS):
             self.stop_signal_ns = min(self.stop_signal_ns or at, at)
         self.end = End(at, not gone, status, self.oom_kills())
         self.wake.set()
+
+    def _last_sign_of_life_ns(self) -> int:
+        words = self._ring.words
+        last_event = self._ring.read_events(max(words[layout.EVENTS_HEAD] - 1, 0), 1).columns()
+        return max(self._alive_ns, words[layout.POLLED_NS], *last_event.get("times_ns", ()))
 
     def _read_signals(self, fd: int) -> None:
         try:

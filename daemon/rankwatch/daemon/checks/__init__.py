@@ -1,23 +1,49 @@
-"""Pure functions from a snapshot and a time to a finding: no I/O, no clock, no protobuf."""
+"""Pure functions from a snapshot and a time to findings: no I/O, no clock, no protobuf."""
 
 from __future__ import annotations
 
+from rankwatch.daemon.checks.aftermath import without
 from rankwatch.daemon.checks.context import CheckContext
-from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
+from rankwatch.daemon.checks.finding import UNDECIDED, Diagnosis, Finding, Verdict
+from rankwatch.daemon.checks.idle import check_idle
 from rankwatch.daemon.checks.kinds import checks_in_order, policy_of
+from rankwatch.daemon.checks.parting import with_parting
 from rankwatch.daemon.checks.unreachable import check_unreachable
 from rankwatch.daemon.model.reconcile import is_gathering
 from rankwatch.daemon.model.snapshot import Job
 
-__all__ = ["UNDECIDED", "Finding", "Verdict", "diagnose"]
+__all__ = ["UNDECIDED", "Diagnosis", "Finding", "Verdict", "diagnose", "diagnose_all"]
+
+# At once, in one job.
+MAX_FAULTS = 8
 
 
 def diagnose(job: Job, now: float) -> Verdict:
-    """The one fault that explains the job's state, None if there is none, or UNDECIDED if it is too early."""
+    """The fault that explains most, None if there is none, or UNDECIDED if it is too early."""
+    return UNDECIDED if is_gathering(job, now) else _first(CheckContext(job, now))
+
+
+def diagnose_all(job: Job, now: float) -> Diagnosis:
+    """After each fault, the checks run again on the ranks that it does not account for."""
     if is_gathering(job, now):
-        return UNDECIDED
-    context = CheckContext(job, now)
+        return Diagnosis(job, undecided=True)
+    context, findings = CheckContext(job, now), list[Finding]()
+    while context.ranks and len(findings) < MAX_FAULTS:
+        verdict = _first(context)
+        if not isinstance(verdict, Finding) or context.explained.intersection(verdict.named):
+            return Diagnosis(job, tuple(findings), verdict is UNDECIDED)
+        findings.append(verdict)
+        context = without(context, verdict)
+    return Diagnosis(job, tuple(findings))
+
+
+def _first(context: CheckContext) -> Verdict:
     verdict = next((verdict for check in checks_in_order() if (verdict := check(context)) is not None), None)
-    if isinstance(verdict, Finding) and (verdict.culprits or not policy_of(verdict.kind).needs_every_rank):
-        return verdict
-    return check_unreachable(context, verdict)
+    if not isinstance(verdict, Finding):
+        # However undecided the rest, a job that has stopped must not go without an incident.
+        verdict = check_idle(context) or verdict
+    if not isinstance(verdict, Finding) or (
+        not verdict.culprits and policy_of(verdict.kind).needs_every_rank
+    ):
+        verdict = check_unreachable(context, verdict)
+    return with_parting(verdict) if isinstance(verdict, Finding) else verdict

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import Counter
 
 from rankwatch.daemon.checks.context import CheckContext
-from rankwatch.daemon.model.departures import RELAY_LAG, is_nearly_full, went_with_its_container
-from rankwatch.daemon.model.snapshot import Departure, Rank
-
-# A container's first process exits within this time of the rank whose end makes it do so.
-_TEARDOWN_SECONDS = 5.0
+from rankwatch.daemon.model.departures import (
+    RELAY_LAG,
+    TEARDOWN_SECONDS,
+    is_nearly_full,
+    went_with_its_container,
+)
+from rankwatch.daemon.model.snapshot import Departure
 
 
 def ended_by_a_neighbour(context: CheckContext) -> set[int]:
@@ -23,11 +25,11 @@ def ended_by_a_neighbour(context: CheckContext) -> set[int]:
         for rank in context.ranks
         if (departure := rank.departure) and went_with_its_container(departure)
         for ended_at in ends.get((rank.placement.host, departure.container), ())
-        if -RELAY_LAG <= departure.left_at - ended_at <= _TEARDOWN_SECONDS
+        if -RELAY_LAG <= departure.left_at - ended_at <= TEARDOWN_SECONDS
     }
 
 
-def may_hide_a_crash(departure: Departure, ranks: Iterable[Rank]) -> bool:
+def may_hide_a_crash(departure: Departure, context: CheckContext) -> bool:
     """Its exit status is not known, and that of a neighbour may have been what ended their container."""
     if (
         not went_with_its_container(departure)
@@ -35,5 +37,10 @@ def may_hide_a_crash(departure: Departure, ranks: Iterable[Rank]) -> bool:
         or is_nearly_full(departure)
     ):
         return False
-    others = (rank.departure for rank in ranks if rank.departure and rank.departure is not departure)
-    return any(other.container == departure.container and other.with_relay for other in others)
+    return died_with_relays(context)[departure.container] > 1
+
+
+def died_with_relays(context: CheckContext) -> Counter[int]:
+    """Ranks, by container."""
+    departures = (rank.departure for rank in context.ranks if rank.departure and rank.departure.with_relay)
+    return context.once(died_with_relays, lambda: Counter(each.container for each in departures))

@@ -9,12 +9,17 @@ from typing import NamedTuple
 
 from rankwatch.daemon.checks import containers
 from rankwatch.daemon.checks.context import SIGNAL_SECONDS, CheckContext
+from rankwatch.daemon.checks.ends import ends_of
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
+from rankwatch.daemon.checks.overrun import check_overrun
 from rankwatch.daemon.checks.waits import Certainty, Wait, attendance, members_of, waits_of
 from rankwatch.daemon.model.agreement import SETTLE_SECONDS
 from rankwatch.daemon.model.departures import (
     RELAY_LAG,
+    TEARDOWN_SECONDS,
     is_nearly_full,
+    left_cleanly,
+    may_have_outstayed_a_signal,
     was_told_to_stop,
     went_with_its_container,
 )
@@ -22,12 +27,8 @@ from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Departure, Ope
 from rankwatch.daemon.wording.exited import Doubt, ranks_left
 from rankwatch.proto.failures import FailureCode, is_gpu_error
 
-# A rank that lives this much longer than another was not killed along with it.
-_OUTLIVE_SECONDS = 0.3
 # Ranks that die this soon after the first died of the same cause.
 _TOGETHER_SECONDS = 2.0
-# A launcher stops the other ranks within this time of a bad exit, at the latest.
-_TEARDOWN_SECONDS = 5.0
 # A dying process closes its connections before it is gone, long before if it has a GPU to release.
 _DYING_SECONDS = 30.0
 
@@ -64,11 +65,12 @@ def check_exited(context: CheckContext) -> Verdict:
     if was_told_to_stop(first.rank) and context.may_be_cancelled(first.rank.stop_signal_at or 0):
         return UNDECIDED
     at_fault = [leaver for leaver in leavers if _shares_the_fault(context, leaver, first)]
-    return (
-        _finding(context, sorted(at_fault, key=lambda leaver: leaver.departure.left_at), needs, waits)
-        if at_fault
-        else None
-    )
+    if not at_fault:
+        return None
+    finding = _finding(context, sorted(at_fault, key=lambda leaver: leaver.departure.left_at), needs, waits)
+    if all(left_cleanly(leaver.rank) for leaver in at_fault):
+        return check_overrun(context, finding, first.departure.left_at) or finding
+    return finding
 
 
 def _needs(context: CheckContext, waits: dict[int, list[Wait]]) -> tuple[Needs, list[_Leaver]]:
@@ -130,8 +132,15 @@ def _is_victim(context: CheckContext, leaver: _Leaver, waits: list[Wait]) -> boo
 
 
 def _lacked_someone(context: CheckContext, wait: Wait) -> bool:
-    found = attendance(context.job, wait.operation, wait.until or math.inf)
-    return bool(found.missing or found.unheard)
+    operation = wait.operation
+
+    def last_came_at() -> float:
+        found = attendance(context.job, operation)
+        times = (each.started_at for each in found.present.values() if each and operation.channel.aligned)
+        return math.inf if found.missing or found.unheard else max(times, default=-math.inf)
+
+    came_at = context.once((_lacked_someone, operation.channel, operation.sequence), last_came_at)
+    return came_at == math.inf or came_at > (wait.until or math.inf)
 
 
 def _harmed_the_job(context: CheckContext, leaver: _Leaver, needs: Needs) -> bool:
@@ -140,26 +149,15 @@ def _harmed_the_job(context: CheckContext, leaver: _Leaver, needs: Needs) -> boo
         return True
     if context.job.is_helper:
         return False
-    others = [rank for rank in context.ranks if rank.number != number]
-    status = departure.exit_status
+    status, ends = departure.exit_status, ends_of(context)
     if departure.raised or (departure.vanished and status) or went_with_its_container(departure):
-        done = sum(_finished_before(rank, departure.left_at) for rank in others)
-        return done < context.job.world_size - 1
+        everyone_is_known = len(context.all_ranks) >= context.job.world_size
+        return not everyone_is_known or not ends.all_others_finished_before(number, departure.left_at)
     if status == 0 or departure.ended_at is None or (departure.destroyed and not status):
         return False
     # The launcher took its end for a failure, and stopped ranks that were still at work.
-    window = departure.ended_at - RELAY_LAG, departure.ended_at + (_TEARDOWN_SECONDS if status else 1.0)
-    return any(
-        rank.stop_signal_at is not None
-        and window[0] <= rank.stop_signal_at <= window[1]
-        and (rank.departure is None or was_told_to_stop(rank))
-        for rank in others
-    )
-
-
-def _finished_before(rank: Rank, time: float) -> bool:
-    departure = rank.departure
-    return bool(departure and departure.left_at < time and not departure.vanished and not departure.exception)
+    window = departure.ended_at - RELAY_LAG, departure.ended_at + (TEARDOWN_SECONDS if status else 1.0)
+    return ends.stopped_another(number, *window)
 
 
 def _shares_the_fault(context: CheckContext, leaver: _Leaver, first: _Leaver) -> bool:
@@ -176,37 +174,26 @@ def _shares_the_fault(context: CheckContext, leaver: _Leaver, first: _Leaver) ->
 
 
 def _was_outlived(context: CheckContext, leaver: _Leaver) -> bool:
-    return any(_outlived(rank, leaver) for rank in context.ranks)
+    return ends_of(context).was_outlived(leaver.rank.number, leaver.departure.left_at)
 
 
 def _ended_a_container(context: CheckContext, leaver: _Leaver) -> bool:
     """Those who cancel a container send SIGTERM first, so such an end is a fault even of the whole job."""
-    own = leaver.departure.container
-    return any(r.departure and r.departure.with_relay and r.departure.container == own for r in context.ranks)
+    return containers.died_with_relays(context)[leaver.departure.container] > 0
 
 
 def _doubt(context: CheckContext, leaver: _Leaver) -> Doubt | None:
     if went_with_its_container(leaver.departure) and not _was_outlived(context, leaver):
         return Doubt.WHOLE_JOB
-    if containers.may_hide_a_crash(leaver.departure, context.ranks):
+    if may_have_outstayed_a_signal(leaver.rank):
+        return Doubt.GRACE_PERIOD
+    if containers.may_hide_a_crash(leaver.departure, context):
         return Doubt.NO_EXIT_CODES
     return Doubt.UNSEEN_PEERS if _may_have_been_aborted(context, leaver) else None
 
 
 def _is_orderly(departure: Departure) -> bool:
     return not departure.vanished and not departure.raised
-
-
-def _outlived(rank: Rank, dead: _Leaver) -> bool:
-    if rank is dead.rank:
-        return False
-    died_at, own = dead.departure.left_at, rank.departure
-    alive_until = own.ended_at if own and own.ended_at is not None else rank.heard_until
-    if alive_until >= died_at + _OUTLIVE_SECONDS:
-        return True
-    if own and own.exited_at is not None and alive_until > died_at and (own.exit_status or 0) >= 0:
-        return True
-    return rank.stop_signal_at is not None and rank.stop_signal_at >= died_at - RELAY_LAG
 
 
 def _may_have_been_aborted(context: CheckContext, leaver: _Leaver) -> bool:
@@ -218,12 +205,18 @@ def _may_have_been_aborted(context: CheckContext, leaver: _Leaver) -> bool:
     for track in leaver.rank.tracks:
         if track.has_unknown_pending:
             return True
-        for operation in track.pending.values():
-            found = attendance(context.job, operation)
-            unknown = any(op is None or op.signature is None for op in found.present.values())
-            if unknown or not track.channel.aligned or not context.hears_all(tuple(members_of(operation))):
-                return True
+        if any(_has_an_unseen_member(context, operation) for operation in track.pending.values()):
+            return True
     return False
+
+
+def _has_an_unseen_member(context: CheckContext, operation: Operation) -> bool:
+    def compute() -> bool:
+        present = attendance(context.job, operation).present
+        unknown = any(each is None or each.signature is None for each in present.values())
+        return unknown or not operation.channel.aligned or not context.hears_all(members_of(operation))
+
+    return context.once((_has_an_unseen_member, operation.channel, operation.sequence), compute)
 
 
 def _finding(

@@ -53,7 +53,9 @@ def check_failed(context: CheckContext) -> Verdict:
         waiting=tuple(sorted(set(context.errors) - {*culprits, *suspects})),
         focus=operation,
         sides=(Side(alike, operation),),
-        **operation_failed(operation, first.failure, alike, culprits),
+        **operation_failed(
+            operation, first.failure, [context.job.ranks[number] for number in alike], culprits
+        ),
     )
 
 

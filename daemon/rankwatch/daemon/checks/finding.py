@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Final
 
-from rankwatch.daemon.model.snapshot import Operation
+from rankwatch.daemon.model.snapshot import Job, Operation
 
 Ranks = tuple[int, ...]
 
@@ -24,6 +25,15 @@ class WaitLink:
     waiters: Ranks
     awaited: Ranks
     operation: Operation
+
+
+@dataclass(frozen=True)
+class Parting:
+    """Where ranks stopped making the same calls, before that showed."""
+
+    kind: str  # "call_site" or "step"
+    sequence: int
+    text: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +54,18 @@ class Finding:
     sides: tuple[Side, ...] = ()
     chain: tuple[WaitLink, ...] = ()
     notes: tuple[str, ...] = ()
+    partings: tuple[Parting, ...] = ()
+    lost_seconds: float = 0.0  # by a job that runs on
+    summary_when_over: str = ""  # of the whole of it, where `summary` is of the moment
+    is_aftermath: bool = False  # it replaces no finding that has culprits
 
     @property
     def named(self) -> Ranks:
         return self.culprits + self.suspects
+
+    @cached_property
+    def involved(self) -> frozenset[int]:
+        return frozenset().union(self.named, self.waiting, *(side.ranks for side in self.sides))
 
 
 class Undecided(enum.Enum):
@@ -58,3 +76,16 @@ class Undecided(enum.Enum):
 
 UNDECIDED: Final = Undecided.UNDECIDED
 Verdict = Finding | Undecided | None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Faults of which none explains another."""
+
+    job: Job  # which the findings are about
+    findings: tuple[Finding, ...] = ()
+    undecided: bool = False  # there may be one more
+
+    @classmethod
+    def of(cls, job: Job, verdict: Verdict) -> Diagnosis:
+        return cls(job, (verdict,) if isinstance(verdict, Finding) else (), verdict is UNDECIDED)

@@ -3,35 +3,50 @@
 from __future__ import annotations
 
 import math
+import signal
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
 from rankwatch.daemon.model import agreement
+from rankwatch.daemon.model.classes import count_in, ranks_in
+from rankwatch.daemon.model.departures import RELAY_LAG
 from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation, State
 from rankwatch.daemon.wording import mismatch as wording
 from rankwatch.daemon.wording.words import Words
 
 # How long members that have not reached the collective get to break a tie.
 _VOTING_SECONDS = 1.0
+# Ranks that were told to stop call what they like, as long as they then leave within this time.
+_LEAVING_SECONDS = 1.5
 
 
 def check_mismatch(context: CheckContext) -> Verdict:
+    channels = (channel for channel in context.job.channels.values() if channel not in context.mismatched)
     found = [
-        ops for channel in context.job.channels.values() if (ops := _first_disagreement(context, channel))
+        operations
+        for channel in channels
+        if (operations := _first_disagreement(context, channel))
+        and context.explained.isdisjoint(operation.rank for operation in operations)
+        and not _left_on_a_signal(context, operations)
     ]
     if not found:
         return None
-    operations = min(found, key=lambda ops: sorted(op.started_at for op in ops)[1])
+    operations = min(found, key=_disagreed_at)
+    if (
+        context.is_cancelled(_disagreed_at(operations) + RELAY_LAG)
+        and context.horizon < _disagreed_at(operations) + _LEAVING_SECONDS
+    ):
+        return UNDECIDED
     channel = operations[0].channel
     sides = _sides(operations)
     if channel.kind is ChannelKind.PAIR:
         return _pair_finding(operations)
     if len(sides) == 1:
         return _splits_finding(operations)
-    silent = len(channel.members) - len(operations)
-    decided = len(sides[0]) > len(sides[1]) + silent
+    silent = len(channel.members) - count_in(operations)
+    decided = count_in(sides[0]) > count_in(sides[1]) + silent
     if not decided and silent and _may_still_vote(context, channel):
         return UNDECIDED
     return _collective_finding(sides, decided, silent)
@@ -49,7 +64,7 @@ def _first_disagreement(context: CheckContext, channel: Channel) -> list[Operati
             (t for t, last in ahead.items() if last >= sequence), sequence
         )
         if agreement.disagree(channel, operations):
-            # Ranks that clean up after an error or a signal call what they like.
+            # Ranks that clean up after an error call what they like.
             broken_at = _broken_at(context)
             if not agreement.disagree(channel, [op for op in operations if op.started_at < broken_at]):
                 return []
@@ -57,11 +72,24 @@ def _first_disagreement(context: CheckContext, channel: Channel) -> list[Operati
     return []
 
 
+def _disagreed_at(operations: Sequence[Operation]) -> float:
+    return sorted(operation.started_at for operation in operations)[:2][-1]
+
+
+def _left_on_a_signal(context: CheckContext, operations: Sequence[Operation]) -> bool:
+    at = _disagreed_at(operations)
+    departures = [each for op in operations if (each := context.job.ranks[op.rank].departure)]
+    # Gloo aborts a rank that is sent too much, which is no answer to the signal.
+    if not context.is_cancelled(at + RELAY_LAG) or any(
+        each.exit_status == -signal.SIGABRT for each in departures
+    ):
+        return False
+    return any(each.left_at <= at + _LEAVING_SECONDS for each in departures)
+
+
 def _broken_at(context: CheckContext) -> float:
     times = [error.at for error in context.errors.values()]
     times += [r.departure.left_at for r in context.ranks if r.departure and r.departure.raised]
-    if context.cancelled_at is not None and context.is_cancelled(context.now):
-        times.append(context.cancelled_at)
     return min(times, default=math.inf)
 
 
@@ -72,7 +100,7 @@ def _is_cleaning_up(context: CheckContext, operation: Operation) -> bool:
 
 def _may_still_vote(context: CheckContext, channel: Channel) -> bool:
     since = context.now if channel.disagreed_since is None else channel.disagreed_since
-    return context.now - since < _VOTING_SECONDS and context.horizon < math.inf
+    return context.now - since < _VOTING_SECONDS + context.job.vote_lag and context.horizon < math.inf
 
 
 def _sides(operations: Sequence[Operation]) -> list[list[Operation]]:
@@ -83,11 +111,7 @@ def _sides(operations: Sequence[Operation]) -> list[list[Operation]]:
     compared = slice(None if len({s.reduce_op for s in signatures} - {""}) > 1 else -1)
     for operation in sorted(operations, key=lambda op: op.rank):
         by_agreement[operation.signature and operation.signature.agreement[compared]].append(operation)
-    return sorted(by_agreement.values(), key=len, reverse=True)
-
-
-def _ranks(operations: Sequence[Operation]) -> Ranks:
-    return tuple(sorted({operation.rank for operation in operations}))
+    return sorted(by_agreement.values(), key=count_in, reverse=True)
 
 
 def _collective_finding(sides: list[list[Operation]], decided: bool, silent: int) -> Finding:
@@ -97,16 +121,16 @@ def _collective_finding(sides: list[list[Operation]], decided: bool, silent: int
     return _finding(
         majority + odd,
         wording.collective(sides, decided, raced, silent),
-        culprits=_ranks(odd) if certain else (),
-        suspects=() if certain else _ranks(majority + odd),
-        sides=[Side(_ranks(side), side[0]) for side in [*sides[1:], majority]],
+        culprits=ranks_in(odd) if certain else (),
+        suspects=() if certain else ranks_in(majority + odd),
+        sides=[Side(ranks_in(side), side[0]) for side in [*sides[1:], majority]],
     )
 
 
 def _pair_finding(operations: list[Operation]) -> Finding:
     send, receive = sorted(operations, key=lambda op: not op.signature or op.signature.op != "send")
     sides = [Side((op.rank,), op) for op in (send, receive)]
-    return _finding(operations, wording.message(send, receive), suspects=_ranks(operations), sides=sides)
+    return _finding(operations, wording.message(send, receive), suspects=ranks_in(operations), sides=sides)
 
 
 def _splits_finding(operations: list[Operation]) -> Finding:
@@ -120,7 +144,7 @@ def _splits_finding(operations: list[Operation]) -> Finding:
         operations,
         wording.splits(bad),
         culprits=tuple(common) if certain else (),
-        suspects=() if certain else _ranks(involved),
+        suspects=() if certain else ranks_in(involved),
         sides=[Side((op.rank,), op) for op in involved],
     )
 
@@ -135,7 +159,7 @@ def _finding(
 ) -> Finding:
     if all(operation.state is State.FINISHED for operation in operations):
         words["notes"] = (*words.get("notes", ()), wording.SILENTLY_WRONG)
-    held = {op.rank for op in operations if op.state in (State.PENDING, State.FAILED)}
+    held = set(ranks_in(op for op in operations if op.state in (State.PENDING, State.FAILED)))
     return Finding(
         kind="mismatch",
         final=True,

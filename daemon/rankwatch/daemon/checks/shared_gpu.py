@@ -17,7 +17,7 @@ def check_shared_gpu(context: CheckContext) -> Verdict:
     for channel in context.job.channels.values():
         # Once an operation has finished, NCCL has accepted the group.
         untried = channel.is_nccl and channel.kind is ChannelKind.COLLECTIVE and not channel.finished
-        if untried and (shared := _sharing(channel)):
+        if untried and channel not in context.mismatched and (shared := _sharing(channel)):
             uuid, operations = next(iter(shared.items()))
             ranks = sorted(op.rank for each in shared.values() for op in each)
             return _finding(shared_gpu(uuid, operations), ranks, list(shared.values()))
@@ -27,7 +27,7 @@ def check_shared_gpu(context: CheckContext) -> Verdict:
         for rank in context.ranks
         if rank.failed and rank.failed.failure and re.search(SHARED_GPU, rank.failed.failure.text)
     ]
-    if told and (operation := context.job.ranks[told[0]].failed):
+    if told and (operation := context.job.ranks[told[0]].failed) and not context.mismatched:
         return _finding(shared_gpu_reported_by(told), sorted(told), [[operation]])
     return None
 

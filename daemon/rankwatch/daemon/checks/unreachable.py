@@ -7,7 +7,6 @@ from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.daemon.model.departures import RELAY_LAG
 from rankwatch.daemon.model.snapshot import Rank
 from rankwatch.daemon.wording.unreachable import silence, silent_lead
-from rankwatch.daemon.wording.words import Words
 from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
 
 _BETWEEN_REPORTS_SECONDS = FLOWING_BATCH_SECONDS + RELAY_LAG
@@ -40,8 +39,7 @@ def check_unreachable(context: CheckContext, otherwise: Verdict) -> Verdict:
         critical=isinstance(otherwise, Finding),
         waiting=held,
         sides=(Side(tuple(sorted(numbers))),),
-        **silence(lost, None if otherwise is UNDECIDED else len(held), whole_hosts)
-        | Words(points_at="hardware" if held and whole_hosts else "neither"),
+        **silence(lost, None if otherwise is UNDECIDED else len(held), whole_hosts),
     )
 
 

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from rankwatch.daemon.checks.context import CheckContext
-from rankwatch.daemon.model.snapshot import BACKGROUND, MAIN, ChannelKind, Job, Operation, Rank, State
+from rankwatch.daemon.model.calls import BACKGROUND, MAIN
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Job, Operation, Rank, State, Track
 from rankwatch.proto.failures import FailureCode
 
 # A polling thread this far behind is starved, and what it calls pending may be over.
 _STARVED_AFTER = 1.0
 # A backend's clock for a timeout starts a little before ours.
 _TIMEOUT_MARGIN = 0.9
+_FEW_OPERATIONS = 16
+_FEW_MEMBERS = 2
 
 _started_at = attrgetter("started_at")
 
@@ -55,6 +59,7 @@ class Attendance:
     present: dict[int, Operation | None] = field(default_factory=dict)
     missing: list[int] = field(default_factory=list)
     unheard: list[int] = field(default_factory=list)
+    unreached: list[int] = field(default_factory=list)  # present, but their GPUs are not
 
 
 def timeout_of(operation: Operation) -> float | None:
@@ -66,8 +71,9 @@ def members_of(operation: Operation) -> Sequence[int]:
     """The ranks without which it cannot finish."""
     channel, signature = operation.channel, operation.signature
     if signature and signature.members and not signature.needs_all_ranks:
-        return signature.members if operation.rank in signature.members else ()
-    return channel.members
+        named = signature.members if operation.rank in signature.members else ()
+        return sorted(set(named).intersection(channel.examined)) if channel.sample else named
+    return channel.examined
 
 
 def attendance(job: Job, operation: Operation, at: float = math.inf) -> Attendance:
@@ -89,6 +95,8 @@ def attendance(job: Job, operation: Operation, at: float = math.inf) -> Attendan
             theirs = track.pending.get(operation.sequence) or track.operation(operation.sequence)
             if track.reached >= operation.sequence and not (theirs and theirs.started_at > at):
                 found.present[member] = theirs
+                if theirs and is_unreached(theirs):
+                    found.unreached.append(member)
             else:
                 found.missing.append(member)
     return found
@@ -98,10 +106,15 @@ def is_starved(rank: Rank) -> bool:
     return rank.stopped or (rank.departure is None and rank.heard_until - rank.polled_at > _STARVED_AFTER)
 
 
+def is_unreached(operation: Operation) -> bool:
+    """Its rank's GPU is still in earlier work."""
+    return operation.reached is False and not is_starved(operation.track.rank)
+
+
 def may_be_over(operation: Operation) -> bool:
     """Nothing shows that it is still going on."""
     if operation.state is State.PENDING:
-        return operation.end_hidden or is_starved(operation.track.rank)
+        return (operation.end_hidden and operation.reached is not False) or is_starved(operation.track.rank)
     return operation.state is State.UNOBSERVED
 
 
@@ -126,9 +139,7 @@ def waits_of(context: CheckContext, rank: Rank) -> list[Wait]:
     if not failed and departure and not departure.vanished and not departure.exception:
         return []
     until = error.at if error and failed else departure.left_at if departure else None
-    waits = [
-        wait for op in _unfinished(context.job, rank) if (wait := _wait_in(context.job, rank, op, until))
-    ]
+    waits = [wait for op in _unfinished(context, rank) if (wait := _wait_in(context, rank, op, until))]
     if failed:  # on a device, what times out first may only be queued behind what does not finish
         mates = [op for track in rank.tracks for op in track.recent.values() if op.batch is failed.batch]
         waits += [Wait(op, _since(rank, op), until=until) for op in (mates if failed.batch else [failed])]
@@ -165,27 +176,35 @@ def is_finished_by_a_peer(operation: Operation) -> bool:
     )
 
 
-def _unfinished(job: Job, rank: Rank) -> Iterator[Operation]:
+def _unfinished(context: CheckContext, rank: Rank) -> Iterator[Operation]:
     for track in rank.tracks:
-        yield from track.pending.values()
+        yield from _less_uneventful_replays(context, track)
         # Where ends cannot be seen, the first operation that a member has not started is surely unfinished.
         if track.last_end_unobserved and track.channel.aligned and track.closed_at is None:
-            tracks = track.channel.tracks
-            reached = [
-                tracks[m].reached if m in tracks else 0 for m in track.channel.members if job.watched(m)
-            ]
-            operation = track.operation(min(reached) + 1)
+            operation = track.operation(_started_by_all(context, track.channel) + 1)
             if operation and operation.state is State.UNOBSERVED:
                 yield operation
 
 
-def _wait_in(job: Job, rank: Rank, operation: Operation, until: float | None) -> Wait | None:
+def _less_uneventful_replays(context: CheckContext, track: Track) -> Iterator[Operation]:
+    """Thousands may be pending, and of those only the first that lacks a member or its GPU is a wait."""
+    pending, channel = track.pending, track.channel
+    if len(pending) <= _FEW_OPERATIONS:
+        yield from pending.values()
+        return
+    firsts = {*_eventful(context, channel), next(iter(pending))}
+    yield from (
+        op for n, op in pending.items() if n in firsts or not (op.signature and op.signature.captured)
+    )
+
+
+def _wait_in(context: CheckContext, rank: Rank, operation: Operation, until: float | None) -> Wait | None:
     kind = operation.channel.kind
     waited = operation.waited_at is not None or operation.blocking
     is_message = kind in (ChannelKind.PAIR, ChannelKind.ANY_SOURCE)
     if is_message and not waited and operation.posted and operation.taken:
         return None
-    if may_be_over(operation) and not attendance(job, operation).missing:
+    if may_be_over(operation) and not _lacks_another(context, operation):
         return None
     # What really holds the rank may be among its dropped events.
     maybe_earlier = not operation.blocking and any(track.has_unknown_pending for track in rank.tracks)
@@ -217,10 +236,11 @@ def _since(rank: Rank, operation: Operation) -> float:
     only_waits_when_asked = operation.channel.kind is not ChannelKind.COLLECTIVE or _is_overtaken(
         rank, operation
     )
-    return operation.waited_at if only_waits_when_asked and operation.waited_at else operation.started_at
+    since = operation.waited_at if only_waits_when_asked and operation.waited_at else operation.started_at
+    return max(since, operation.reached_at or since)
 
 
-def may_wait_unseen(job: Job, rank: Rank) -> bool:
+def may_wait_unseen(context: CheckContext, rank: Rank) -> bool:
     """It could be waiting in something that we cannot follow, so it may be a suspect but no culprit."""
     if rank.blind_spots:
         return True
@@ -229,8 +249,50 @@ def may_wait_unseen(job: Job, rank: Rank) -> bool:
             return True
         if track.last_end_unobserved or any(map(may_be_over, track.pending.values())):
             channel = track.channel
-            if not all(map(job.watched, channel.members)) or (
+            if not _is_wholly_watched(context, channel) or (
                 not channel.aligned and track.last_end_unobserved
             ):
                 return True
     return False
+
+
+def shared_attendance(context: CheckContext, operation: Operation, at: float = math.inf) -> Attendance:
+    """As some member sees it, who is among the unreached if its GPU is. One for all members."""
+
+    def compute() -> Attendance:
+        found = attendance(context.job, operation, at)
+        found.unreached += [operation.rank] * is_unreached(operation)
+        return found
+
+    signature, channel = operation.signature, operation.channel
+    if len(channel.members) <= _FEW_MEMBERS or (signature and signature.members):
+        return compute()
+    return context.once((attendance, channel, operation.sequence if channel.aligned else 0, at), compute)
+
+
+def _lacks_another(context: CheckContext, operation: Operation) -> bool:
+    found = shared_attendance(context, operation)
+    return any(member != operation.rank for member in (*found.missing[:2], *found.unreached[:2]))
+
+
+def _started_by_all(context: CheckContext, channel: Channel) -> int:
+    tracks, watched = channel.tracks, filter(context.job.watched, channel.examined)
+    return context.once(
+        (_started_by_all, channel), lambda: min(tracks[m].reached if m in tracks else 0 for m in watched)
+    )
+
+
+def _eventful(context: CheckContext, channel: Channel) -> set[int]:
+    """The first operation that a member lacks, and each member's first that its GPU has not reached."""
+
+    def compute() -> set[int]:
+        firsts = {min(each.reached for each in channel.tracks.values()) + 1}
+        for each in channel.tracks.values():
+            firsts.update(itertools.islice((n for n, op in each.pending.items() if op.reached is False), 1))
+        return firsts
+
+    return context.once((_eventful, channel), compute)
+
+
+def _is_wholly_watched(context: CheckContext, channel: Channel) -> bool:
+    return context.once((_is_wholly_watched, channel), lambda: all(map(context.job.watched, channel.members)))

@@ -5,21 +5,35 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 
 from rankwatch.daemon.model.agreement import (
     allows_spare_room,
     room,
-    splits_by_member,
     watched_tracks,
     what_must_be_equal,
 )
-from rankwatch.daemon.model.snapshot import Channel, Signature, Track
+from rankwatch.daemon.model.history import signatures_of
+from rankwatch.daemon.model.snapshot import Channel, Track
 
 # Version 0, of the first release, takes a larger receive on Gloo for a difference.
 VERSION = 1
 UNKNOWN = 0
 MASK = 2**64 - 1
+
+
+class _Weights:
+    """One for each member, of what a rank sends to it or expects from it."""
+
+    def __init__(self, weights: Iterable[int]) -> None:
+        self._weights = tuple(weights)
+        self._sum = sum(self._weights)
+
+    def times(self, splits: tuple[int, ...]) -> int:
+        if len(splits) == 1:
+            return splits[0] * self._sum
+        return sum(map(operator.mul, self._weights, splits)) if len(splits) == len(self._weights) else 0
 
 
 def bounds(after: int, until: int, parts: int) -> list[int]:
@@ -48,8 +62,20 @@ def differ(channel: Channel, answers: Sequence[tuple[int, int]], from_every_memb
     return balance > MASK // 2 if allows_spare_room(channel) else balance != 0
 
 
+def value_of(channel: Channel, track: Track, sequences: range) -> int | None:
+    """Without balances. The values of neighbouring ranges add up. None if an operation is not known."""
+    signatures = signatures_of(track, sequences)
+    hashes = {each: each and _hash(what_must_be_equal(channel, each)) for each in set(signatures)}
+    if None in hashes:
+        return None
+    return sum(
+        map(operator.mul, range(2 * sequences.start + 1, 2 * sequences.stop, 2), map(hashes.get, signatures))
+    )
+
+
 def _part(channel: Channel, tracks: list[Track], sequences: range, version: int) -> tuple[int, int]:
     value = balance = 0
+    weights: dict[Track, tuple[_Weights, _Weights]] = {}
     for sequence in sequences:
         if (signature := tracks[0].signature(sequence)) is None:
             return UNKNOWN, 0
@@ -63,7 +89,11 @@ def _part(channel: Channel, tracks: list[Track], sequences: range, version: int)
         for track in tracks if signature.op == "all_to_all" else ():
             if (theirs := track.signature(sequence)) is None:
                 return UNKNOWN, 0
-            balance += (2 * sequence + 1) * _balance(channel.members, track.rank.number, theirs)
+            if track not in weights:
+                weights[track] = _weights(tuple(channel.members), track.rank.number)
+            to_peers, from_peers = weights[track]
+            own = to_peers.times(theirs.send_splits) - from_peers.times(theirs.receive_splits)
+            balance += (2 * sequence + 1) * own
     return value & MASK or 1, balance & MASK
 
 
@@ -72,12 +102,11 @@ def _hash(what: tuple[object, ...]) -> int:
     return int.from_bytes(hashlib.blake2b(repr(what).encode(), digest_size=8).digest(), "little")
 
 
-def _balance(members: Sequence[int], rank: int, signature: Signature) -> int:
-    sent, expected = (
-        splits_by_member(splits, len(members)) for splits in (signature.send_splits, signature.receive_splits)
+@functools.lru_cache(maxsize=64)
+def _weights(members: tuple[int, ...], rank: int) -> tuple[_Weights, _Weights]:
+    return _Weights(_pair_hash(rank, peer) for peer in members), _Weights(
+        _pair_hash(peer, rank) for peer in members
     )
-    total = sum(_pair_hash(rank, peer) * count for peer, count in zip(members, sent, strict=False))
-    return total - sum(_pair_hash(peer, rank) * count for peer, count in zip(members, expected, strict=False))
 
 
 def _pair_hash(source: int, destination: int) -> int:

@@ -1,4 +1,4 @@
-"""HostRuns the checks on a folder of dumps."""
+"""Runs the checks on a folder of dumps."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from pathlib import Path
 
 from rankwatch.daemon.checks import Finding, diagnose
 from rankwatch.daemon.incidents.evidence import describe
+from rankwatch.daemon.model.calls import MAIN
 from rankwatch.daemon.model.reconcile import reconcile
-from rankwatch.daemon.model.snapshot import MAIN, ChannelKind, Job, Rank
+from rankwatch.daemon.model.snapshot import ChannelKind, Job, Rank
 from rankwatch.daemon.sources.dumps.builder import NOW, build_job
 from rankwatch.daemon.sources.dumps.files import Folder
 from rankwatch.proto.limits import MAX_NAME_CHARS
@@ -20,6 +21,11 @@ _LAST_PLAUSIBLE_TIME = 2**33
 
 def analyze(root: Path, folder: Folder) -> tuple[Job, list[Incident]]:
     job = build_job(folder.dumps, folder.unreadable_ranks)
+    finding = judge(job)
+    return job, [dump_incident(root.resolve().name, folder, job, finding)] if finding else []
+
+
+def judge(job: Job) -> Finding | None:
     reconcile(job, NOW)
     # A dump does not say whether a rank waits for a message. One with a collective queued behind it is taken
     # to hold the rank. The others are first taken to be merely posted, and then, failing a culprit, not.
@@ -31,7 +37,7 @@ def analyze(root: Path, folder: Folder) -> tuple[Job, list[Incident]]:
             _assume_waiting(rank, also_last=True)
         second = diagnose(job, NOW)
         finding = second if isinstance(second, Finding) else finding
-    return job, [_incident(root, folder, job, finding)] if isinstance(finding, Finding) else []
+    return finding if isinstance(finding, Finding) else None
 
 
 def _assume_waiting(rank: Rank, also_last: bool) -> None:
@@ -46,16 +52,27 @@ def _assume_waiting(rank: Rank, also_last: bool) -> None:
             operation.waited_at = operation.started_at
 
 
-def _incident(root: Path, folder: Folder, job: Job, finding: Finding) -> Incident:
-    newest = max(entry.created_ns for dump in folder.dumps.values() for entry in dump.entries) / 1e9
-    name = printable(root.resolve().name, MAX_NAME_CHARS)
-    incident = Incident(job=name, open=True, opened_at=min(max(newest, 0), _LAST_PLAUSIBLE_TIME))
+def past_incident(name: str, at: float, job: Job, finding: Finding) -> Incident:
+    name = printable(name, MAX_NAME_CHARS)
+    incident = Incident(job=name, open=True, opened_at=min(max(at, 0), _LAST_PLAUSIBLE_TIME))
     describe(incident, finding, job, {}, is_running=False)
-    incident.id = hashlib.sha256(f"{name} {newest} {finding.summary}".encode()).hexdigest()[:8]
-    incident.updated_at, incident.evidence.waited_seconds = incident.opened_at, 0
+    incident.id = hashlib.sha256(f"{name} {at} {finding.summary}".encode()).hexdigest()[:8]
+    incident.updated_at, incident.evidence.waited_seconds, incident.lost_seconds = incident.opened_at, 0, 0
+    return incident
+
+
+def written_at(folder: Folder) -> float:
+    return (
+        max((entry.created_ns for dump in folder.dumps.values() for entry in dump.entries), default=0) / 1e9
+    )
+
+
+def dump_incident(name: str, folder: Folder, job: Job, finding: Finding) -> Incident:
+    incident = past_incident(name, written_at(folder), job, finding)
     if absent := [number for number in finding.named if number not in folder.dumps]:
         incident.evidence.notes.append(f"There is no readable dump of {name_ranks(absent)}.")
-        incident.advice = f"A rank that died or froze writes no dump. Read the log of {name_ranks(absent)}."
+    if unheard := [number for number in absent if number not in job.ranks]:
+        incident.advice = f"A rank that died or froze writes no dump. Read the log of {name_ranks(unheard)}."
     for rank in incident.evidence.ranks:
         if file := folder.files.get(rank.placement.rank):
             rank.dump = printable(str(file), 2 * MAX_NAME_CHARS)

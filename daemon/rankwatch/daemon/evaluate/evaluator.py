@@ -2,44 +2,75 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 
-from rankwatch.daemon.checks import Verdict
+from rankwatch.daemon.checks import Diagnosis, Finding
+from rankwatch.daemon.checks.slowdown import check_slowdown
 from rankwatch.daemon.checks.straggler import check_straggler
 from rankwatch.daemon.clock import Now
+from rankwatch.daemon.evaluate.account import Account
+from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.tracker import IncidentTracker, Subject
-from rankwatch.daemon.timing.attribution import WaitAttribution
+from rankwatch.daemon.incidents.stacks import StackSurvey, Subject
+from rankwatch.daemon.incidents.tracker import IncidentTracker
+from rankwatch.daemon.timing.attribution import Episode, WaitAttribution
+from rankwatch.daemon.wording.pace import straggler_over
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
 
 
 class Evaluator:
-    """A job can have a fault and a straggler at once."""
+    """A job can have faults, a straggler and a slowdown at once."""
 
     def __init__(
         self,
         subject: Subject,
         attribution: WaitAttribution,
         registry: IncidentRegistry,
+        joints: JointGroups,
         on_saved: Callable[[Incident], None] = lambda _: None,
     ) -> None:
         self.job = subject.job
         self.faults = IncidentTracker(subject, registry, on_saved=on_saved)
-        self.stragglers = IncidentTracker(subject, registry, about_pace=True, on_saved=on_saved)
+        self.pace = IncidentTracker(subject, registry, about_pace=True, on_saved=on_saved)
+        self.survey = StackSurvey(subject)
         self._attribution = attribution
+        self._joints = joints
+        self.account = Account(subject, attribution)
+        self._episode: Episode | None = None
 
     def inspected(self, inspection: Inspection) -> None:
         self.faults.inspected(inspection)
-        self.stragglers.inspected(inspection)
+        self.pace.inspected(inspection)
+        self.survey.take(inspection)
 
     def attribute_waits(self, now: float, slice_seconds: float = 1.0) -> None:
-        if self._attribution.settle(now, slice_seconds):
-            self.job.lateness = self._attribution.lateness(now)
+        attribution = self._attribution
+        if attribution.settle(now, slice_seconds):
+            self.job.lateness = attribution.lateness(now)
+            self.job.pausing = attribution.pauses.pausing(now, list(attribution.waited))
 
-    def straggler(self) -> Verdict:
-        return check_straggler(self.job, self.stragglers.culprits)
+    def judge_pace(self, now: float) -> Diagnosis:
+        known = {finding.kind: finding for finding in self.pace.findings}
+        straggler = check_straggler(self.job, known["straggler"].culprits if "straggler" in known else ())
+        slowdown = check_slowdown(self.job, "slowdown" in known, straggler is not None)
+        self._episode = self._episode if straggler else None
+        return Diagnosis(
+            self.job, tuple(filter(None, (straggler and self._with_cost(straggler, now), slowdown)))
+        )
+
+    def _with_cost(self, straggler: Finding, now: float) -> Finding:
+        (rank,), job = straggler.culprits, self.job
+        if self._episode is None or self._episode.rank != rank:
+            self._episode = Episode(rank)
+        judged = max(each.seconds for each in (job.lateness, job.pausing) if each and each.rank == rank)
+        self._attribution.extend(episode := self._episode, now - judged)
+        if not episode.lost:
+            return straggler
+        summary = straggler_over(rank, episode.lost, episode.seconds)
+        return dataclasses.replace(straggler, lost_seconds=episode.lost, summary_when_over=summary)
 
     def end(self, now: Now) -> None:
         self.faults.end(now)
-        self.stragglers.end(now)
+        self.pace.end(now)

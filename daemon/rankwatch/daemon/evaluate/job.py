@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rankwatch.daemon.checks import Verdict, diagnose
+from rankwatch.daemon.checks import Diagnosis, Verdict
 from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.unreachable import check_unreachable
 from rankwatch.daemon.evaluate.evaluator import Evaluator
@@ -22,8 +22,8 @@ class JobEvaluator(Evaluator):
                 compare_after(channel, min(track.settled_until for track in channel.tracks.values()))
         reconcile(self.job, now)
 
-    def fault(self, now: float) -> Verdict:
-        return diagnose(self.job, now)
+    def diagnose(self, run: str, now: float) -> Diagnosis:
+        return self._joints.diagnose(run, self.job, now)
 
     def silence(self, now: float) -> Verdict:
         """All that can be found without details."""

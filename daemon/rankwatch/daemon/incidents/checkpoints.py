@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from rankwatch.daemon.checks import Finding
 from rankwatch.daemon.checks.kinds import policy_of
-from rankwatch.daemon.model.snapshot import BACKGROUND, Job
+from rankwatch.daemon.model.calls import BACKGROUND
+from rankwatch.daemon.model.snapshot import Job
 from rankwatch.proto.v1.query_pb2 import Incident
 
 _OWN_GROUP = (
     "A background save and training race on this group, so their order differs between ranks."
     ' Give the save a group of its own: async_save(..., process_group=dist.new_group(backend="gloo")).'
+)
+_SAME_KEYS = (
+    "All ranks called {0} at {1}, but not with the same keys. Give every rank's state dict the same"
+    " top-level keys."
 )
 _ALL_RANKS = (
     "Every rank of the group must call {0}, at the same point. To {0} on one rank, pass no_dist=True."
@@ -49,5 +54,14 @@ def add_checkpoints(incident: Incident, finding: Finding, job: Job) -> None:
     incident.evidence.checkpoint_phase = phases[0]
     rest = incident.summary[:1].lower() + incident.summary[1:]
     incident.summary = f"During a checkpoint {operation} (phase {phase}), {rest}"
-    if ran_on and within and len(within) < len(calls):
-        incident.advice = _OWN_GROUP if within[0].flow == BACKGROUND else _ALL_RANKS.format(operation)
+    if not ran_on or not within or len(within) == len(calls):
+        return
+    site = within[0].call_site
+    if within[0].flow == BACKGROUND:
+        incident.advice = _OWN_GROUP
+    elif site and all(site in call.path.own for call in calls):
+        incident.advice = _SAME_KEYS.format(operation, site)
+    elif finding.partings:
+        incident.advice += f" {_ALL_RANKS.format(operation)}"
+    else:
+        incident.advice = f"{_ALL_RANKS.format(operation)} {finding.advice}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,14 +12,19 @@ from collections.abc import Iterable, Iterator, Mapping
 from rankwatch.daemon.checks import Finding
 from rankwatch.daemon.checks.context import error_of
 from rankwatch.daemon.checks.finding import Side, WaitLink
+from rankwatch.daemon.checks.hardware import HardwareVerdict, join_hardware
 from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.checks.stalls.wait_graph import MAX_LINKS
 from rankwatch.daemon.incidents.checkpoints import add_checkpoints
-from rankwatch.daemon.model.snapshot import BACKGROUND, Channel, ChannelKind, Divergence, Job, Operation, Rank
+from rankwatch.daemon.incidents.stacks import merge, odd_ones_out
+from rankwatch.daemon.model.calls import BACKGROUND
+from rankwatch.daemon.model.snapshot import ChannelKind, Job, Operation, Rank
 from rankwatch.daemon.wording import phrases
-from rankwatch.daemon.wording.activity import Activity, activity_of
+from rankwatch.daemon.wording.activity import Activity, activity_of, where_they_are
 from rankwatch.daemon.wording.exited import how_it_left
-from rankwatch.proto.text import count, name_ranks, ranges, sentence
+from rankwatch.daemon.wording.hardware import told
+from rankwatch.daemon.wording.pace import past_its_limit
+from rankwatch.proto.text import ForeignRank, ranges, sentence
 from rankwatch.proto.v1 import process_pb2 as process
 from rankwatch.proto.v1 import query_pb2 as query
 
@@ -26,40 +32,105 @@ MAX_SIDES = 16
 MAX_RANKS_DESCRIBED = 64
 MAX_HOSTS_PER_SIDE = 256
 MAX_CONSEQUENCES = 16
-MAX_DIVERGENCES = 4
 RECENT_OPERATIONS = 5
 
 Inspections = Mapping[int, process.Inspection]
 
 
 def describe(
-    incident: query.Incident, finding: Finding, job: Job, inspections: Inspections, is_running: bool = True
+    incident: query.Incident,
+    finding: Finding,
+    job: Job,
+    inspections: Inspections,
+    is_running: bool = True,
+    asked: Iterable[int] = (),
 ) -> None:
-    """Replace the incident's verdict and evidence."""
+    """Replace the incident's verdict and evidence. `asked` are the ranks whose stacks are wanted."""
+    policy, stacks = policy_of(finding.kind), None
+    if policy.takes_all_stacks:
+        stacks = merge(job, inspections, asked)
+        finding = dataclasses.replace(finding, suspects=tuple(odd_ones_out(stacks)))
+    hardware = join_hardware(finding, job)
+    if hardware.suspects:
+        waiting = tuple(sorted(set(finding.waiting) - set(hardware.suspects)))
+        finding = dataclasses.replace(finding, suspects=hardware.suspects, waiting=waiting)
     incident.kind = finding.kind
     incident.severity = "critical" if finding.critical else "warning"
-    incident.culprits[:], incident.suspects[:] = finding.culprits, finding.suspects
-    incident.waiting[:] = finding.waiting
+    incident.culprits[:], incident.suspects[:] = _own(finding.culprits), _own(finding.suspects)
+    incident.waiting[:] = _own(finding.waiting)
+    hosts = (placement_of(job, number).host for number in incident.culprits or incident.suspects)
+    incident.hosts[:] = _distinct(hosts)
+    if not incident.HasField("step") and (step := _step(finding, job)):
+        incident.step = step
     incident.summary, incident.advice = finding.summary, finding.advice
     if is_running and finding.advice_while_running:
         incident.advice += f" {finding.advice_while_running}"
     incident.points_at = finding.points_at
     incident.evidence.CopyFrom(_evidence(finding, job, inspections))
-    if policy_of(finding.kind).is_explained_by_stack and finding.culprits:
-        _say_why(incident, finding, [_activity(finding, inspections.get(n)) for n in finding.culprits])
+    incident.lost_seconds = finding.lost_seconds or incident.evidence.waited_seconds
+    if policy.is_explained_by_stack and incident.culprits:
+        _say_why(incident, finding, [_activity(finding, inspections.get(n)) for n in incident.culprits])
+    if stacks and stacks.groups:
+        incident.evidence.stacks.CopyFrom(stacks)
+        incident.summary = sentence(f"{finding.summary.removesuffix('.')}: {where_they_are(stacks)}")
+    if any(isinstance(number, ForeignRank) for number in job.ranks):
+        _name_jobs(incident)
     add_checkpoints(incident, finding, job)
+    _add_hardware(incident, hardware)
 
 
 def contrast_rank(finding: Finding) -> int | None:
     """A rank that waits directly for the named ones, where there is such a rank."""
-    waiting = set(finding.waiting)
+    waiting = set(_own(finding.waiting))
     nearest = (number for side in finding.sides for number in side.ranks if number in waiting)
     return next(nearest, min(waiting, default=None))
 
 
+def _add_hardware(incident: query.Incident, hardware: HardwareVerdict) -> None:
+    """Last, since it outweighs what a stack suggests."""
+    for joined in hardware.events:
+        event = joined.event
+        incident.evidence.hardware.add(
+            kind=event.kind.value,
+            host=joined.host,
+            rank=getattr(joined.rank, "own", joined.rank),
+            device=event.device,
+            gpu_index=event.gpu_index,
+            xid=event.xid,
+            detail=event.detail,
+            count=event.count,
+            ongoing=event.ongoing,
+            seconds_before=None if joined.seconds_before is None else round(joined.seconds_before, 1),
+            points_at=joined.points_at,
+            text=told(joined),
+        )
+    if hardware.points_at:
+        incident.summary = sentence(f"{incident.summary.removesuffix('.')}; {hardware.clause}")
+        incident.points_at, incident.advice = hardware.points_at, hardware.advice
+
+
+def _step(finding: Finding, job: Job) -> int:
+    """Ranks that are not held up may have gone further."""
+    return (finding.focus.step if finding.focus else 0) or max(
+        job.steps, *(r.steps for r in job.ranks.values()), 0
+    )
+
+
+def _own(numbers: Iterable[int]) -> list[int]:
+    return [number for number in numbers if type(number) is not ForeignRank]
+
+
+def _name_jobs(incident: query.Incident) -> None:
+    for side in incident.evidence.sides:
+        side.job = side.job or incident.job
+    for rank in incident.evidence.ranks:
+        rank.job = rank.job or incident.job
+
+
 def placement_of(job: Job, number: int) -> process.Placement:
     if rank := job.ranks.get(number):
-        return process.Placement(rank=number, **dataclasses.asdict(rank.placement))
+        own = number.own if isinstance(number, ForeignRank) else number
+        return process.Placement(rank=own, **dataclasses.asdict(rank.placement))
     sibling = next(iter(job.ranks.values()), None) if number in job.expected else None
     if sibling is None:
         return process.Placement(rank=number)
@@ -84,15 +155,16 @@ def _activity(finding: Finding, inspection: process.Inspection | None) -> Activi
 
 def _evidence(finding: Finding, job: Job, inspections: Inspections) -> query.Evidence:
     roles = dict.fromkeys(finding.culprits, "culprit") | dict.fromkeys(finding.suspects, "suspect")
+    roles = {n: role for n, role in roles.items() if n in job.ranks or not isinstance(n, ForeignRank)}
     described = list(roles.items())[:MAX_RANKS_DESCRIBED]
     if (waiter := contrast_rank(finding)) is not None:
         described.append((waiter, "waiting"))
     evidence = query.Evidence(
         waited_seconds=finding.waited_seconds if math.isfinite(finding.waited_seconds) else 0,
-        sides=[_side(job, side) for side in finding.sides[:MAX_SIDES]],
+        sides=[_side(job, part) for side in finding.sides[:MAX_SIDES] for part in _by_job(side)],
         chain=map(_link, finding.chain[-MAX_LINKS:]),
         ranks=[_rank(finding, job, number, role, inspections.get(number)) for number, role in described],
-        partings=list(_divergences(finding, job))[:MAX_DIVERGENCES],
+        partings=[query.Parting(**dataclasses.asdict(parting)) for parting in finding.partings],
         consequences=_consequences(job, set(roles))[:MAX_CONSEQUENCES],
         notes=[*finding.notes, *_gaps(finding, job)],
     )
@@ -126,10 +198,19 @@ def _call(operation: Operation) -> query.Call:
     return call
 
 
+def _by_job(side: Side) -> Iterator[Side]:
+    """Less the members of a joint group that are not watched."""
+    for name, ranks in itertools.groupby(sorted(side.ranks), key=lambda number: getattr(number, "job", None)):
+        if name != "":
+            yield Side(tuple(ranks), side.operation)
+
+
 def _side(job: Job, side: Side) -> query.Side:
-    placements = [placement_of(job, number) for number in side.ranks if number in job.ranks or job.expected]
+    known = side.ranks if job.expected else filter(job.ranks.__contains__, side.ranks)
+    placements = [placement_of(job, number) for number in known]
     message = query.Side(
-        ranks=side.ranks,
+        ranks=[getattr(number, "own", number) for number in side.ranks],
+        job=getattr(side.ranks[0], "job", ""),
         hosts=_distinct(placement.host for placement in placements),
         devices=_distinct(placement.device for placement in placements),
     )
@@ -155,13 +236,16 @@ def _link(link: WaitLink) -> query.Link:
     verb = "waits" if len(link.waiters) == 1 else "wait"
     whom = f" for {ranges(link.awaited)}" if link.awaited else ""
     text = f"{ranges(link.waiters)} {verb}{whom} in {phrases.waited_in(link.operation)}"
-    return query.Link(waiters=link.waiters, awaited=link.awaited, call=_call(link.operation), text=text)
+    return query.Link(
+        waiters=_own(link.waiters), awaited=_own(link.awaited), call=_call(link.operation), text=text
+    )
 
 
 def _rank(
     finding: Finding, job: Job, number: int, role: str, inspection: process.Inspection | None
 ) -> query.RankEvidence:
     evidence = query.RankEvidence(placement=placement_of(job, number), role=role, inspection=inspection)
+    evidence.job = getattr(number, "job", "")
     if inspection:
         evidence.placement.pid = evidence.placement.pid or inspection.pid
         if inspection.HasField("handling"):
@@ -181,36 +265,11 @@ def _rank(
     return evidence
 
 
-def _divergences(finding: Finding, job: Job) -> Iterator[query.Parting]:
-    """Those that set the named ranks apart from the rest, first in the group where the fault shows."""
-    named, home = set(finding.named), finding.focus and finding.focus.channel
-    for channel in sorted(job.channels.values(), key=lambda channel: channel is not home):
-        for divergence in channel.divergences:
-            sets_apart = any(named.issuperset(ranks) for ranks in divergence.ranks_by_value.values())
-            if sets_apart and (channel is home or finding.culprits):
-                yield query.Parting(
-                    kind=divergence.kind,
-                    sequence=divergence.sequence,
-                    text=_describe_divergence(channel, divergence),
-                )
-
-
-def _describe_divergence(channel: Channel, divergence: Divergence) -> str:
-    sides = sorted(divergence.ranks_by_value.items(), key=lambda item: len(item[1]))[:MAX_DIVERGENCES]
-    if divergence.kind == "step":
-        told = [
-            f"{name_ranks(ranks)} had made {count(int(steps), 'optimizer step')}" for steps, ranks in sides
-        ]
-    else:
-        told = [f"{name_ranks(ranks)} called from {place}" for place, ranks in sides]
-    return f"At collective {divergence.sequence} of {phrases.group_label(channel)}, {' while '.join(told)}."
-
-
 def _consequences(job: Job, named: set[int]) -> list[query.Consequence]:
     errors: dict[str, query.Consequence] = {}
     departures = defaultdict(list)
     for number, rank in sorted(job.ranks.items()):
-        if number in named:
+        if number in named or isinstance(number, ForeignRank):
             continue
         if error := error_of(rank):
             code = error.failure.code.label
@@ -224,9 +283,20 @@ def _consequences(job: Job, named: set[int]) -> list[query.Consequence]:
 
 
 def _gaps(finding: Finding, job: Job) -> Iterator[str]:
-    watched = len(job.watched_ranks())
-    if watched < job.world_size and not (finding.focus and finding.focus.channel.group is None):
+    watched = len(_own(rank.number for rank in job.watched_ranks()))
+    if job.followers is not None:
+        yield (
+            f"Of the job's {job.world_size:,} ranks, {watched:,} were examined, chosen by what all wait in."
+            " More may be at fault in the same way."
+        )
+    elif watched < job.world_size and not (finding.focus and finding.focus.channel.group is None):
         yield f"{watched:,} of the job's {job.world_size:,} ranks are watched."
     for number in finding.named[:MAX_SIDES]:
         if rank := job.ranks.get(number):
             yield from (sentence(f"rank {number} is only partly seen: {why}") for why in rank.blind_spots)
+            if (
+                (expected := rank.expectation)
+                and expected.ended_at is None
+                and rank.heard_until > expected.limit_at
+            ):
+                yield past_its_limit(number, expected)

@@ -6,9 +6,10 @@ import json
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from rankwatch.daemon.incidents.attempts import Attempts
 from rankwatch.daemon.incidents.sinks import IncidentRecord
 from rankwatch.proto.documents import to_document
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
@@ -28,9 +29,11 @@ class Sinks(Protocol):
 
 
 class IncidentRegistry:
-    def __init__(self, stored: Iterable[Incident], sinks: Sinks) -> None:
+    def __init__(self, stored: Iterable[Incident], sinks: Sinks, attempts: Attempts | None = None) -> None:
         self.opened: Counter[str] = Counter()  # by kind, since the sidecar started
         self.sinks = sinks
+        self.attempts = attempts or Attempts()
+        self.on_change: Callable[[Incident], None] = lambda _: None  # also of those that are not saved
         self._entries = {incident.id: _entry(incident) for incident in stored}
 
     def new_id(self) -> str:
@@ -55,6 +58,7 @@ class IncidentRegistry:
         entry = self._entries[incident.id] = _entry(copy)
         if save:
             self.sinks.submit(incident.id, entry)
+        self.on_change(copy)
         if not incident.mirrored and (before is None or before.incident.kind != incident.kind):
             self.opened[incident.kind] += 1
         if before is None or _verdict(before.incident) != _verdict(incident):
@@ -94,7 +98,16 @@ def matches(incident: Incident, request: ListIncidentsRequest) -> bool:
         request.job in ("", incident.job)
         and request.launch in ("", incident.launch)
         and (incident.open or not request.open_only)
+        and (not request.host or request.host in hosts_of(incident))
+        and (incident.open or max(incident.opened_at, incident.closed_at) >= request.since)
     )
+
+
+def hosts_of(incident: Incident) -> list[str]:
+    """Of its culprits, or else of its suspects. Earlier releases kept them only in the evidence."""
+    role = "culprit" if incident.culprits else "suspect"
+    own = (rank for rank in incident.evidence.ranks if rank.role == role and rank.job in ("", incident.job))
+    return list(incident.hosts) or sorted({rank.placement.host for rank in own} - {""})
 
 
 def _entry(incident: Incident) -> IncidentRecord:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import itertools
 import logging
 import threading
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
 
-from rankwatch.daemon.incidents.sinks import Changes, IncidentRecord, Sink, SinkError
+from rankwatch.daemon.incidents.sinks import IncidentRecord, Sink, SinkError
 
 # Changes that wait for a failing sink. Past this the oldest is dropped, deletions first.
 MAX_UNWRITTEN = 4_096
@@ -15,12 +17,16 @@ MAX_UNWRITTEN = 4_096
 _RETRY_SECONDS = 2.0
 _CLOSE_SECONDS = 10.0
 
+_Record = TypeVar("_Record")
+# Two writers share the store, and a problem that both meet is logged once.
+_WRITERS: weakref.WeakSet[Writer[Any]] = weakref.WeakSet()
+_LOGGING = threading.Lock()
 log = logging.getLogger(__name__)
 
 
 class SinkWriters:
     def __init__(self, sinks: Iterable[Sink]) -> None:
-        self._writers = list(map(_Writer, sinks))
+        self._writers = [Writer(sink.write, type(sink).__name__) for sink in sinks]
 
     @property
     def problem(self) -> str:
@@ -35,21 +41,23 @@ class SinkWriters:
             writer.close()
 
 
-class _Writer:
-    def __init__(self, sink: Sink) -> None:
+class Writer(Generic[_Record]):
+    def __init__(self, write: Callable[[Mapping[str, _Record | None]], None], name: str) -> None:
         self.problem = ""
-        self._sink = sink
-        self._unwritten: dict[str, IncidentRecord | None] = {}
+        self._write_changes, self._name = write, name
+        self._unwritten: dict[str, _Record | None] = {}
         self._changed = threading.Condition()
         self._closing = False
+        with _LOGGING:
+            _WRITERS.add(self)
         self._write({})  # so that a problem shows before the first incident
         self._thread = threading.Thread(target=self._run, name="rankwatch-sink", daemon=True)
         self._thread.start()
 
-    def submit(self, incident_id: str, entry: IncidentRecord | None) -> None:
+    def submit(self, key: str, entry: _Record | None) -> None:
         with self._changed:
-            self._unwritten.pop(incident_id, None)
-            self._unwritten[incident_id] = entry
+            self._unwritten.pop(key, None)
+            self._unwritten[key] = entry
             while len(self._unwritten) > MAX_UNWRITTEN:
                 deletions = (key for key, each in self._unwritten.items() if each is None)
                 del self._unwritten[next(itertools.chain(deletions, self._unwritten))]
@@ -73,17 +81,18 @@ class _Writer:
                 with self._changed:
                     self._unwritten = changes | self._unwritten
 
-    def _write(self, changes: Changes) -> bool:
+    def _write(self, changes: Mapping[str, _Record | None]) -> bool:
         problem = ""
         try:
-            self._sink.write(changes)
+            self._write_changes(changes)
         except SinkError as error:
             problem = str(error)
         except Exception as error:  # a sink's bug must not end its thread unseen
-            problem = f"{type(self._sink).__name__} failed: {error!r}"
-        if problem and not self.problem:
-            log.error("%s; incidents stay in memory until they can be saved", problem)
-        elif self.problem and not problem:
-            log.info("incidents are being saved again")
-        self.problem = problem
+            problem = f"{self._name} failed: {error!r}"
+        with _LOGGING:
+            told_of, self.problem, before = {each.problem for each in _WRITERS}, problem, self.problem
+            if problem and not before and problem not in told_of:
+                log.error("%s; incidents and reports stay in memory until they can be saved", problem)
+            elif before and not problem and all(each.problem != before for each in _WRITERS):
+                log.info("incidents are being saved again")
         return not problem

@@ -1,60 +1,61 @@
-"""Opens, updates and closes the incidents of one run, so that one fault is one incident."""
+"""Opens, updates and closes the incidents of one run, so that one fault is one incident, and two are two."""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
-from rankwatch.daemon.checks import UNDECIDED, Finding, Verdict
+from rankwatch.daemon.checks import Diagnosis, Finding
 from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.evidence import contrast_rank, describe
 from rankwatch.daemon.incidents.registry import IncidentRegistry
+from rankwatch.daemon.incidents.sameness import is_at, is_same_fault, names_alike, place_of, supersedes
+from rankwatch.daemon.incidents.stack_samples import StackSamples
+from rankwatch.daemon.incidents.stacks import MAX_STACKS, StackRound, Subject
 from rankwatch.daemon.model.snapshot import NEVER, Job
 from rankwatch.daemon.wording.mismatch import again
 from rankwatch.proto.closing import CloseReason, mark_closed, mark_open
 from rankwatch.proto.v1.process_pb2 import Inspection
-from rankwatch.proto.v1.query_pb2 import Incident, Place
+from rankwatch.proto.v1.query_pb2 import Incident
 
+MAX_OPEN = 16  # for each run
 MAX_INSPECTED_RANKS = 8
 MAX_INSPECTIONS = 32
 MAX_RECURRENCES_NOTED = 8
 
-_INSPECTION_SECONDS = 5.0
 _REFRESH_SECONDS = 1.0
 _RANKS_DESCRIBED_PER_SECOND = 2_000
+_RANKS_LISTED_PER_SECOND = 20_000
+# Stacks are taken again after the first of these, and then half as often each time, down to the second.
+_RETAKE_SECONDS = 5.0, 60.0
+# Samples come at random times, or they could fall at one point of each step.
+_SAMPLE_SECONDS = 0.3, 0.9
 # While only the length of a wait changes, the disk is spared.
 _SAVE_SECONDS = 30.0
 
 
-class Subject(Protocol):
-    """A host's part of a run, or a whole job as its lead sees it."""
-
-    id: str
-    name: str
-    launch: str
-    job: Job
-
-    def can_inspect(self, number: int) -> bool: ...
-
-    def ask_for_stacks(self, number: int) -> None: ...
-
-
-@dataclass
-class _Current:
+@dataclass(eq=False)
+class _Fault:
     incident: Incident
     finding: Finding
+    job: Job  # which the finding is about
+    round: StackRound
+    opened_at: float
     found_at: float = NEVER
-    inspections: dict[int, Inspection] = field(default_factory=dict)
-    asked_at: dict[int, float] = field(default_factory=dict)
+    inspections: dict[int, Inspection] = field(default_factory=dict)  # the latest, from any round
+    asked_before: set[int] = field(default_factory=set)
+    retake_seconds: float = _RETAKE_SECONDS[0]
     described_at: float = NEVER
     saved_at: float = NEVER
+    samples: StackSamples | None = None
 
 
 class IncidentTracker:
-    """Follows faults, or stragglers: a job can have one of each at once."""
+    """Follows faults, or incidents about pace."""
 
     def __init__(
         self,
@@ -66,7 +67,7 @@ class IncidentTracker:
         self._on_saved = on_saved
         self._run = run
         self._registry = registry
-        self._current: _Current | None = None
+        self._faults: list[_Fault] = []
         # Open, but not what holds the job up now: a mismatch that the job ran on from, whose results
         # stay wrong, and whatever an earlier sidecar left.
         self._still_open = [
@@ -76,87 +77,136 @@ class IncidentTracker:
         ]
 
     @property
-    def culprits(self) -> tuple[int, ...]:
-        return self._current.finding.culprits if self._current else ()
+    def findings(self) -> list[Finding]:
+        return [fault.finding for fault in self._faults]
 
     @property
     def found_at(self) -> float:
-        return self._current.found_at if self._current else NEVER
+        return max((fault.found_at for fault in self._faults), default=NEVER)
 
     def withdraw(self, reason: CloseReason, now: Now) -> None:
-        for incident in [*self._still_open, *([self._current.incident] if self._current else [])]:
-            self._close(incident, reason, now)
-        self._still_open, self._current = [], None
+        self._close_all(reason, now)
+        self._still_open, self._faults = [], []
 
-    def update(self, verdict: Verdict, now: Now) -> None:
-        if verdict is None:
-            self._no_fault(now)
-        elif verdict is not UNDECIDED:
-            self._fault(verdict, now)
+    def update(self, diagnosis: Diagnosis, now: Now) -> None:
+        unmatched, new = list(self._faults), []
+        # A mismatch takes over only the incidents that no other finding still accounts for.
+        for finding in sorted(diagnosis.findings, key=lambda finding: _stays_open(finding.kind)):
+            same = [fault for fault in self._faults if is_same_fault(finding, fault.finding)]
+            free = [fault for fault in same if fault in unmatched]
+            if own := [fault for fault in same if _stays_open(fault.finding.kind)]:
+                free = own[:1]
+            unmatched = [fault for fault in unmatched if fault not in free]
+            for fault in free:  # faults whose waits have come to meet stay apart, as they were
+                self._found(fault, finding if len(free) == 1 else fault.finding, diagnosis.job, now)
+            new += [] if free else [finding]
+        for finding in new:
+            self._new(finding, diagnosis.job, unmatched, now)
+        if not diagnosis.undecided:
+            self._gone(unmatched, now)
         refresh = max(_REFRESH_SECONDS, len(self._run.job.ranks) / _RANKS_DESCRIBED_PER_SECOND)
-        if (current := self._current) and now.monotonic - current.described_at >= refresh:
-            self._describe(current, now)
+        for fault in self._faults:
+            listing = len(fault.finding.waiting) / _RANKS_LISTED_PER_SECOND
+            if now.monotonic - fault.described_at >= max(refresh, listing):
+                self._describe(fault, now)
 
     def inspected(self, inspection: Inspection) -> None:
-        if (current := self._current) and inspection.rank in current.asked_at:
-            current.inspections[inspection.rank], current.described_at = inspection, NEVER
+        for fault in self._faults:
+            if fault.round.take(inspection):
+                fault.inspections[inspection.rank] = inspection
+                if fault.samples:
+                    fault.samples.add(inspection)
+                if len(fault.round.asked) <= MAX_INSPECTIONS or len(fault.round.inspections) == len(
+                    fault.round.asked
+                ):
+                    fault.described_at = NEVER
 
     def end(self, now: Now) -> None:
-        """The current finding is kept, because a slow relay may yet bring the run back."""
-        if current := self._current:
-            self._describe(current, now)
-        for incident in [*self._still_open, *([current.incident] if current else [])]:
-            self._close(incident, CloseReason.JOB_ENDED, now)
+        """The findings are kept, because a slow relay may yet bring the run back."""
+        for fault in self._faults:
+            self._describe(fault, now, is_over=True)
+        self._close_all(CloseReason.JOB_ENDED, now)
 
-    def _fault(self, finding: Finding, now: Now) -> None:
-        current = self._current
-        if current is None:
-            earlier = self._still_open_like(finding)
-            if earlier and _stays_open(earlier.kind) and not _is_at(earlier, finding):
-                self._note_recurrence(earlier, finding, now)
-                return
-            current = self._current = _Current(self._open(earlier, now), finding)
-        elif _supersedes(finding, current.finding):
-            if (finding.kind, finding.named, finding.critical) != (
-                current.finding.kind,
-                current.finding.named,
-                current.finding.critical,
-            ):
-                current.described_at = NEVER
-            current.finding = finding
-        current.found_at = now.monotonic
-        self._ask_for_stacks(current, now)
+    def _new(self, finding: Finding, job: Job, unmatched: list[_Fault], now: Now) -> None:
+        # What has taken the place of a fault that the job cannot get over has followed from it, and what
+        # has taken the place of a guess may be its answer.
+        if cause := next(
+            (each for each in unmatched if self._lingers(each) or _is_a_guess(each.finding)), None
+        ):
+            unmatched.remove(cause)
+            self._found(cause, finding, job, now)
+            return
+        earlier = self._still_open_like(finding)
+        if earlier and _stays_open(earlier.kind) and not is_at(earlier, finding):
+            self._note_recurrence(earlier, finding, now)
+        elif earlier or len(self._faults) + len(self._still_open) < MAX_OPEN + (
+            not _stays_open(finding.kind)
+        ):
+            stacks = StackRound(self._run, MAX_INSPECTIONS)
+            self._faults.append(_Fault(self._open(earlier, now), finding, job, stacks, now.monotonic))
+            self._found(self._faults[-1], finding, job, now)
 
-    def _no_fault(self, now: Now) -> None:
+    def _found(self, fault: _Fault, finding: Finding, job: Job, now: Now) -> None:
+        old = fault.finding
+        if finding is old or supersedes(finding, old):
+            if (finding.kind, finding.named, finding.critical) != (old.kind, old.named, old.critical):
+                fault.described_at = NEVER
+            fault.finding, fault.job = finding, job if finding is not old else fault.job
+        elif (
+            _stays_open(finding.kind)
+            and finding.focus
+            and old.focus
+            and finding.focus.channel.group is not old.focus.channel.group
+        ):
+            self._note_recurrence(fault.incident, finding, now)
+        fault.found_at = now.monotonic
+        self._ask_for_stacks(fault, now.monotonic)
+
+    def _gone(self, faults: list[_Fault], now: Now) -> None:
         for incident in [incident for incident in self._still_open if not _stays_open(incident.kind)]:
             self._still_open.remove(incident)
             self._close(incident, CloseReason.JOB_MOVED_ON, now)
-        current, ranks = self._current, self._run.job.watched_ranks()
-        if current is None:
-            return
-        leaving = any(
-            rank.departure or (rank.stop_signal_at or NEVER) > current.found_at - 1 for rank in ranks
+        for fault in itertools.filterfalse(self._lingers, faults):
+            self._faults.remove(fault)
+            if _stays_open(fault.finding.kind):
+                fault.incident.gathering = False
+                self._put(fault.incident)
+                self._still_open.append(fault.incident)
+            else:
+                if fault.finding.summary_when_over:
+                    self._describe(fault, now, is_over=True)
+                fault.incident.evidence.waited_seconds = fault.finding.waited_seconds
+                fault.incident.lost_seconds = fault.finding.lost_seconds or fault.finding.waited_seconds
+                self._close(fault.incident, self._why_gone(fault), now)
+
+    def _lingers(self, fault: _Fault) -> bool:
+        """The job cannot recover from it, and has not shown otherwise."""
+        if not fault.finding.final:
+            return False
+        since = fault.found_at - 1
+        involved = [rank for rank in self._run.job.watched_ranks() if rank.number in fault.finding.involved]
+        return any(
+            rank.departure or (rank.stop_signal_at or NEVER) > since or max(rank.active_at) < since
+            for rank in involved
         )
-        if current.finding.final and (
-            leaving or any(max(rank.active_at) < current.found_at - 1 for rank in ranks)
-        ):
-            return
-        self._current = None
-        if _stays_open(current.finding.kind):
-            current.incident.gathering = False
-            self._put(current.incident)
-            self._still_open.append(current.incident)
-        else:
-            self._close(
-                current.incident,
-                CloseReason.JOB_STOPPED if leaving else policy_of(current.finding.kind).when_gone,
-                now,
-            )
+
+    def _why_gone(self, fault: _Fault) -> CloseReason:
+        ranks, usual = self._run.job.watched_ranks(), policy_of(fault.finding.kind).when_gone
+        involved = [rank for rank in ranks if rank.number in fault.finding.involved]
+        if involved and all(max(rank.active_at) > fault.opened_at and not rank.failed for rank in involved):
+            return usual
+        if any(rank.stop_signal_at is not None for rank in ranks):
+            return CloseReason.JOB_STOPPED
+        return CloseReason.JOB_ENDED if any(rank.departure for rank in ranks) else usual
 
     def _still_open_like(self, finding: Finding) -> Incident | None:
-        return next(
-            (each for each in self._still_open if _stays_open(each.kind) == _stays_open(finding.kind)), None
-        )
+        kindred = [each for each in self._still_open if _stays_open(each.kind) == _stays_open(finding.kind)]
+        if policy_of(finding.kind).is_about_pace:
+            kindred = [each for each in kindred if each.kind == finding.kind]
+        alike = [each for each in kindred if is_at(each, finding)] + [
+            e for e in kindred if names_alike(e, finding)
+        ]
+        return next(iter(alike if _stays_open(finding.kind) else alike + kindred), None)
 
     def _open(self, earlier: Incident | None, now: Now) -> Incident:
         if earlier:
@@ -168,48 +218,57 @@ class IncidentTracker:
         )
 
     def _note_recurrence(self, incident: Incident, finding: Finding, now: Now) -> None:
-        evidence, place = incident.evidence, _place(finding)
-        if (
-            finding.focus
-            and place
-            and place not in evidence.recurrences
-            and len(evidence.recurrences) < MAX_RECURRENCES_NOTED
-        ):
+        evidence, place = incident.evidence, place_of(finding)
+        is_new = (
+            place and place not in evidence.recurrences and len(evidence.recurrences) < MAX_RECURRENCES_NOTED
+        )
+        if finding.focus and place and is_new and incident.kind:
             evidence.recurrences.append(place)
             evidence.notes.append(again(finding.focus, finding.summary))
             incident.updated_at = now.wall
             self._put(incident)
 
-    def _ask_for_stacks(self, current: _Current, now: Now) -> None:
-        named = itertools.islice(filter(self._run.can_inspect, current.finding.named), MAX_INSPECTED_RANKS)
-        for number in [*named, contrast_rank(current.finding)]:
-            wanted = number not in current.asked_at and len(current.asked_at) < MAX_INSPECTIONS
-            if number is not None and wanted and self._run.can_inspect(number):
-                self._run.ask_for_stacks(number)
-                current.asked_at[number] = now.monotonic
+    def _ask_for_stacks(self, fault: _Fault, now: float) -> None:
+        finding, policy = fault.finding, policy_of(fault.finding.kind)
+        # Where the ranks are says something only while they are held there.
+        is_due = now - fault.round.asked_at >= fault.retake_seconds and not fault.round.is_awaited(now)
+        if policy.samples_stacks and (not fault.samples or fault.samples.rank != finding.culprits[0]):
+            fault.samples, fault.retake_seconds = StackSamples(finding.culprits[0]), _SAMPLE_SECONDS[0]
+        if fault.round.asked and is_due and not finding.final:
+            fault.asked_before, fault.round = fault.round.asked, StackRound(self._run, MAX_INSPECTIONS)
+            fault.retake_seconds = min(2 * fault.retake_seconds, _RETAKE_SECONDS[1])
+            if fault.samples:
+                wants_more = fault.samples.wants_more
+                fault.retake_seconds = random.uniform(*_SAMPLE_SECONDS) if wants_more else _RETAKE_SECONDS[1]
+        if policy.takes_all_stacks and not fault.round.asked:
+            fault.round = StackRound(self._run, MAX_STACKS)
+            fault.round.ask_everyone(now)
+        named = itertools.islice(filter(self._run.can_inspect, finding.named), MAX_INSPECTED_RANKS)
+        fault.round.ask((number for number in [*named, contrast_rank(finding)] if number is not None), now)
 
-    def _describe(self, current: _Current, now: Now) -> None:
-        incident, before = current.incident, _copy(current.incident)
-        describe(incident, current.finding, self._run.job, current.inspections)
+    def _describe(self, fault: _Fault, now: Now, is_over: bool = False) -> None:
+        incident, before, finding = fault.incident, _copy(fault.incident), fault.finding
+        if is_over and finding.summary_when_over:
+            finding = dataclasses.replace(finding, summary=finding.summary_when_over, notes=())
+        if fault.samples and fault.samples.conclusion:
+            finding = dataclasses.replace(finding, advice=f"{fault.samples.conclusion} {finding.advice}")
+        describe(incident, finding, fault.job, fault.inspections, asked=fault.round.asked)
+        recurrences = before.evidence.recurrences
+        incident.evidence.recurrences.extend(recurrences)
+        incident.evidence.notes.extend(before.evidence.notes[-len(recurrences) :] if recurrences else ())
         mark_open(incident)
-        incident.gathering = any(
-            number not in current.inspections
-            and now.monotonic - at < _INSPECTION_SECONDS
-            and self._run.can_inspect(number)
-            for number, at in current.asked_at.items()
-        )
-        current.described_at = now.monotonic
+        awaited = fault.round.asked - fault.inspections.keys() - fault.asked_before
+        incident.gathering = bool(awaited) and fault.round.is_awaited(now.monotonic)
+        fault.described_at = now.monotonic
         if incident == before:
             return
         before.evidence.waited_seconds = incident.evidence.waited_seconds
-        if policy_of(incident.kind).is_about_pace and (incident.culprits, incident.gathering) == (
-            before.culprits,
-            before.gathering,
-        ):
+        before.lost_seconds = incident.lost_seconds
+        if policy_of(incident.kind).is_about_pace and _gist(incident) == _gist(before):
             before.CopyFrom(incident)  # its figures change every second too
-        save = incident != before or now.monotonic - current.saved_at >= _SAVE_SECONDS
+        save = incident != before or now.monotonic - fault.saved_at >= _SAVE_SECONDS
         if save:
-            current.saved_at = now.monotonic
+            fault.saved_at = now.monotonic
         incident.updated_at = now.wall
         self._put(incident, save)
 
@@ -217,6 +276,10 @@ class IncidentTracker:
         self._registry.put(incident, save)
         if save:
             self._on_saved(incident)
+
+    def _close_all(self, reason: CloseReason, now: Now) -> None:
+        for incident in [*self._still_open, *(fault.incident for fault in self._faults)]:
+            self._close(incident, reason, now)
 
     def _close(self, incident: Incident, reason: CloseReason, now: Now) -> None:
         self._on_saved(close(self._registry, incident, reason, now))
@@ -229,31 +292,13 @@ def close(registry: IncidentRegistry, incident: Incident, reason: CloseReason, n
     return closed
 
 
-def _supersedes(new: Finding, old: Finding) -> bool:
-    """After a final finding, later failures are its consequences: they may add culprits, but no new kind."""
-    if policy_of(old.kind).corrupts_results:
-        same_place = _place(new) is not None and _place(new) == _place(old)
-        return new.kind == old.kind and same_place and bool(new.culprits or not old.culprits)
-    if policy_of(new.kind).is_symptom and old.culprits and not new.culprits:
-        return False
-    if not old.final or policy_of(new.kind).corrupts_results:
-        return True
-    if old.culprits:
-        return new.kind == old.kind and bool(new.culprits)
-    return new.kind == old.kind or bool(new.culprits)
+def _gist(incident: Incident) -> object:
+    return list(incident.culprits), incident.gathering, incident.points_at, incident.advice
 
 
-def _place(finding: Finding) -> Place | None:
-    if (focus := finding.focus) is None:
-        return None
-    group = focus.channel.group
-    return Place(group=group.name if group else "", backend=focus.channel.backend, sequence=focus.sequence)
-
-
-def _is_at(incident: Incident, finding: Finding) -> bool:
-    evidence = incident.evidence
-    return _place(finding) == Place(
-        group=evidence.group, backend=evidence.backend, sequence=evidence.sequence
+def _is_a_guess(finding: Finding) -> bool:
+    return (
+        not finding.culprits and not _stays_open(finding.kind) and not policy_of(finding.kind).is_about_pace
     )
 
 

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import ne
 
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Job, Operation, Signature, State, Track
+from rankwatch.daemon.model.calls import Signature
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Job, Operation, State, Track
 
 # Operations kept for each track while its peers catch up. A rank further ahead is not compared.
 MAX_COMPARED = 8_192
 # After this long, a call that is still in its backend is not going to be refused.
 SETTLE_SECONDS = 0.5
+# Enough to tell whether one member has a part in them all, which it can in only two for each member.
+_BAD_SPLITS_PER_MEMBER = 4
+
+_Splits = list[tuple[Operation, tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ def disagree(channel: Channel, operations: Sequence[Operation]) -> bool:
     for signature in signatures:
         if signature.agreement != first:
             return _differ_in_what_is_known(signatures)
-    return signatures[0].op == "all_to_all" and bool(bad_splits(channel, operations))
+    return signatures[0].op == "all_to_all" and any(_bad_splits(channel, operations))
 
 
 def _differ_in_what_is_known(signatures: Sequence[Signature]) -> bool:
@@ -90,13 +98,39 @@ def _differ_in_what_is_known(signatures: Sequence[Signature]) -> bool:
 
 
 def bad_splits(channel: Channel, operations: Sequence[Operation]) -> list[BadSplit]:
+    """By sender. Of very many, the first."""
+    most = max(_BAD_SPLITS_PER_MEMBER * len(operations), 4_096)
+    return list(itertools.islice(_bad_splits(channel, operations), most))
+
+
+def _bad_splits(channel: Channel, operations: Sequence[Operation]) -> Iterator[BadSplit]:
+    size, known = len(channel.members), [(op, op.signature) for op in operations if op.signature]
+    senders = [(op, each.send_splits) for op, each in known if len(each.send_splits) in (1, size)]
+    receivers = [(op, each.receive_splits) for op, each in known if len(each.receive_splits) in (1, size)]
+    if all(len(splits) == 1 for _, splits in (*senders, *receivers)):
+        by_count = defaultdict(list)
+        for receiver, (count,) in receivers:
+            by_count[count].append(receiver)
+        for sender, (sent,) in senders:
+            yield from (
+                BadSplit(sender, op, sent, n) for n, ops in by_count.items() if n != sent for op in ops
+            )
+    elif receivers:
+        yield from _bad_uneven_splits(channel, senders, receivers)
+
+
+def _bad_uneven_splits(channel: Channel, senders: _Splits, receivers: _Splits) -> Iterator[BadSplit]:
+    """Whole rows are compared at once, since there are as many counts as pairs of members."""
     size, place = len(channel.members), {member: index for index, member in enumerate(channel.members)}
-    known = [(operation, operation.signature) for operation in operations if operation.signature]
-    senders = [(op, place[op.rank], splits_by_member(each.send_splits, size)) for op, each in known]
-    receivers = [(op, place[op.rank], splits_by_member(each.receive_splits, size)) for op, each in known]
-    return [
-        BadSplit(sender, receiver, sent[destination], expected[source])
-        for sender, source, sent in senders
-        for receiver, destination, expected in receivers
-        if sent and expected and sent[destination] != expected[source]
-    ]
+    receivers = sorted(receivers, key=lambda each: place[each[0].rank])
+    destinations = [place[receiver.rank] for receiver, _ in receivers]
+    by_source = {place[sender.rank]: (sender, splits) for sender, splits in senders}
+    columns = zip(*(splits_by_member(splits, size) for _, splits in receivers), strict=True)
+    for source, expected in enumerate(columns):
+        if source in by_source:
+            sender, sent = by_source[source][0], splits_by_member(by_source[source][1], size)
+            sent = sent if len(destinations) == size else tuple(map(sent.__getitem__, destinations))
+            for at in (
+                itertools.compress(itertools.count(), map(ne, sent, expected)) if sent != expected else ()
+            ):
+                yield BadSplit(sender, receivers[at][0], sent[at], expected[at])

@@ -34,6 +34,7 @@ def remove_channels(job: Job, channels: set[Channel]) -> None:
     for track in tracks:  # which their streams' lanes still name
         track.recent, track.blocks = {}, ()
         track.channel.tracks.clear()
+        track.channel.histories.clear()
 
 
 def _is_needed(channel: Channel) -> bool:

@@ -5,15 +5,10 @@ from __future__ import annotations
 from operator import attrgetter
 
 from rankwatch.daemon.model import agreement
+from rankwatch.daemon.model.calls import Signature
 from rankwatch.daemon.model.divergences import note_divergences
-from rankwatch.daemon.model.snapshot import (
-    NEVER,
-    Channel,
-    ChannelKind,
-    Job,
-    Signature,
-    Track,
-)
+from rankwatch.daemon.model.history import remember
+from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind, Job, Track
 
 # How long a job's other relays get to start, or to find a restarted sidecar.
 GATHERING_SECONDS = 2.0
@@ -36,7 +31,7 @@ def reconcile(job: Job, now: float) -> None:
     """Every source's snapshot takes this pass before the checks. Only this module writes `Channel.agreed`."""
     if is_gathering(job, now):
         return
-    _align(job)
+    align(job)
     for channel in job.channels.values():
         if channel.aligned and any(track.started > channel.agreed for track in channel.tracks.values()):
             _compare(job, channel, now)
@@ -55,6 +50,7 @@ def add_track(track: Track) -> None:
     if channel.disagreed_since is None:
         channel.agreed = min(channel.agreed, track.base)
     channel.tracks[track.rank.number] = track
+    channel.histories.pop(track.rank.number, None)
     track.rank.tracks.append(track)
 
 
@@ -67,7 +63,7 @@ def trim(job: Job, now: float) -> None:
             forget_old(track)
 
 
-def _align(job: Job) -> None:
+def align(job: Job) -> None:
     any_source = {
         (channel.group, channel.backend, receiver)
         for channel in job.channels.values()
@@ -90,6 +86,7 @@ def forget_old(track: Track) -> None:
     agreed = channel.agreed if channel.aligned and track.rank.watched else track.started
     agreed = agreed if channel.confirmed is None else min(agreed, channel.confirmed)
     oldest, newest = agreed - KEPT_OPERATIONS, track.started - agreement.MAX_COMPARED
+    remember(track, oldest + 1)
     # What led up to the first disagreement stays, however far the ranks run on.
     track.blocks = tuple(
         each
@@ -119,7 +116,7 @@ def _compare(job: Job, channel: Channel, now: float) -> None:
     if not settled or settled[-1] <= channel.agreed:
         return
     everyone_has_a_track = len(tracks) == len(channel.members) or len(tracks) == sum(
-        1 for member in set(channel.members) if job.watched(member)
+        1 for member in set(channel.examined) if job.watched(member)
     )
     reached_by_all = settled[0] if everyone_has_a_track else channel.agreed
     if len(tracks) == 1:
@@ -135,7 +132,7 @@ def _compare_in_order(
     if (
         since is not None
         and not job.compare_limit
-        and now - since > _REPORTED_SECONDS
+        and now - since > _REPORTED_SECONDS + 2 * job.vote_lag  # the lead hears of it, then awaits votes
         and _is_back_in_step(channel, tracks, reached_by_all)
     ):
         channel.agreed, since = reached_by_all, None
@@ -157,7 +154,7 @@ def _compare_in_order(
 
 
 def _are_all_alike(job: Job, channel: Channel, tracks: list[Track], last: int) -> bool:
-    """The usual case, a whole block at once: the same calls, from the same places, in the same steps."""
+    """The usual case, a whole block at once: the same calls, in the same steps."""
     sequences = range(channel.agreed + 1, last + 1)
     unusual = channel.kind is not ChannelKind.COLLECTIVE or channel.step_offsets or job.compare_limit
     if unusual or not 1 < len(sequences) <= 2 * agreement.MAX_COMPARED:

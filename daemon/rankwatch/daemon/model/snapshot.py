@@ -11,65 +11,17 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from rankwatch.daemon.model.calls import MAIN, CallHistory, Signature
+from rankwatch.daemon.model.hardware import HardwareEvent
+from rankwatch.daemon.model.pace import Expectation, Lateness, Pausing, Slowing
 from rankwatch.proto.failures import FailureCode
 from rankwatch.proto.ring import SETUP_BACKEND
 
 NEVER = -math.inf
 # A relay reports at least twice a second. One that has been quiet for this long is not waited for.
 SILENT_AFTER = 1.5
-# A rank's flows of control: its main and autograd threads, and all its other threads.
-MAIN, BACKGROUND = 0, 1
 # A thread that was held this long may have held up the rank's other threads too.
 LONG_WAIT_SECONDS = 0.5
-
-
-@dataclass(slots=True, eq=False)
-class Signature:
-    op: str
-    dtype: str = ""
-    element_size: int = 0
-    elements: int = 0
-    parts: tuple[int, ...] = ()
-    root: int | None = None
-    reduce_op: str = ""
-    send_splits: tuple[int, ...] = ()
-    receive_splits: tuple[int, ...] = ()
-    members: tuple[int, ...] = ()
-    device: str = ""
-    thread: str = ""
-    flow: int = MAIN
-    call_site: str = ""
-    caller: str = ""
-    checkpoint_phase: str = ""
-    needs_all_ranks: bool = False  # a new group that is split from the default one
-    # What must be equal on all members of a collective.
-    agreement: tuple[object, ...] = field(init=False)
-    bytes: int = field(init=False)
-    # Equal for calls that agree and come from the same place. None where equal calls may still not fit.
-    likeness: int | None = field(init=False)
-
-    def __post_init__(self) -> None:
-        # Ranks may send different totals in an all-to-all, whose splits are checked pair by pair.
-        elements = None if self.op == "all_to_all" else self.elements
-        # A group of one involves nobody else, so each rank may make its own.
-        members = self.members if len(self.members) > 1 else ()
-        self.agreement = self.op, self.dtype, elements, self.parts, self.root, members, self.reduce_op
-        self.bytes = self.elements * self.element_size
-        alike = self.op != "all_to_all" or len({*self.send_splits, *self.receive_splits}) == 1
-        self.likeness = (
-            hash((self.agreement, self.send_splits[:1], self.call_site, self.caller)) if alike else None
-        )
-
-    @property
-    def is_rooted(self) -> bool:
-        return self.op in ("broadcast", "reduce", "gather", "scatter")
-
-    @property
-    def needs_everyone(self) -> bool:
-        """No member can finish it before all have done their part."""
-        if self.op == "all_to_all":
-            return 0 not in (*self.send_splits, *self.receive_splits)
-        return self.op in ("all_reduce", "all_gather", "reduce_scatter", "barrier", "monitored_barrier")
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,6 +55,8 @@ class Operation:
     posted: bool = False  # the user holds its handle and has not waited on it
     end_hidden: bool = False  # it may be over although it is pending
     batch: Operation | None = None  # the first of those that were coalesced with it, and end with it
+    reached: bool | None = None  # by its rank's GPU. Known only once it has lingered
+    reached_at: float | None = None  # if it had been seen not to be
 
     @property
     def queued_at(self) -> float:
@@ -216,6 +170,15 @@ class Track:
         return min(first, failed.sequence if failed and failed.track is self else first) - 1
 
 
+@dataclass(frozen=True, slots=True)
+class Joint:
+    """One rank's part in a group that has a rendezvous of its own, and so may join several jobs."""
+
+    key: str  # equal on all members, or empty
+    place: int
+    size: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Group:
     name: str
@@ -223,6 +186,7 @@ class Group:
     members: tuple[int, ...]
     timeout: float | None = None
     incarnation: int = 0  # how many groups of its name came before it
+    joint: Joint | None = None  # `members` is then that rank alone, until `joint_view` brings them together
 
 
 class ChannelKind(enum.Enum):
@@ -234,11 +198,19 @@ class ChannelKind(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Divergence:
-    """Ranks paired up in a collective although they came from different lines or optimizer steps."""
+    """Ranks paired up in a collective although they came from different optimizer steps."""
 
-    kind: str  # "call_site" or "step"
+    kind: str  # "step", or "call_site" from a host of the first release
     sequence: int
     ranks_by_value: dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """Some members of a channel. By rank and sequence number, `alike` has others that did the same there."""
+
+    members: tuple[int, ...]
+    alike: dict[tuple[int, int], tuple[int, ...]]
 
 
 @dataclass(slots=True, eq=False)
@@ -262,6 +234,15 @@ class Channel:
     variant: str = ""  # tells apart channels that are otherwise alike
     divergences: list[Divergence] = field(default_factory=list)
     step_offsets: tuple[int, ...] = ()
+    histories: dict[int, CallHistory] = field(
+        default_factory=dict
+    )  # by rank, of what its track has forgotten
+    sample: Sample | None = None  # where a lead examines only some of the job's ranks
+
+    @property
+    def examined(self) -> Sequence[int]:
+        """The members that checks may speak of."""
+        return self.sample.members if self.sample else self.members
 
     @property
     def is_nccl(self) -> bool:
@@ -274,10 +255,21 @@ class Channel:
 
 
 @dataclass(frozen=True, slots=True)
+class Frame:
+    file: str
+    short_file: str
+    line: int
+    function: str
+    source: str
+    library: bool
+
+
+@dataclass(frozen=True, slots=True)
 class RaisedException:
     type: str
     text: str
     call_site: str = ""
+    frames: tuple[Frame, ...] = ()  # innermost first
 
 
 @dataclass(slots=True)
@@ -324,20 +316,6 @@ class CheckpointFailure:
     exception: RaisedException
 
 
-@dataclass(frozen=True, slots=True)
-class Lateness:
-    """The rank that has made the others wait longest in the last `seconds`."""
-
-    rank: int
-    seconds: float
-    caused: float  # for the average other rank
-    own_wait: float
-    usual_wait: float  # the median of the others
-    steps: int
-    late_steps: int  # those in which it was the cause
-    waiting: tuple[int, ...]
-
-
 @dataclass(slots=True)
 class Placement:
     host: str = ""
@@ -367,10 +345,18 @@ class Rank:
     recovered: bool = False  # it has communicated since `failed`
     departure: Departure | None = None
     stop_signal_at: float | None = None
+    survived_signal_at: float | None = None  # it trained on, so that signal excuses nothing any more
+    steps: int = 0  # of its optimizer
+    expectation: Expectation | None = None  # its latest
+    worked_at: float | None = None  # also without communicating
+    longest_pause: float = 0.0  # in which it neither worked nor waited, and from which it came back
+    peers_starting_at: float | None = None  # when a rank of its host was last seen on its way to initialising
+    rivals: list[Placement] = field(default_factory=list)  # other processes that claim its number
     blind_spots: list[str] = field(default_factory=list)
     checkpoints: dict[str, Checkpoint] = field(default_factory=dict)  # under way, by thread
     checkpoint_failure: CheckpointFailure | None = None
     exclusive_gpus: dict[str, str] = field(default_factory=dict)  # UUIDs by device
+    hardware: list[HardwareEvent] = field(default_factory=list)  # of its GPUs, and of its host's ports
 
 
 @dataclass(slots=True, eq=False)
@@ -386,10 +372,21 @@ class Job:
     expected: set[int] = field(default_factory=set)
     expected_have_hooks: bool = False
     is_helper: bool = False  # its processes serve another job's ranks, and each ends with its own
+    idle_after: float | None = None  # if the user has chosen
+    has_joint_groups: bool = False
+    is_past: bool = False  # it is read from what it left behind, whose times say little
+    is_reinitialised: bool = False  # its processes have had a run before
+    is_superseded: bool = False  # some of its processes have begun another
     lateness: Lateness | None = None
+    pausing: Pausing | None = None
+    slowing: Slowing | None = None
+    steps: int = 0
     silent_after: float = SILENT_AFTER
     listening_since: float = NEVER  # the end of the sidecar's last pause
     silences: list[tuple[float, float]] = field(default_factory=list)  # of hosts that are back: from, until
+    # Where only some ranks are examined: by each of them, the others that it holds up or stands for.
+    followers: dict[int, tuple[int, ...]] | None = None
+    vote_lag: float = 0.0  # in a screened job, how long until every host has spoken of an operation
     compare_limit: int = 0  # if not 0, only this many operations after those agreed on are known
 
     def watched(self, number: int) -> Rank | None:

@@ -11,13 +11,18 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from rankwatch.daemon.clock import read_clock
-from rankwatch.daemon.serve import page, status
+from rankwatch.daemon.incidents.job_report import no_such_job
+from rankwatch.daemon.serve import page, report_page, status
 from rankwatch.daemon.serve.metrics import SidecarCollector
+from rankwatch.daemon.serve.page.history import Selection
+from rankwatch.daemon.serve.page.jobs import view_jobs
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.proto.documents import to_document
-from rankwatch.proto.v1.query_pb2 import ListIncidentsRequest
+from rankwatch.proto.limits import MAX_NAME_CHARS
+from rankwatch.proto.text import parse_duration, printable, sentence
+from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport, ListIncidentsRequest
 
-_MAX_LIMIT_DIGITS = 9
+_MAX_DIGITS = 9
 
 
 def make_app(sidecar: Sidecar) -> web.Application:
@@ -27,7 +32,9 @@ def make_app(sidecar: Sidecar) -> web.Application:
     app.router.add_get("/api/v1/jobs", routes.jobs)
     app.router.add_get("/api/v1/incidents", routes.incidents)
     app.router.add_get("/api/v1/incidents/{id}", routes.incident)
+    app.router.add_get("/api/v1/report", routes.report)
     app.router.add_get("/", routes.overview)
+    app.router.add_get("/report", routes.report_page)
     app.router.add_get("/incidents/latest", routes.latest)
     app.router.add_get("/incidents/{id}", routes.incident_page)
     return app
@@ -63,41 +70,88 @@ class _Routes:
             return web.json_response(text=entry.document)
         return web.json_response({"error": "there is no such incident"}, status=404)
 
+    async def report(self, request: web.Request) -> web.Response:
+        if (report := self._report(request)) is None:
+            return web.json_response({"error": _no_report(request)}, status=404)
+        return web.json_response(await asyncio.to_thread(to_document, report))
+
     async def overview(self, request: web.Request) -> web.Response:
-        job = request.query.get("job", "")
-        found = [entry.incident for entry in self._sidecar.registry.select(ListIncidentsRequest(job=job))]
-        shown = [
-            each for each in status.describe_jobs(self._sidecar, "", read_clock()) if job in ("", each.name)
-        ]
-        return _html(page.overview(self._sidecar.settings.host, shown, found, job))
+        sidecar, now, query = self._sidecar, read_clock(), request.query
+        try:
+            selection = Selection(query.get("job", ""), query.get("q", ""), _whole_number(request, "page"))
+        except ValueError as error:
+            return _html(page.not_found(sentence(str(error)), now.wall, root="./"), 400)
+        jobs = view_jobs(sidecar, selection.job, now)
+        incidents = [entry.incident for entry in sidecar.registry.select(ListIncidentsRequest())]
+        attempts, host = list(sidecar.registry.attempts), sidecar.settings.host
+        return _html(
+            await asyncio.to_thread(page.overview, host, jobs, incidents, attempts, selection, now.wall)
+        )
 
     async def latest(self, request: web.Request) -> web.Response:
         """For alerts and dashboards, which know the job and not the incident."""
         entries = self._sidecar.registry.select(ListIncidentsRequest(job=request.query.get("job", "")))
         if not entries:
-            return _html(page.not_found("This sidecar has no incident of that job."), 404)
+            return _html(page.not_found("This sidecar has no incident of that job.", read_clock().wall), 404)
         # A straggler that is open on some other job is not what a link without a job means.
         open_ones = [entry.incident for entry in entries if entry.incident.open and "job" in request.query]
         worst = min(open_ones, key=lambda each: each.severity != "critical", default=entries[0].incident)
         raise web.HTTPFound(quote(worst.id, safe=""))
 
     async def incident_page(self, request: web.Request) -> web.Response:
-        if entry := self._sidecar.registry.get(request.match_info["id"]):
-            # A page with many stacks takes a while, and the checks share this thread.
-            return _html(await asyncio.to_thread(page.incident_page, entry.incident, served=True))
-        return _html(page.not_found("This sidecar has no such incident."), 404)
+        registry, now = self._sidecar.registry, read_clock().wall
+        if not (entry := registry.get(request.match_info["id"])):
+            return _html(page.not_found("This sidecar has no such incident.", now), 404)
+        incident, served = entry.incident, request.query.get("save") != "true"
+        has_report = registry.attempts.get(incident.run) is not None
+        # A page with many stacks takes a while, and the checks share this thread.
+        response = _html(await asyncio.to_thread(page.incident_page, incident, served, now, has_report))
+        if not served:
+            name = f"incident-{quote(incident.id, safe='')}.html"
+            response.headers["Content-Disposition"] = f'attachment; filename="{name}"'
+        return response
+
+    async def report_page(self, request: web.Request) -> web.Response:
+        if (report := self._report(request)) is None:
+            return _html(page.not_found(sentence(_no_report(request)), read_clock().wall, root="./"), 404)
+        text = await asyncio.to_thread(report_page.report_page, report, served=True)
+        return web.Response(text=text, content_type="text/html", headers=report_page.HEADERS)
+
+    def _report(self, request: web.Request) -> JobReport | None:
+        return self._sidecar.report(GetReportRequest(job=request.query.get("job", "")))
 
 
 def _html(text: str, status_code: int = 200) -> web.Response:
     return web.Response(text=text, status=status_code, content_type="text/html", headers=page.HEADERS)
 
 
+def _no_report(request: web.Request) -> str:
+    return no_such_job(printable(request.query.get("job", ""), MAX_NAME_CHARS))
+
+
 def _selection(request: web.Request) -> ListIncidentsRequest:
-    limit, open_only = request.query.get("limit", "0"), request.query.get("open", "false")
-    if not (limit.isascii() and limit.isdigit() and len(limit) <= _MAX_LIMIT_DIGITS):
-        raise ValueError("limit must be a whole number")
+    open_only = request.query.get("open", "false")
     if open_only not in ("true", "false"):
         raise ValueError("open must be true or false")
     return ListIncidentsRequest(
-        job=request.query.get("job", ""), open_only=open_only == "true", limit=int(limit)
+        job=request.query.get("job", ""),
+        host=request.query.get("host", ""),
+        since=_since(request.query.get("since", "0")),
+        open_only=open_only == "true",
+        limit=_whole_number(request, "limit"),
     )
+
+
+def _whole_number(request: web.Request, name: str) -> int:
+    text = request.query.get(name, "0")
+    if not (text.isascii() and text.isdigit() and len(text) <= _MAX_DIGITS):
+        raise ValueError(f"{name} must be a whole number")
+    return int(text)
+
+
+def _since(text: str) -> float:
+    try:
+        seconds = parse_duration(text)
+    except ValueError:
+        raise ValueError("since must be seconds since 1970, or an age such as 90m or 7d") from None
+    return max(read_clock().wall - seconds, 0) if text.rstrip()[-1].isalpha() else seconds

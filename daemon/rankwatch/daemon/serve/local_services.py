@@ -13,7 +13,9 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rankwatch.daemon.clock import read_clock
+from rankwatch.daemon.incidents.job_report import no_such_job, summaries
 from rankwatch.daemon.serve import status
+from rankwatch.daemon.serve.stacks import NoStacks, take_stacks
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import Feed
@@ -146,3 +148,23 @@ class _Queries:
         if entry is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, f"there is no incident {short(request.id)!r}")
         return query.GetIncidentResponse(incident=entry.incident if entry else None)
+
+    async def GetReport(self, request: query.GetReportRequest, context: Context) -> query.GetReportResponse:
+        report = self._sidecar.report(request)
+        if report is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, no_such_job(short(request.job)))
+        return query.GetReportResponse(report=report)
+
+    async def ListReports(
+        self, request: query.ListReportsRequest, context: Context
+    ) -> query.ListReportsResponse:
+        # A thousand of them take a while, and the checks share this thread.
+        attempts = list(self._sidecar.registry.attempts)
+        return query.ListReportsResponse(reports=await asyncio.to_thread(summaries, attempts, request.since))
+
+    async def GetStacks(self, request: query.GetStacksRequest, context: Context) -> query.GetStacksResponse:
+        try:
+            return await take_stacks(self._sidecar, request.job)
+        except NoStacks as error:
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
+            raise

@@ -15,14 +15,17 @@ from prometheus_client.utils import floatToGoString
 
 from rankwatch.daemon.checks.kinds import KINDS
 from rankwatch.daemon.cluster.lead.led_job import LedJob
+from rankwatch.daemon.incidents.attempts import as_of
 from rankwatch.daemon.incidents.evidence import placement_of
+from rankwatch.daemon.incidents.job_report import stories, summary_of
 from rankwatch.daemon.model.snapshot import ChannelKind, Track
 from rankwatch.daemon.serve import status
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.feed import Feed
 from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRun
 from rankwatch.daemon.sources.relay.totals import DURATION_BUCKETS, Durations
-from rankwatch.proto.v1.query_pb2 import ListIncidentsRequest
+from rankwatch.proto.v1.attempt_pb2 import Attempt, TimeSplit
+from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
 
 MAX_GROUPS_PER_RANK = 64
 MAX_ENDED_RANKS = 128
@@ -36,6 +39,7 @@ _TRACK = ("training_job", "group", "backend", "rank")
 _OP = ("training_job", "group", "rank", "op")
 _GROUP_OP = ("training_job", "group", "op")
 _CHECKPOINT = ("training_job", "rank", "operation")
+_STORY_FIELDS = "run", "job", "launch", "slurm_job", "state", "started_at", "until", "split"
 
 # Name after `rankwatch_`: labels and help. Those that end in `_total` are counters.
 FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
@@ -55,14 +59,27 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "checkpoint_failures_total": (_CHECKPOINT, "Checkpoints in which the rank's planner or storage raised."),
     "checkpoint_last_save_timestamp_seconds": (_RANK, "When the rank's last successful save finished."),
     "dropped_events_total": (_RANK, "Events that were overwritten before the sidecar got them."),
+    "hardware_events_total": ((*_RANK, "event"), "Events of the rank's GPUs, and of its host's ports."),
     "rank_info": (
         (*_RANK, "host", "device", "backend", "UUID", "gpu_name", "pod"),
         "Where the rank runs. Always 1.",
     ),
+    "rank_steps": (_RANK, "Optimizer steps of the rank."),
     "rank_cpu_seconds_total": (_RANK, "CPU time of the trainer process."),
     "rank_resident_memory_bytes": (_RANK, "Resident memory of the trainer process."),
     "group_size": ((*_JOB, "group", "description"), "Members of the group."),
     "job_running": (_JOB, "1 while the job runs, 0 for five minutes after its end."),
+    "job_expecting": (_JOB, "1 while the job is in an expected wait that is within its limit."),
+    "job_steps": (_JOB, "Optimizer steps of the job's latest attempt."),
+    "job_step_seconds": (_JOB, "Time of a recent step, less checkpoints, expected waits and hangs."),
+    "job_last_progress_timestamp_seconds": (
+        _JOB,
+        "When a rank last stepped, or started or ended an operation.",
+    ),
+    "job_outcome": ((*_JOB, "outcome"), "1 for the state of the job's latest attempt."),
+    "job_attempts": (_JOB, "The job's attempts so far."),
+    "job_time_seconds": ((*_JOB, "part"), "The wall time of all the job's attempts, by where it went."),
+    "job_goodput_ratio": (_JOB, "The share of the job's wall time that is training."),
     "job_world_size": (_JOB, "Ranks in the job."),
     "job_watched_ranks": (_JOB, "Ranks that report to this sidecar."),
     "lead_watched_ranks": (_JOB, "Ranks on all hosts that this sidecar hears as the job's lead."),
@@ -74,6 +91,10 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "closed_incident_culprit": (
         (*_JOB, "kind", "rank", "host"),
         "1 for five minutes after a critical incident that blamed the rank has closed.",
+    ),
+    "incident_hardware_event": (
+        (*_JOB, "kind", "host", "rank", "device", "event", "xid", "points_at"),
+        "1 for each hardware event in an incident that is open, or closed in the last five minutes.",
     ),
     "incidents_total": (("kind",), "Incidents that opened as this kind, or became it."),
     "sidecar_info": (("version", "host"), "The sidecar's release and host. Always 1."),
@@ -124,6 +145,7 @@ class SidecarCollector(Collector):
                 samples.put("caused_wait_seconds_total", caused, run.name, str(number))
         for lead in self._sidecar.leadership.running():
             _sample_led_job(samples, lead.led)
+        _sample_pace(samples, self._sidecar)
         _sample_incidents(samples, self._sidecar)
         _sample_sidecar(samples, self._sidecar)
         for name, (labels, text) in FAMILIES.items():
@@ -150,6 +172,45 @@ def _sample_job(samples: _Samples, run: HostRun) -> None:
     samples.put("job_running", run.ended_at is None, run.name)
     samples.put("job_world_size", run.job.world_size, run.name)
     samples.put("job_watched_ranks", len(run.job.watched_ranks()), run.name)
+
+
+def _sample_pace(samples: _Samples, sidecar: Sidecar) -> None:
+    attempts, wall = sidecar.registry.attempts, sidecar.checked.wall
+    for run in sidecar.runs.current():
+        # From every host, so that an alert is held back even if the lead is not scraped.
+        attempt = attempts.get(run.incident_key)
+        samples.put("job_expecting", bool(attempt and as_of(attempt, wall).expecting), run.name)
+    latest = {each.job: each for each in sorted(_accounted_here(sidecar), key=lambda each: each.started_at)}
+    # Without their lists, which would take long to add up for a job with many attempts.
+    brief = (
+        Attempt(**{name: getattr(each, name) for name in _STORY_FIELDS})
+        for each in attempts
+        if each.job in latest
+    )
+    story_of = {each.run: story for story in stories(brief) for each in story}
+    for job, attempt in latest.items():
+        story = story_of[attempt.run]
+        report = summary_of(story)
+        samples.put("job_expecting", bool(as_of(attempt, wall).expecting), job)
+        samples.put("job_steps", attempt.steps, job)
+        if attempt.recent_step_seconds:
+            samples.put("job_step_seconds", attempt.recent_step_seconds, job)
+        if attempt.last_progress_at:
+            samples.put("job_last_progress_timestamp_seconds", attempt.last_progress_at, job)
+        samples.put("job_outcome", 1, job, attempt.state)
+        samples.put("job_attempts", len(story), job)
+        samples.put("job_goodput_ratio", report.goodput, job)
+        for part in TimeSplit.DESCRIPTOR.fields_by_name:
+            samples.put("job_time_seconds", getattr(report.split, part), job, part)
+
+
+def _accounted_here(sidecar: Sidecar) -> Iterator[Attempt]:
+    """One sidecar exports a job's figures: its lead, or without one that of rank 0."""
+    keys = set(sidecar.leadership.leads)
+    keys |= {run.incident_key for run in sidecar.runs.current() if 0 in run.feeds}
+    return (
+        attempt for key in keys if (attempt := sidecar.registry.attempts.get(key)) and not attempt.mirrored
+    )
 
 
 def _sample_ranks(samples: _Samples, run: HostRun, now: float) -> None:
@@ -201,12 +262,15 @@ def _sample_process(samples: _Samples, job: str, feed: Feed) -> None:
         where.gpu_name,
         where.pod,
     )
+    samples.put("rank_steps", feed.rank.steps, job, rank)
     samples.put("dropped_events_total", totals.dropped_events, job, rank)
     if totals.cpu_seconds is not None and totals.resident_bytes is not None:
         samples.put("rank_cpu_seconds_total", totals.cpu_seconds, job, rank)
         samples.put("rank_resident_memory_bytes", totals.resident_bytes, job, rank)
     for code, number in totals.failures.items():
         samples.put("failures_total", number, job, rank, code.label)
+    for event, number in totals.hardware_events.items():
+        samples.put("hardware_events_total", number, job, rank, event)
 
 
 def _sample_lanes(samples: _Samples, job: str, feed: Feed, now: float) -> None:
@@ -220,8 +284,14 @@ def _sample_lanes(samples: _Samples, job: str, feed: Feed, now: float) -> None:
         if key not in tracks and len(tracks) >= MAX_GROUPS_PER_RANK:
             continue
         tracks[key].append(track)
-        samples.put("group_size", len(group.members), job, group.name, group.description)
-        if track.channel.kind is ChannelKind.COLLECTIVE:
+        samples.put(
+            "group_size",
+            group.joint.size if group.joint else len(group.members),
+            job,
+            group.name,
+            group.description,
+        )
+        if track.channel.kind is ChannelKind.COLLECTIVE and not (group.joint and track.channel.variant):
             samples.put("last_started_sequence", track.reached, job, *key, rank)
             samples.put("last_finished_sequence", track.finished, job, *key, rank)
             if track.channel.aligned and track.rank.watched:
@@ -257,12 +327,15 @@ def _sample_incidents(samples: _Samples, sidecar: Sidecar) -> None:
         if not incident.mirrored and (job := jobs.get(incident.run)):
             labels = incident.job, incident.kind, incident.severity
             samples.add("open_incidents", 1, *labels)
+            _sample_hardware(samples, incident)
             for number in incident.culprits[:MAX_CULPRITS_PER_INCIDENT]:
                 samples.add("open_incident_culprit", 1, *labels, str(number), placement_of(job, number).host)
     # A crash ends its job, and so closes its incident, sooner than the next scrape.
     for entry in sidecar.registry.select(ListIncidentsRequest(limit=MAX_CLOSED_INCIDENTS)):
         incident = entry.incident
         recent = not incident.open and sidecar.checked.wall - incident.closed_at < KEEP_ENDED_SECONDS
+        if recent and not incident.mirrored:
+            _sample_hardware(samples, incident)
         if recent and incident.severity == "critical" and not incident.mirrored:
             for where in (each.placement for each in incident.evidence.ranks if each.role == "culprit"):
                 samples.put(
@@ -270,6 +343,13 @@ def _sample_incidents(samples: _Samples, sidecar: Sidecar) -> None:
                 )
     for kind in KINDS:
         samples.put("incidents_total", sidecar.registry.opened[kind], kind)
+
+
+def _sample_hardware(samples: _Samples, incident: Incident) -> None:
+    for each in incident.evidence.hardware:
+        where = each.host, str(each.rank) if each.HasField("rank") else "", each.device
+        what = each.kind, str(each.xid or ""), each.points_at
+        samples.put("incident_hardware_event", 1, incident.job, incident.kind, *where, *what)
 
 
 def _sample_sidecar(samples: _Samples, sidecar: Sidecar) -> None:

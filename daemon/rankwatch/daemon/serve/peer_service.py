@@ -19,7 +19,7 @@ from rankwatch.daemon.sources.validation import Malformed, NotAllowed, Refusal, 
 from rankwatch.proto.limits import MAX_MESSAGE_BYTES
 from rankwatch.proto.v1 import peer_pb2 as peer
 
-MAX_STREAMS = 20_000
+MAX_STREAMS = 40_000
 
 SERVICE = peer.DESCRIPTOR.services_by_name["PeerService"].full_name
 _INTRODUCTION_SECONDS = 30.0

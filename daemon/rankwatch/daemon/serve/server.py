@@ -1,4 +1,4 @@
-"""HostRuns a sidecar: its servers, and the loop that checks its jobs."""
+"""Runs a sidecar: its servers, and the loop that checks its jobs."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ from aiohttp import web
 
 from rankwatch.daemon.clock import read_clock
 from rankwatch.daemon.garbage import collect_rarely
+from rankwatch.daemon.incidents.attempts import Attempts
+from rankwatch.daemon.incidents.job_report_files import writing_job_reports
 from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.sink_writer import SinkWriters
+from rankwatch.daemon.incidents.sink_writer import SinkWriters, Writer
 from rankwatch.daemon.incidents.sinks import open_sinks
 from rankwatch.daemon.incidents.sinks.store import Store, StoreError, StoreUnwritable
 from rankwatch.daemon.serve.access import read_token, require_token
@@ -24,11 +26,13 @@ from rankwatch.daemon.serve.handover import taking_descriptors
 from rankwatch.daemon.serve.http import make_app
 from rankwatch.daemon.serve.listening import bind_port, claim_socket
 from rankwatch.daemon.serve.local_services import make_server
+from rankwatch.daemon.serve.notifying import notifying
 from rankwatch.daemon.serve.peer_network import Network
 from rankwatch.daemon.serve.tls import http_context
 from rankwatch.daemon.settings import Settings, StartupError, join_address
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.proto.addresses import grpc_target
+from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 
 CHECK_SECONDS = 0.1
@@ -61,6 +65,8 @@ async def _serve(settings: Settings) -> None:
         sidecar.http_address = join_address(*port.getsockname()[:2])
 
         stack.push_async_callback(_let_calls_unwind)
+        if settings.webhook or settings.on_incident:
+            await stack.enter_async_context(notifying(sidecar))
         network = Network(sidecar)
         stack.push_async_callback(network.stop)
         await network.start()
@@ -97,8 +103,10 @@ async def _let_calls_unwind() -> None:
 def _open_registry(settings: Settings, stack: contextlib.AsyncExitStack) -> IncidentRegistry:
     store = Store(settings.state_dir)
     stored: list[Incident] = []
+    attempts: list[Attempt] = []
     try:
         stored, damaged = store.load()
+        attempts = store.load_attempts()
         store.prepare()
     except StoreError as error:
         # Nobody is there to mend the settings of a sidecar that `rankwatch run` has started.
@@ -109,7 +117,13 @@ def _open_registry(settings: Settings, stack: contextlib.AsyncExitStack) -> Inci
             log.warning("%d incidents in %s cannot be read, and are left as they are", damaged, store.path)
     writers = SinkWriters(open_sinks(settings))
     stack.callback(writers.close)
-    return IncidentRegistry(stored, writers)
+    attempt_writer = Writer(store.write_attempts, "Store")
+    stack.callback(attempt_writer.close)
+    registry = IncidentRegistry(stored, writers, Attempts(attempts, attempt_writer.submit))
+    stack.callback(registry.attempts.save_running)
+    if settings.report_dir:
+        stack.enter_context(writing_job_reports(settings.report_dir, registry))
+    return registry
 
 
 async def _check_until(stop: asyncio.Event, sidecar: Sidecar, network: Network) -> None:

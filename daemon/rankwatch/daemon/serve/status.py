@@ -6,10 +6,12 @@ import importlib.metadata
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.incidents.evidence import placement_of
+from rankwatch.daemon.model.joint_view import joint_of
 from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Checkpoint, Track
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.feed import Feed
@@ -53,7 +55,7 @@ def describe_jobs(sidecar: Sidecar, launch: str, now: Now) -> list[query.Job]:
             watched_ranks=_watched(run, reporter),
             state="running" if run.ended_at is None else "ended",
             world_size=run.job.world_size,
-            started_at=now.wall - (now.monotonic - run.job.first_heard_at),
+            **_pace(sidecar, run.incident_key, now.wall - (now.monotonic - run.started_at)),
             stall_after_seconds=run.job.stall_after,
             ranks=[_rank(run, reporter, feed, now.monotonic) for _, feed in sorted(run.feeds.items())],
             groups=map(_group, collective_channels(run)),
@@ -74,7 +76,7 @@ def _jobs_led_from_afar(sidecar: Sidecar, now: Now) -> list[query.Job]:
             run=key,
             state="running" if lead.ended_at is None else "ended",
             world_size=lead.led.job.world_size,
-            started_at=now.wall - (now.monotonic - lead.led.job.first_heard_at),
+            **_pace(sidecar, key, now.wall - (now.monotonic - lead.led.job.first_heard_at)),
             stall_after_seconds=lead.led.job.stall_after,
             open_incidents=[incident.id for incident in incidents if incident.run == key],
             lead=lead.led.lead,
@@ -83,6 +85,22 @@ def _jobs_led_from_afar(sidecar: Sidecar, now: Now) -> list[query.Job]:
         for key, lead in sidecar.leadership.leads.items()
         if key not in local
     ]
+
+
+def _pace(sidecar: Sidecar, run: str, started_at: float) -> dict[str, Any]:
+    """The fields of a Job that come from its attempt."""
+    attempt = sidecar.registry.attempts.get(run)
+    if attempt is None:
+        return {"started_at": started_at}
+    return {
+        "started_at": attempt.started_at,
+        "steps": attempt.steps,
+        "step_seconds": attempt.recent_step_seconds,
+        "last_progress_at": attempt.last_progress_at,
+        "outcome": attempt.state,
+        "expecting": attempt.expecting,
+        "ended_at": 0 if attempt.state == "running" else attempt.until,
+    }
 
 
 def _watched(run: HostRun, reporter: Reporter | None) -> int:
@@ -106,6 +124,7 @@ def collective_channels(run: HostRun) -> list[Channel]:
         for channel in run.job.channels.values()
         if channel.kind is ChannelKind.COLLECTIVE
         and not channel.is_setup
+        and not (joint_of(channel) and channel.variant)  # a joint group's messages
         and any(t.closed_at is None for t in channel.tracks.values())
     ]
 
@@ -138,7 +157,9 @@ def _rank(run: HostRun, reporter: Reporter | None, feed: Feed, now: float) -> qu
         operations=min(sum(max(t.reached - t.base, 0) for t in rank.tracks if not t.channel.is_setup), 2**63),
         dropped_events=min(feed.totals.dropped_events, 2**63),
         oldest_pending_seconds=waited,
+        steps=rank.steps,
         torch_version=feed.torch_version,
+        tap=feed.tap,
         waited_seconds=waits.get(rank.number, (0, 0))[0],
         caused_wait_seconds=waits.get(rank.number, (0, 0))[1],
         checkpoint=_checkpoint(feed.totals.last_checkpoint),
@@ -186,6 +207,11 @@ def _blind_spots(run: HostRun, reporter: Reporter | None) -> Iterator[str]:
             ranks_by_reason[reason].append(number)
     yield from (f"{name_ranks(numbers)}: {reason}" for reason, numbers in ranks_by_reason.items())
     for channel in collective_channels(run):
+        if joint_of(channel):
+            yield (
+                f"{group_label(channel)} has its own rendezvous, and is followed only to ranks that"
+                " are judged here"
+            )
         if not channel.aligned:
             yield f"{group_label(channel)} has no sequence check: it was in use before install()"
         if any(track.last_end_unobserved for track in channel.tracks.values()):

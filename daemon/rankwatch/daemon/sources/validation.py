@@ -51,10 +51,11 @@ def validate_hello(hello: ingest.Hello) -> None:
     within(hello.world_size, limits.MAX_WORLD_SIZE, "ranks in a job")
     require_ranks([hello.placement.rank], hello.world_size, "the Hello")
     require_ranks(hello.local_ranks, hello.world_size, "local_ranks")
-    require(0 <= hello.stall_after_seconds < math.inf, "stall_after_seconds must be finite and not negative")
+    for name in ("stall_after_seconds", "idle_after_seconds"):
+        require(0 <= getattr(hello, name) < math.inf, f"{name} must be finite and not negative")
 
 
-def validate_batch(batch: ingest.Batch, world_size: int) -> None:
+def validate_batch(batch: ingest.Batch, world_size: int, largest_joint_group: int) -> None:
     events = batch.events
     columns = events.lanes, events.sequences, events.times_ns, events.references, events.details, events.flags
     require(all(len(c) == len(events.kinds) for c in columns), "the columns of the events differ in length")
@@ -65,5 +66,5 @@ def validate_batch(batch: ingest.Batch, world_size: int) -> None:
         require(0 <= group.timeout_seconds < math.inf, "a group's timeout must be finite and not negative")
     for signature in batch.signatures:
         require_ranks(signature.members, world_size, "a signature")
-        require_ranks([signature.root], world_size, "a signature's root")
+        require_ranks([signature.root], max(world_size, largest_joint_group), "a signature's root")
     require(0 <= batch.usage.cpu_seconds < math.inf, "cpu_seconds must be finite and not negative")

@@ -7,12 +7,18 @@ whoever it waited for there.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Lateness
+from rankwatch.daemon.model.calls import BACKGROUND
+from rankwatch.daemon.model.pace import Lateness
+from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind
 from rankwatch.daemon.timing.bandwidth import Bandwidth
 from rankwatch.daemon.timing.collector import OperationTimings, Timing, TimingCollector
+from rankwatch.daemon.timing.pauses import Pauses
+from rankwatch.daemon.timing.timeline import HANG, Cause, Timeline
 
 WINDOW_SECONDS = 15.0
 # Slow steps lengthen the window, up to this.
@@ -24,6 +30,10 @@ MAX_SITES = 4_096  # in each slice
 _SLICE_SECONDS = 1.0
 # Being later by less than this is jitter.
 _SIGNIFICANT_SECONDS = 0.001
+# While main threads have communicated within this time, it is they that train.
+_MAIN_THREAD_SECONDS = 60.0
+# A second in which a straggler costs less than this is not the end of its episode.
+_STILL_LATE_SHARE = 0.05
 
 Seconds = defaultdict[int, float]
 
@@ -37,14 +47,45 @@ class _Slice:
     began_at: float
     waited: Seconds = field(default_factory=_seconds)
     caused: Seconds = field(default_factory=_seconds)
+    longest: Seconds = field(default_factory=_seconds)  # caused in one operation
     # By site, or under None by optimizer step: how many there were, and in how many each rank was the cause.
     rounds: Counter[object] = field(default_factory=Counter)
     samples: Counter[object] = field(default_factory=Counter)
     causes: Counter[tuple[object, int]] = field(default_factory=Counter)
 
 
+@dataclass
+class Episode:
+    """What a straggler has cost, from the first slice in which it was late to the last."""
+
+    rank: int
+    lost: float = 0.0
+    seconds: float = 0.0
+    _since: float | None = None
+    _counted_until: float = NEVER
+    _caused: float = 0.0
+
+    def count(self, since: float, until: float, caused: float) -> None:
+        if since < self._counted_until:
+            return
+        self._counted_until, is_late = until, caused >= _STILL_LATE_SHARE * (until - since)
+        if is_late and self._since is None:
+            self._since = min(since, until - caused)
+        if self._since is not None:
+            self._caused += caused
+            if is_late:
+                self.lost, self.seconds = self._caused, until - self._since
+
+
 class WaitAttribution:
-    def __init__(self) -> None:
+    def __init__(self, hang_seconds: float = math.inf) -> None:
+        self.timeline = Timeline()
+        self.pauses = Pauses()
+        self.transfers: defaultdict[tuple[Channel, str], float] = defaultdict(float)
+        self.counted_from = NEVER
+        self._hang_seconds = hang_seconds
+        self._main_thread_at = NEVER
+        self._cost = _seconds()  # the part of `_caused` that held up training
         self.collector = TimingCollector()
         self.bandwidth = Bandwidth()
         self.waited = _seconds()
@@ -52,15 +93,39 @@ class WaitAttribution:
         self._slices: deque[_Slice] = deque()
         self._origins: dict[int, tuple[int, float]] = {}  # for whom a rank has lately waited, and how long
         self._leads: dict[tuple[Channel, int], tuple[int, float]] = {}
+        self._sampled_steps: dict[
+            Channel, tuple[int, int]
+        ] = {}  # the last, and how many since the one before
         self._step, self._step_charges = 0, _seconds()
 
     def caused(self, rank: int) -> float:
         """The seconds by which the rank has made the average other rank wait."""
-        return self._caused.get(rank, 0.0) / max(len(self.waited) - 1, 1)
+        return self._caused.get(rank, 0.0) / self._others
+
+    def costs(self) -> dict[int, float]:
+        """The same by rank, less hangs, checkpoints, expected waits and side threads."""
+        return {rank: seconds / self._others for rank, seconds in self._cost.items()}
+
+    def forget_costs(self) -> None:
+        self._cost.clear()
+
+    def extend(self, episode: Episode, since: float) -> None:
+        for each, following in itertools.pairwise(self._slices):
+            if following.began_at >= since:
+                episode.count(
+                    each.began_at, following.began_at, each.caused.get(episode.rank, 0) / self._others
+                )
+
+    @property
+    def _others(self) -> int:
+        return max(len(self.waited) - 1, 1)
 
     def forget(self, channels: set[Channel]) -> None:
         self.collector.forget(channels)
         self.bandwidth.forget(channels)
+        for key in [key for key in self.transfers if key[0] in channels]:
+            del self.transfers[key]
+        self._sampled_steps = {key: each for key, each in self._sampled_steps.items() if key not in channels}
         self._leads = {key: lead for key, lead in self._leads.items() if key[0] not in channels}
 
     def settle(self, now: float, slice_seconds: float = _SLICE_SECONDS) -> bool:
@@ -70,7 +135,7 @@ class WaitAttribution:
             self._slices.append(_Slice(now))
         for timed, stands_for in self.collector.take_complete():
             self.bandwidth.add(timed)
-            self._charge(timed, stands_for, self._slices[-1])
+            self._charge(timed, stands_for)
         return rolled
 
     def lateness(self, now: float) -> Lateness | None:
@@ -101,35 +166,75 @@ class WaitAttribution:
             usual_wait=others[(len(others) - 1) // 2] if others else 0.0,
             steps=total.rounds[site] if sites else 0,
             late_steps=min(total.causes[site, rank], total.rounds[site]),
+            longest=total.longest[rank] / max(len(others), 1),
             waiting=tuple(sorted(n for n, s in total.waited.items() if n != rank and s > total.waited[rank])),
         )
 
-    def _charge(self, timed: OperationTimings, stands_for: int, current: _Slice) -> None:
+    def _charge(self, timed: OperationTimings, stands_for: int) -> None:
         last = min(timed.timings, key=lambda timing: timing.seconds)
+        weight = stands_for * max(timing.weight for timing in timed.timings)
+        holds_training = self._holds_training(timed)
+        if holds_training and last.seconds < self._hang_seconds:
+            self.transfers[timed.channel, last.signature.op] += last.seconds * weight
         if not _shows_who_came_last(timed, last):
             return
-        weight = stands_for * max(timing.weight for timing in timed.timings)
-        charges, origin = _seconds(), self._origins.get(last.rank, (None, 0))[0]
+        if last.step and not any(timing.blocking for timing in timed.timings):
+            weight = min(weight, self._steps_stood_for(timed.channel, last.step))
+        waits, charges = self._waits_and_charges(timed, last)
+        for rank, wait in waits.items():
+            self.waited[rank] += wait * weight
+        for rank, seconds in charges.items():
+            self._caused[rank] += seconds * weight
+        if holds_training:
+            self._count_cost(timed, last, waits, charges, weight, weight == stands_for)
+
+    def _count_cost(
+        self,
+        timed: OperationTimings,
+        last: Timing,
+        waits: Seconds,
+        charges: Seconds,
+        weight: int,
+        is_whole: bool,
+    ) -> None:
+        """Without `is_whole`, long operations too are only sampled, which misses most of each step."""
+        current = self._slices[-1]
+        most, longest = max(charges, key=charges.__getitem__), max(waits.values())
+        if longest >= self._hang_seconds:
+            self.timeline.add(Cause(HANG, culprits=(most,)), timed.at - longest, timed.at)
+            return
+        for rank, wait in waits.items():
+            current.waited[rank] += wait * weight
+        for rank, seconds in charges.items():
+            self._cost[rank] += seconds * weight if timed.at > self.counted_from else 0
+            current.caused[rank] += seconds * weight
+            current.longest[rank] = max(current.longest[rank], seconds)
+        site = timed.channel, last.signature.op, last.signature.elements, last.signature.call_site
+        self.pauses.add(timed.at, site, most, charges[most] / self._others)
+        if last.step and is_whole:
+            self._count_step(last, charges, weight, current)
+        elif site in current.rounds or len(current.rounds) < MAX_SITES:
+            _count_round(current, site, charges, len(timed.timings) - 1, weight)
+
+    def _holds_training(self, timed: OperationTimings) -> bool:
+        if not all(timing.signature.flow == BACKGROUND for timing in timed.timings):
+            self._main_thread_at = timed.at
+        elif timed.at - self._main_thread_at < _MAIN_THREAD_SECONDS:
+            return False
+        return not any(timing.excused for timing in timed.timings)
+
+    def _waits_and_charges(self, timed: OperationTimings, last: Timing) -> tuple[Seconds, Seconds]:
+        waits, charges, origin = _seconds(), _seconds(), self._origins.get(last.rank, (None, 0))[0]
         for timing in timed.timings:
-            wait = self._new_wait(timed.channel, timing, timing.seconds - last.seconds)
+            wait = waits[timing.rank] = self._new_wait(timed.channel, timing, timing.seconds - last.seconds)
             inherited = min(wait, max(last.elsewhere - timing.elsewhere, 0.0))
-            self.waited[timing.rank] += wait * weight
-            current.waited[timing.rank] += wait * weight
             charges[last.rank] += wait - inherited
             passed_on = origin if origin != timing.rank else None
             if passed_on is not None:
                 charges[passed_on] += inherited
             if (awaited := last.rank if 2 * inherited <= wait else passed_on) is not None:
                 self._note_origin(timing.rank, awaited, wait)
-        for rank, seconds in charges.items():
-            self._caused[rank] += seconds * weight
-            current.caused[rank] += seconds * weight
-        if last.step and weight == stands_for:  # a sample of the long ones too misses most of each step
-            self._count_step(last, charges, weight, current)
-        else:
-            site = timed.channel, last.signature.op, last.signature.elements, last.signature.call_site
-            if site in current.rounds or len(current.rounds) < MAX_SITES:
-                _count_round(current, site, charges, len(timed.timings) - 1, weight)
+        return waits, charges
 
     def _new_wait(self, channel: Channel, timing: Timing, lead: float) -> float:
         """A rank that does not block keeps its lead from one operation to the next, and pays for it once."""
@@ -139,6 +244,13 @@ class WaitAttribution:
         counted = counted if step == timing.step else 0.0
         self._leads[channel, timing.rank] = timing.step, max(counted, lead)
         return max(lead - counted, 0.0)
+
+    def _steps_stood_for(self, channel: Channel, step: int) -> int:
+        """A lead is paid for once in a step, so a sample of it stands for steps and not for operations."""
+        known, steps = self._sampled_steps.get(channel, (step - 1, 1))
+        if step > known:
+            self._sampled_steps[channel] = step, (steps := step - known)
+        return steps
 
     def _note_origin(self, rank: int, origin: int, wait: float) -> None:
         """A long wait outweighs the jitter that follows it, for a while."""
@@ -179,6 +291,8 @@ def _merge(total: _Slice, part: _Slice) -> None:
     for mine, theirs in ((total.waited, part.waited), (total.caused, part.caused)):
         for rank, seconds in theirs.items():
             mine[rank] += seconds
+    for rank, seconds in part.longest.items():
+        total.longest[rank] = max(total.longest[rank], seconds)
     total.samples.update(part.samples)
     total.rounds.update(part.rounds)
     total.causes.update(part.causes)

@@ -10,7 +10,8 @@ from itertools import pairwise, product
 from operator import itemgetter
 from typing import NamedTuple
 
-from rankwatch.daemon.model.snapshot import Channel, OperationBlock, Signature, Track
+from rankwatch.daemon.model.calls import Signature
+from rankwatch.daemon.model.snapshot import Channel, OperationBlock, Track
 from rankwatch.proto.ring import WAITED
 
 MAX_INCOMPLETE = 4_096  # for each channel
@@ -34,10 +35,11 @@ class Timing(NamedTuple):
     signature: Signature
     polled: bool = False  # its end was found by polling
     weight: int = 1  # the operations that it stands for
+    excused: bool = False  # a checkpoint or an expected wait held the rank
 
 
 # A Timing's fields. A plain tuple takes a tenth of the time to make, and most are never looked at.
-Row = tuple[int, float, float, bool, int, Signature, bool, int]
+Row = tuple[int, float, float, bool, int, Signature, bool, int, bool]
 
 
 @dataclass(slots=True, eq=False)
@@ -59,7 +61,7 @@ class TimedBlock:
             operations.signatures[at],
         )
         rank = self.track.rank.number
-        return rank, self.seconds[at], self.elsewhere[at], blocking, step, signature, not blocking, 1
+        return rank, self.seconds[at], self.elsewhere[at], blocking, step, signature, not blocking, 1, False
 
     def ended_at(self, sequence: int) -> float:
         return self.operations.ended_at[sequence - self.operations.first]
@@ -81,6 +83,7 @@ _Overlap = tuple[Channel, range, list[TimedBlock]]
 class OperationTimings:
     channel: Channel
     timings: list[Timing]
+    at: float  # about when it ended
 
 
 class TimingCollector:
@@ -143,8 +146,8 @@ class TimingCollector:
                 for n in sequences
                 if n in not_brief or random.random() * period < 1
             ]
-        for _, channel, timings, stands_for in sorted(chosen, key=itemgetter(0)):
-            yield OperationTimings(channel, list(map(Timing._make, timings))), stands_for
+        for at, channel, timings, stands_for in sorted(chosen, key=itemgetter(0)):
+            yield OperationTimings(channel, list(map(Timing._make, timings)), at), stands_for
 
     def _line_up(self, channel: Channel) -> Iterator[_Overlap]:
         """Goes as far as all members have finished. What only some have in a block is added singly."""

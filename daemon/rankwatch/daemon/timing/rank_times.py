@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from operator import itemgetter
 
-from rankwatch.daemon.model.snapshot import Channel, Operation, Signature, Track
+from rankwatch.daemon.model.calls import Signature
+from rankwatch.daemon.model.snapshot import Channel, Track
 from rankwatch.daemon.timing.collector import Row, TimedBlock, Timing, TimingCollector
+from rankwatch.daemon.timing.excuses import Excuses
 from rankwatch.proto.ring import WAITED
 
 _RATE_SECONDS = 5.0
@@ -19,11 +21,12 @@ HostEnd = tuple[float, float, Track, int, int, Signature, int]
 class RankTimes:
     def __init__(self, collector: TimingCollector, sampling_period: int) -> None:
         self._collector = collector
-        self._period = max(sampling_period, 1)
+        self.period = max(sampling_period, 1)  # of device timing, where its events give none
+        self.excuses = Excuses()
         self._busy = 0.0
         self._busy_until = -math.inf
         self._busy_at_last: dict[Track, float] = {}
-        # Seconds and samples, both fading, and the time of the last.
+        # Seconds and operations, both fading, and the time of the last.
         self._recent: dict[Track, tuple[float, float, float]] = {}
 
     def forget(self, channels: set[Channel]) -> None:
@@ -49,15 +52,22 @@ class RankTimes:
         for each in blocks:
             each.elsewhere = elsewhere[taken : taken + len(each.seconds)]
             taken += len(each.seconds)
-            if not self._collector.add_block(each):
-                singles += ((each.track.channel, n, each.row(n), each.ended_at(n)) for n in each.left)
+            if self.excuses or not self._collector.add_block(each):
+                singles += ((each.track.channel, n, self._row(each, n), each.ended_at(n)) for n in each.left)
         for end, spent in zip(ends, elsewhere[taken:], strict=True):
             ended_at, began_at, track, sequence, step, signature, flags = end
             blocking = flags & WAITED != 0
-            row = track.rank.number, ended_at - began_at, spent, blocking, step, signature, not blocking, 1
+            excused = bool(signature.checkpoint_phase) or self.excuses.cover(track, began_at)
+            seconds = ended_at - began_at
+            row = track.rank.number, seconds, spent, blocking, step, signature, not blocking, 1, excused
             singles.append((track.channel, sequence, row, ended_at))
         for single in sorted(singles, key=itemgetter(3)):
             self._collector.add(*single)
+
+    def _row(self, block: TimedBlock, sequence: int) -> Row:
+        row, operations = block.row(sequence), block.operations
+        is_excused = self.excuses.cover(block.track, operations.started_at[sequence - operations.first])
+        return (*row[:-1], True) if is_excused else row
 
     def _spent_elsewhere(self, ended: list[float], began: list[float], tracks: list[Track]) -> list[float]:
         busy, busy_until, busy_at_last = self._busy, self._busy_until, self._busy_at_last
@@ -72,20 +82,18 @@ class RankTimes:
         self._busy, self._busy_until = busy, busy_until
         return elsewhere
 
-    def on_device(self, operation: Operation, signature: Signature, seconds: float, blocking: bool) -> None:
-        """Most operations are not timed, so the time spent elsewhere is an estimate from those that are."""
-        track, at = operation.track, operation.started_at
-        spent, samples, last_at = self._recent.get(track, (0.0, 0.0, at))
-        spent, samples = spent * _decay(at - last_at) + seconds, samples * _decay(at - last_at) + 1
-        self._recent[track] = spent, samples, at
+    def on_device(self, track: Track, sequence: int, timing: Timing, at: float) -> None:
+        """Not all operations are timed, so the time spent elsewhere is an estimate from those that are."""
+        spent, count, last_at = self._recent.get(track, (0.0, 0.0, at))
+        fading = _decay(at - last_at)
+        spent, count = spent * fading + timing.seconds * timing.weight, count * fading + timing.weight
+        self._recent[track] = spent, count, at
         others = sum(
             s * _decay(at - when) for other, (s, _, when) in self._recent.items() if other is not track
         )
-        number = track.rank.number
-        timing = Timing(
-            number, seconds, others / samples, blocking, operation.step, signature, weight=self._period
-        )
-        self._collector.add(track.channel, operation.sequence, timing, at)
+        excused = bool(timing.signature.checkpoint_phase) or self.excuses.cover(track, at)
+        timing = timing._replace(elsewhere=others / count, excused=excused)
+        self._collector.add(track.channel, sequence, timing, at + timing.seconds)
 
 
 def _decay(seconds: float) -> float:

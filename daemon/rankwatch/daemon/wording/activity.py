@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankwatch.daemon.wording.phrases import quote
+from rankwatch.daemon.wording.phrases import quote, subject
 from rankwatch.proto.frames import call_site
-from rankwatch.proto.v1.process_pb2 import Inspection, ThreadStack
+from rankwatch.proto.text import count
+from rankwatch.proto.v1.process_pb2 import Frame, Inspection, ThreadStack
+from rankwatch.proto.v1.query_pb2 import Stacks
 
 _BUSY_PERCENT = 50.0
+_PLACES_TOLD = 3
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,9 @@ _IN_KERNEL = Activity(
 _COLLECTING = Activity(
     "is collecting garbage", "code", "Call gc.freeze() after start-up, and collect on all ranks at once."
 )
+_AWAITS_WORKERS = Activity(
+    "is waiting for its DataLoader", advice="Look at the DataLoader's workers, and at the storage they read."
+)
 _TEARDOWN = Activity("is tearing down", "code", "Find out why it left its training loop before the others.")
 
 # By `file:function`, anywhere in the stack. The first match wins.
@@ -41,10 +50,7 @@ _BY_FRAME = (
     ),
     (
         r"/torch/utils/data/dataloader\.py:(_try_get_data|_get_data|_shutdown_workers)$",
-        Activity(
-            "is waiting for its DataLoader",
-            advice="Look at the DataLoader's workers with `py-spy dump`, and at the storage they read.",
-        ),
+        _AWAITS_WORKERS,
     ),
     (
         r"/torch/utils/data/dataloader\.py:",
@@ -66,8 +72,7 @@ _BY_FRAME = (
         r"/torch/cuda/(__init__|streams)\.py:synchronize$",
         Activity(
             "is waiting for its GPU",
-            "hardware",
-            "Check that GPU: dmesg for Xid errors, and dcgmi diag. A kernel that never ends does this too.",
+            advice="Look for a kernel that never ends, and check that GPU: dmesg for Xids, and dcgmi diag.",
         ),
     ),
     (r"/torch/distributed/distributed_c10d\.py:", Activity("is in a call to torch.distributed")),
@@ -92,9 +97,43 @@ def activity_of(inspection: Inspection, thread_name: str = "") -> Activity | Non
             words = f"is tearing down after an exception ({text})"
         else:
             words += f" after an exception ({text})"
-    if own := next((frame for frame in thread.frames if not frame.library), None):
-        words += f" at {call_site(own.file, own.line, own.function)}"
+    if own := _own_site(thread.frames):
+        words += f" at {own}"
+    busy = (_own_site(each.frames) for each in inspection.workers if not each.waits_for_work)
+    if activity is _AWAITS_WORKERS and (worker := next(filter(None, busy), "")):
+        return Activity(
+            f"{words}, whose worker is at {worker}", advice=f"Check what the dataset reads at {worker}."
+        )
     return Activity(words, activity.points_at, activity.advice)
+
+
+def site_of(frame: Frame) -> str:
+    return call_site(frame.short_file or os.path.basename(frame.file), frame.line, frame.function)
+
+
+def whereabouts(frames: Sequence[Frame]) -> str:
+    """The user's innermost line, and the innermost function of a package that it has led to."""
+    called = list(itertools.takewhile(lambda frame: frame.library, frames))
+    inner = next((frame for frame in called if "-packages/" in frame.file), called[-1] if called else None)
+    sites = [site_of(inner)] if inner else []
+    return ", called from ".join(filter(None, [*sites, _own_site(frames)]))
+
+
+def where_they_are(stacks: Stacks) -> str:
+    """Most first, then the odd ones out."""
+    groups = stacks.groups
+    told = [
+        f"{subject(group.ranks, 'is', 'are')} at {whereabouts(group.inspection.threads[0].frames)}"
+        for group in groups[:_PLACES_TOLD]
+    ]
+    if len(groups) == 1 and len(groups[0].ranks) > 1 and not stacks.unanswered:
+        return f"all are at {whereabouts(groups[0].inspection.threads[0].frames)}"
+    rest = sum(len(group.ranks) for group in groups[_PLACES_TOLD:])
+    return "; ".join(told + [f"{count(rest, 'more rank')} elsewhere"] * bool(rest))
+
+
+def _own_site(frames: Sequence[Frame]) -> str:
+    return next((site_of(frame) for frame in frames if not frame.library), "")
 
 
 def _recognise(inspection: Inspection, thread: ThreadStack) -> Activity | None:

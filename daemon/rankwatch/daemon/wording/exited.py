@@ -25,6 +25,7 @@ class Doubt(enum.Enum):
     NO_EXIT_CODES = (
         "This sidecar cannot see their exit codes, so any one of them may have ended the container."
     )
+    GRACE_PERIOD = "It had been told to stop and trained on, so its grace period may have run out."
     UNSEEN_PEERS = "It died inside an operation with ranks that we cannot see, which may be why."
 
 
@@ -49,6 +50,20 @@ def ranks_left(
     points_at, advice = _next_step(first, departure, needed_in)
     return Words(
         summary=sentence(summary), advice=advice, points_at=points_at, notes=(doubt.value,) if doubt else ()
+    )
+
+
+def went_on(going_on: Sequence[int], finished: Sequence[int], operation: Operation, decided: bool) -> Words:
+    site, who = phrases.call_site(operation), name_ranks(going_on)
+    call = f"the call at {site}" if site else "that call"
+    tie = f"Either {who} made {call} once too often, or {name_ranks(finished)} stopped before it."
+    return Words(
+        summary=sentence(
+            f"{who} went on to {phrases.waited_in(operation)} after {name_ranks(finished)} had finished"
+        ),
+        advice=f"Only {who} made {call}. Make it on every rank or on none." if decided else tie,
+        points_at="code",
+        notes=() if decided else ("There is no majority to go by.",),
     )
 
 
@@ -121,7 +136,9 @@ def _after_an_exception(departure: Departure, exception: RaisedException, who: s
     if departure.vanished:
         return "neither", f"A thread in C++ threw this. The rest is at the end of the log of {who}."
     where = f" at {exception.call_site}" if exception.call_site else ""
-    return "code", f"Fix the {exception.type}{where}. Its traceback is in the log of {who}."
+    return "code", f"Fix the {exception.type}{where}." + (
+        "" if exception.frames else f" Its traceback is in the log of {who}."
+    )
 
 
 def _after_a_death(departure: Departure, who: str) -> tuple[str, str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from rankwatch.daemon.model.snapshot import CheckpointFailure, Failure, Operation
+from rankwatch.daemon.model.snapshot import CheckpointFailure, Failure, Operation, Rank
 from rankwatch.daemon.wording import gpu_errors, phrases
 from rankwatch.daemon.wording.words import Words
 from rankwatch.proto.failures import FailureCode
@@ -12,7 +12,8 @@ from rankwatch.proto.text import name_ranks, sentence
 
 _WHAT_TO_DO = {
     FailureCode.OUT_OF_MEMORY: ("code", "Leave more GPU memory free. NCCL allocates outside torch's cache."),
-    FailureCode.NETWORK: ("hardware", "Check the links and switches between the hosts of this group."),
+    # A dead peer or a wrong interface gives the same texts as a broken link.
+    FailureCode.NETWORK: ("neither", "Check the links and switches between the hosts of this group."),
     FailureCode.SYSTEM: (
         "neither",
         "Check /dev/shm, file limits and the network interface. NCCL_DEBUG=WARN says more.",
@@ -35,15 +36,21 @@ _WHAT_TO_DO = {
         "Check that the host of the store, usually that of rank 0, is up and reachable.",
     ),
 }
+_OF_A_FAILED_MEETING = (FailureCode.TIMEOUT, FailureCode.PEER_LOST, FailureCode.NETWORK)
 _OTHERWISE = "neither", "Read the error in the log of the first rank that reported it."
 
 
 def operation_failed(
-    operation: Operation | None, failure: Failure, ranks: Collection[int], culprits: Collection[int]
+    operation: Operation | None, failure: Failure, reporters: Collection[Rank], culprits: Collection[int]
 ) -> Words:
+    ranks = [rank.number for rank in reporters]
     what = phrases.waited_in(operation) if operation else "communication"
     on_gpu = gpu_errors.next_step(failure.code, failure.text, name_ranks(culprits or ranks))
     points_at, advice = on_gpu or _WHAT_TO_DO.get(failure.code, _OTHERWISE)
+    if operation and operation.channel.group is None and failure.code in _OF_A_FAILED_MEETING:
+        points_at, advice = "neither", phrases.FAILED_MEETING
+    elif operation is None and failure.code in _OF_A_FAILED_MEETING:
+        advice = phrases.unseen_communication(reporters) or advice
     return Words(
         summary=sentence(
             f"the {what} failed on {name_ranks(ranks)} ({failure.code.label.replace('_', ' ')}):"

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from rankwatch.daemon.model.agreement import BadSplit
-from rankwatch.daemon.model.snapshot import ChannelKind, Operation
+from rankwatch.daemon.model.calls import CallPath
+from rankwatch.daemon.model.classes import count_in, ranks_in
+from rankwatch.daemon.model.snapshot import ChannelKind, Operation, Rank
 from rankwatch.daemon.wording import phrases
+from rankwatch.daemon.wording.parting import place
 from rankwatch.daemon.wording.words import Words
 from rankwatch.proto.text import count, name_ranks, sentence
 
@@ -18,12 +21,12 @@ _OWN_GPU = "Give each rank its own GPU: call torch.cuda.set_device(local_rank) b
 
 def collective(sides: Sequence[Sequence[Operation]], decided: bool, raced: bool, silent: int) -> Words:
     """The largest side comes first. `silent` members have not been heard."""
-    usual, example, odd = sides[0][0], sides[1][0], [each.rank for side in sides[1:] for each in side]
+    usual, example, odd = sides[0][0], sides[1][0], ranks_in(each for side in sides[1:] for each in side)
     same_op = phrases.op_name(example) == phrases.op_name(usual)
-    others = count(len(sides[0]), "other rank") if decided and len(sides[0]) > 1 else _who(sides[0])
+    others = count(count_in(sides[0]), "other rank") if decided and count_in(sides[0]) > 1 else _who(sides[0])
     theirs = f"passed {_passed(usual)}" if same_op else f"called {phrases.op_name(usual)}"
     own = f"called {phrases.op_name(example)}" + (f" with {_passed(example)}" if same_op else "")
-    more = f", and {count(len(odd) - len(sides[1]), 'more rank')} differed too" if len(sides) > 2 else ""
+    more = f", and {count(len(odd) - count_in(sides[1]), 'more rank')} differed too" if len(sides) > 2 else ""
     notes: tuple[str, ...] = ()
     if raced:
         notes = ("Two threads used this group at the same moment, so their order is not certain.",)
@@ -32,7 +35,7 @@ def collective(sides: Sequence[Sequence[Operation]], decided: bool, raced: bool,
         notes = (f"There is no majority to go by: {reason}.",)
     return Words(
         summary=sentence(f"{_who(sides[1])} {own} where {others} {theirs}{more}"),
-        advice=_advice(example, usual, name_ranks(odd) if decided and not raced else ""),
+        advice=_advice(sides[1], sides[0], name_ranks(odd) if decided and not raced else ""),
         notes=notes,
     )
 
@@ -41,7 +44,8 @@ def message(send: Operation, receive: Operation) -> Words:
     return Words(
         summary=f"Rank {send.rank} sent {_passed(send)}"
         f" where rank {receive.rank} expected {_passed(receive)}.",
-        advice="Make the send and the receive agree, or look for a message that one side skipped before.",
+        advice=f"Make the send{_at(send)} and the receive{_at(receive)} agree, or look for a message that one"
+        " side skipped before.",
     )
 
 
@@ -54,7 +58,8 @@ def splits(bad: Sequence[BadSplit]) -> Words:
     more = f", and {count(len(bad) - 1, 'more pair')} disagree" if len(bad) > 1 else ""
     return Words(
         summary=f"In all_to_all, {lines[0]}{more}.",
-        advice="Derive each rank's receive splits from the others' send splits: exchange the sizes first.",
+        advice=f"Derive the receive splits{_at(bad[0].receiver)} from the send splits{_at(bad[0].sender)}:"
+        " exchange the sizes first.",
         notes=tuple(map(sentence, lines[1:])),
     )
 
@@ -68,28 +73,56 @@ def shared_gpu_reported_by(ranks: Collection[int]) -> Words:
     return Words(summary=f"NCCL found ranks on one GPU, as {name_ranks(ranks)} reported.", advice=_OWN_GPU)
 
 
+def claimed_twice(ranks: Sequence[Rank], initialisation: Operation | None) -> Words:
+    who, first = [rank.number for rank in ranks], ranks[0]
+    where = " and ".join(f"pid {each.pid} on {each.host}" for each in (first.placement, *first.rivals))
+    return Words(
+        summary="More than one process joined init_process_group as"
+        f" {'each of ' * (len(who) > 1)}{name_ranks(who)}.",
+        advice=f"Give init_process_group{_at(initialisation)} the global rank, not the local one, and"
+        " check that"
+        " each node has a node rank of its own.",
+        points_at="code",
+        notes=(f"Rank {first.number} is claimed by {where}.",),
+    )
+
+
 def again(operation: Operation, summary: str) -> str:
     return f"Again at {phrases.position(operation)} of {phrases.group_label(operation.channel)}: {summary}"
 
 
 def _who(operations: Sequence[Operation]) -> str:
-    return name_ranks(operation.rank for operation in operations)
+    return name_ranks(ranks_in(operations))
 
 
 def _passed(operation: Operation) -> str:
     return phrases.arguments(operation.signature)
 
 
-def _advice(odd: Operation, usual: Operation, who: str) -> str:
-    site, usual_site = phrases.call_site(odd), phrases.call_site(usual)
+def _at(operation: Operation | None) -> str:
+    site = phrases.call_site(operation)
+    return f" at {site}" if site else ""
+
+
+def _advice(odd_side: Sequence[Operation], usual_side: Sequence[Operation], who: str) -> str:
+    """`who` is empty where the sides cannot be told apart."""
+    odd, usual = odd_side[0], usual_side[0]
+    paths = [each.signature.path if each.signature else CallPath() for each in (odd, usual)]
+    site, usual_site = place(paths[0], paths), place(paths[1], paths)
+    both = sentence(f"{_who(odd_side)} called from {site}, and {_who(usual_side)} from {usual_site}")
+    lines = (
+        ""
+        if not any(path.own for path in paths)
+        else f"All called from {site}. "
+        if site == usual_site
+        else f"{both} "
+    )
     if odd.channel.kind is ChannelKind.CREATION:
-        where = f" Look at {site}." if site else ""
-        return f"Every rank must call new_group with the same ranks in the same order, members or not.{where}"
-    agreed = f"They agreed up to collective {odd.sequence - 1}. " if odd.sequence > 1 else ""
+        return f"{lines}Every rank must call new_group with the same ranks in the same order, members or not."
     if odd.flow != usual.flow:
-        return f"{agreed}Two threads share this group. Give the background thread a group of its own."
-    if site and site == usual_site:
-        whose = f"on {who}" if who else "between ranks"
-        return f"{agreed}All called from {site}, so look for data or a branch that differs {whose}."
-    before = f" before {site}" if site else ""
-    return f"{agreed}Look for a branch that only {who or 'some ranks'} took{before}."
+        return f"{lines}Two threads share this group. Give the background thread a group of its own."
+    if lines and site == usual_site:
+        return f"{lines}Look for data or a branch that differs {f'on {who}' if who else 'between ranks'}."
+    return (
+        f"{lines}Look for a branch that only {who or 'one side'} took, or a loop that ran longer on one side."
+    )

@@ -4,8 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation, Signature
+from rankwatch.daemon.model.calls import Signature
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation, Rank
 from rankwatch.proto.text import name_ranks, printable, ranges
+
+FAILED_MEETING = (
+    "Check that all ranks use the same address and network interface. After destroy_process_group, give the"
+    " next init_process_group a new port or file, since the old store may still hold the earlier addresses."
+)
 
 _MAX_SPLITS_SHOWN = 8
 _MAX_QUOTED_CHARS = 160
@@ -42,7 +48,7 @@ def group_label(channel: Channel) -> str:
         return "the making of groups"
     if group.description == "default_pg":
         return group.description
-    name = group.name[:12]
+    name = group.name if group.joint else group.name[:12]
     return f"{group.description} (group {name})" if group.description else f"group {name}"
 
 
@@ -67,8 +73,21 @@ def waited_in(operation: Operation) -> str:
 
 
 def call_site(operation: Operation | None) -> str:
-    """Such as `train.py:212`."""
-    return operation.signature.call_site.partition(" in ")[0] if operation and operation.signature else ""
+    """Such as `train.py:212 in step`."""
+    return operation.signature.call_site if operation and operation.signature else ""
+
+
+def unseen_communication(ranks: Iterable[Rank]) -> str:
+    """Advice for ranks that may be held in what cannot be watched. Empty if there are none."""
+    partly_seen = [rank for rank in ranks if rank.blind_spots]
+    if not partly_seen:
+        return ""
+    first = partly_seen[0]
+    alike = name_ranks(rank.number for rank in partly_seen if rank.blind_spots[0] == first.blind_spots[0])
+    return (
+        f"The cause may lie in communication that rankwatch does not see on {alike}: {first.blind_spots[0]}."
+        " Check that all who take part in that make the same calls."
+    )
 
 
 def why_all_must_come(operation: Operation) -> str:

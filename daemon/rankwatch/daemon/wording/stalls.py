@@ -6,8 +6,10 @@ import enum
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from rankwatch.daemon.model.calls import CallPath
 from rankwatch.daemon.model.snapshot import ChannelKind, Operation
 from rankwatch.daemon.wording import phrases
+from rankwatch.daemon.wording.parting import place
 from rankwatch.daemon.wording.phrases import subject, waited_in
 from rankwatch.daemon.wording.words import Words
 from rankwatch.proto.text import count, duration, name_ranks, sentence
@@ -24,6 +26,7 @@ class Doubt(enum.Enum):
     OTHER_THREAD = "another of its threads waits for other ranks"
     SILENT = "its relay has gone silent"
     BUSY = "it has been communicating meanwhile"
+    TOLD_TO_STOP = "it left when the job was told to stop, while others stayed"
     PARTLY_SEEN = "some of its communication cannot be seen"
 
 
@@ -45,6 +48,8 @@ def absent(absence: Absence, doubts: Mapping[int, Doubt | None]) -> Words:
         doubt: [number for number in doubts if doubts[number] is doubt]
         for doubt in sorted(filter(None, set(doubts.values())), key=lambda doubt: doubt.value)
     }
+    if set(doubts.values()) == {Doubt.TOLD_TO_STOP}:
+        return _left_on_a_signal(absence)
     return Words(
         summary=_absence(absence),
         advice=f"Find out what keeps {name_ranks(absence.named)} from getting"
@@ -52,6 +57,35 @@ def absent(absence: Absence, doubts: Mapping[int, Doubt | None]) -> Words:
         + phrases.why_all_must_come(absence.operation),
         advice_while_running="If that is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
         notes=tuple(f"Not sure of {name_ranks(ranks)}: {doubt.value}." for doubt, ranks in doubted.items()),
+    )
+
+
+def _left_on_a_signal(absence: Absence) -> Words:
+    site = phrases.call_site(absence.operation)
+    return Words(
+        summary=sentence(
+            f"the job was told to stop and {name_ranks(absence.named)} left, but"
+            f" {subject(absence.waiters, 'still waits', 'still wait')} in {waited_in(absence.operation)}"
+        ),
+        advice=f"{f'The call at {site}' if site else 'That call'} cannot finish, so no checkpoint"
+        " will follow it."
+        " Let all ranks agree on the step at which they act on a signal.",
+    )
+
+
+def outside(absence: Absence) -> Words:
+    more = absence.held_up - len(absence.waiters)
+    further = f", holding up {count(more, 'more rank')}" if more > 0 else ""
+    site = phrases.call_site(absence.operation)
+    return Words(
+        summary=sentence(
+            f"{subject(absence.waiters, 'waits', 'wait')} in {waited_in(absence.operation)} for"
+            " someone outside"
+            f" the job{further}"
+        ),
+        advice=f"The group{f' used at {site}' if site else ''} has members that this sidecar does not watch."
+        " Look at their processes, such as an inference server's.",
+        advice_while_running="If they are slow by design, raise RANKWATCH_STALL_AFTER for this job.",
     )
 
 
@@ -67,7 +101,8 @@ def never_joined(absence: Absence) -> Words:
     note = "Ranks that are not watched here may have arrived without our knowing."
     return Words(
         summary=_absence(absence),
-        advice="Check that each rank was started, and what it does before init_process_group.",
+        advice="Check that each rank was started, with a rank of its own, and what it does before"
+        " init_process_group.",
         notes=() if absence.certain else (note,),
     )
 
@@ -100,27 +135,48 @@ def deadlock(
     more = f", in a cycle of {count(len(operations), 'operation')}" if len(operations) > 2 else ""
     return Words(
         summary=sentence(", while ".join(sides) + more),
-        advice=_out_of_a_deadlock(operations, name_ranks(culprits) if culprits else "one side"),
+        advice=_out_of_a_deadlock(operations, culprits) + _both_lines(quoted),
         notes=() if culprits else ("Nothing tells the sides of the cycle apart.",),
     )
 
 
-def _out_of_a_deadlock(operations: Sequence[Operation], who: str) -> str:
+def _out_of_a_deadlock(operations: Sequence[Operation], culprits: Ranks) -> str:
     if all(operation.channel.kind is ChannelKind.PAIR for operation in operations):
         return "Pair each send with a receive in the same order, or post both with batch_isend_irecv."
-    site = phrases.call_site(operations[0])
-    where = f" Look for what {who} skipped or reordered before {site}." if site else ""
     why = "".join(dict.fromkeys(map(phrases.why_all_must_come, operations)))
-    return f"All ranks must use their groups in the same order.{why}{where}"
+    who = name_ranks(culprits) if culprits else "one side"
+    return (
+        f"All ranks must use their groups in the same order.{why} Look for what {who} skipped or reordered."
+    )
 
 
-def nobody_finishes(operation: Operation) -> Words:
+def _both_lines(quoted: Sequence[tuple[Ranks, Ranks, Operation]]) -> str:
+    paths = [operation.signature.path if operation.signature else CallPath() for *_, operation in quoted]
+    if not any(path.own for path in paths):
+        return ""
+    sides = (
+        f"{subject(waiters, 'waits', 'wait')} at {place(path, paths)}"
+        for (waiters, *_), path in zip(quoted, paths, strict=True)
+    )
+    return f" {sentence(', and '.join(sides))}"
+
+
+def nobody_finishes(operation: Operation, all_gpus_inside: bool) -> Words:
     what = waited_in(operation)
     if operation.batch and operation.channel.kind is ChannelKind.PAIR:  # which ends as one
         what = f"batch of sends and receives on {phrases.group_label(operation.channel)}"
+    advice = "Check the network between these ranks."
+    if operation.channel.is_setup:
+        advice = phrases.FAILED_MEETING
+    elif operation.channel.is_nccl and not all_gpus_inside:
+        advice = "It is not known whether every GPU has reached it, so one may still be in an earlier kernel."
+    who = "GPUs are inside" if all_gpus_inside else "members have started"
     return Words(
-        summary=f"All members have started the {what}, yet it does not finish.",
-        advice="Check the network between these ranks. If the operation is only slow, this closes by itself.",
+        summary=f"All {who} the {what}, yet it does not finish.",
+        advice=advice,
+        advice_while_running=""
+        if operation.channel.is_setup
+        else "If it is only slow, this closes by itself.",
     )
 
 
@@ -132,21 +188,10 @@ def left_behind(named: Ranks, waiters: Ranks, operation: Operation, finishers: R
             f"{subject(waiters, 'has', 'have')} not finished the {waited_in(operation)}"
             f" that {name_ranks(finishers)} finished{elsewhere}"
         ),
-        advice=f"Check the device and links of {name_ranks(named)}: dmesg for Xid errors, dcgmi diag."
+        advice=f"Look for a kernel that does not end on {name_ranks(named)}, and in dmesg for Xid errors."
         if certain
         else "Check the network between the hosts. If it is back, this may close by itself.",
         notes=() if certain else ("A host went silent at the same time, so messages may have been lost.",),
-    )
-
-
-def endless_shutdown(ranks: Ranks, first: Operation) -> Words:
-    return Words(
-        summary=sentence(
-            f"{subject(ranks, 'waits', 'wait')} in destroy_process_group for GPU work that does not"
-            f" finish, from the {waited_in(first)} on"
-        ),
-        advice="Call torch.cuda.synchronize() before destroy_process_group, during which torch does not show"
-        " how far a GPU has got. If the work is only slow, this closes by itself.",
     )
 
 

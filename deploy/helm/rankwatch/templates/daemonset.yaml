@@ -58,6 +58,10 @@ spec:
             {{- with .Values.lead }}
             - {name: RANKWATCH_LEAD, value: {{ quote . }}}
             {{- end }}
+            {{- with .Values.webhookSecret }}
+            - name: RANKWATCH_WEBHOOK
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
+            {{- end }}
           ports:
             - name: rankwatch
               containerPort: 19400

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rankwatch.hooks.backends.groups import Backend, Group
-from rankwatch.hooks.process.origins import current_origin, origin_fields
+from rankwatch.hooks.process.origins import current_origin
 from rankwatch.hooks.ring.recorder import Lane, Recorder
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode, classify
@@ -33,6 +33,9 @@ class Creations:
     def start_new_group(self, members: Sequence[int], ordered: bool, splits_world: bool) -> Creation | None:
         lane = self._ordered if ordered else self._local
         return self._start(lane, op="OP_NEW_GROUP", members=pack_ranks(members), needs_all_ranks=splits_world)
+
+    def start_joint(self, group: Group) -> Creation | None:
+        return self._start(group.setup_lane(_DERIVED), op="OP_NEW_GROUP")
 
     def start_split(self, parent: Group) -> Creation | None:
         return self._start(parent.setup_lane(_DERIVED), op="OP_SPLIT_GROUP")
@@ -63,7 +66,8 @@ class Creations:
     def _start(self, lane: Lane | None, **fields: Any) -> Creation | None:
         if lane is None:
             return None
-        signature = self._recorder.define_signature("creation", fields | origin_fields(current_origin()))
+        fields |= self._recorder.origin_fields(current_origin())
+        signature = self._recorder.define_signature("creation", fields)
         sequence = self._recorder.start(lane, signature)
         self._recorder.issued(lane)
         return Creation(lane, sequence)

@@ -7,24 +7,41 @@ import sys
 import weakref
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from rankwatch.hooks.ring.recorder import Lane
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode
 
 MAX_IN_FLIGHT = 16_384
+# Collectives whose ends are hidden wait for a later one to show its end. Past this many they are unobserved.
+MAX_HIDDEN = 16
 
 # After this long, a call has surely handed its Work to its caller.
 _HANDOVER_SECONDS = 0.5
 # A wait this soon after the call makes the call a synchronous one. It allows for a switch of threads.
 AT_ONCE_SECONDS = 0.01
+# A driver that hangs leaves the last answer standing, which then counts no longer.
+_ARRIVAL_HOLDS_SECONDS = 1.0
+
+
+class Arrival(NamedTuple):
+    """Whether the GPU had got to an operation, and when that was asked."""
+
+    reached: bool
+    at: float
+
+    def flags(self) -> int:
+        if self.reached:
+            return layout.REACHED
+        return layout.NOT_REACHED if monotonic() - self.at < _ARRIVAL_HOLDS_SECONDS else 0
 
 
 class Operation:
     """An operation that its backend has taken and that has not ended."""
 
     __slots__ = (
+        "arrival",
         "backend_sequence",
         "batch",
         "blocked",
@@ -39,7 +56,6 @@ class Operation:
         "reported_flags",
         "sequence",
         "status_entry",
-        "stopwatch",
         "waited",
         "waited_at_once",
         "work",
@@ -60,7 +76,7 @@ class Operation:
         self.batch: Operation | None = None  # the first of those that were coalesced with it
         self.coalesced = False  # the backend runs this one call as a batch
         self.status_entry: Any = None
-        self.stopwatch: Any = None
+        self.arrival: Arrival | None = None
         self.waited = self.waited_at_once = self.blocked = self.handed_over = False
         self.reported_flags = -1
 
@@ -111,6 +127,7 @@ class Completion:
     counts_only_collectives = False  # of the backend's own sequence number
     runs_on_device = False  # a call only enqueues, and can be coalesced or captured into a graph
     batches_collectives = False  # and not only messages, while calls are being coalesced
+    can_be_timed_aside = False  # another stream can wait for its Work, and no thread then does
     has_status = False  # some ends show only in Flight Recorder's status
     is_lazy = False  # the group's communicator is made at its first use
 

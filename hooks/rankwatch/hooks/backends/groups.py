@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections.abc import Callable, Collection
 from time import monotonic_ns
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from rankwatch.hooks.backends import nccl
 from rankwatch.hooks.backends.completion import Completion, Operation
 from rankwatch.hooks.backends.gloo import GlooCompletion
+from rankwatch.hooks.backends.joint import agree_on_key
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.ring.recorder import Lane, Recorder
 from rankwatch.proto.limits import MAX_GROUPS_PER_RANK, MAX_NAME_CHARS
@@ -21,6 +24,8 @@ MAX_TAGGED_LANES = 1_024
 MAX_NAMES_COUNTED = 16_384
 # A member that lags may still wait in a group that this rank has destroyed.
 KEPT_CLOSED_GROUPS = 32
+
+_UNWATCHED_GROUP = "it uses a process group that torch.distributed did not make, and that cannot be watched"
 
 
 class Backend:
@@ -77,7 +82,8 @@ class Group:
     def __init__(self, recorder: Recorder, group_id: int, name: str, members: list[int]) -> None:
         self.id = group_id
         self.name = name
-        self.members = members
+        self.members = members  # of a joint group, the ranks within it
+        self.is_joint = False
         self.backends: dict[str, Backend] = {}  # by device type
         self._recorder = recorder
         self._setup_lanes: dict[int, Lane | None] = {}
@@ -97,10 +103,15 @@ class Group:
 
 class Groups:
     def __init__(self, recorder: Recorder, sees_device_calls: bool) -> None:
+        self.rank = 0
+        self.on_nccl_backend: Callable[[Any], None] = lambda _: None
+        self.on_dropped: Callable[[set[int]], None] = lambda _: None  # is given the group's lanes
         self._recorder = recorder
         self._sees_device_calls = sees_device_calls
-        self._by_native: dict[Any, Group | None] = {}
-        self.on_nccl_backend: Callable[[Any], None] = lambda _: None
+        # By the id of torch's object.
+        self._found: dict[int, Group | None] = {}
+        # That object, or for one that torch does not keep, what tells of its end: it is the job's to free.
+        self._kept: dict[int, Any] = {}
         self._defined = 0
         self._closed: list[int] = []  # those that are still among the facts
         self._forgotten = 0
@@ -110,31 +121,82 @@ class Groups:
     def find(self, native: Any) -> Group | None:
         """None for a group that cannot be watched."""
         try:
-            return self._by_native[native]
+            return self._found[id(native)]
         except KeyError:
             pass
         # Splitting makes a group without passing our wrapper, and this is its first use.
-        if members := torch_internals.known_groups().get(native):
+        if members := torch_internals.members_in_world(native):
             return self.add(native, members, watched_from_start=True)
-        self._recorder.blind_spot("it uses a process group that torch.distributed did not make")
-        return None
+        return self._add_built_directly(native)
 
     def add(self, native: Any, members: list[int], watched_from_start: bool) -> Group | None:
         with self._lock:
-            if native not in self._by_native:
-                self._by_native[native] = self._define(native, members, watched_from_start)
-            return self._by_native[native]
+            if id(native) not in self._found:
+                name = native.group_name
+                fields = {"description": native.group_desc, "incarnation": self._count_name(name)}
+                group = self._define(name, members, torch_internals.group_timeout_seconds(native), fields)
+                self.attach(native, group, watched_from_start)
+            return self._found[id(native)]
 
-    def close(self, name: str) -> set[int]:
-        """Forget a destroyed group, and return its lanes."""
-        lanes: set[int] = set()
+    def define_joint(self, name: str, store: Any, place: int, size: int, timeout: float) -> Group | None:
+        """Without a store, nobody else can be known to be in it."""
+        key = "" if store is None else agree_on_key(store)
         with self._lock:
-            for native in [native for native in self._by_native if native.group_name == name]:
-                if group := self._by_native.pop(native):
-                    self._recorder.fact("closed_group", {"group": group.id, "time_ns": monotonic_ns()})
-                    self._closed.append(group.id)
-                    lanes.update(*(backend.lane_ids() for backend in group.backends.values()))
-        return lanes
+            # A store that is used again still has the key.
+            joint = {"key": key and f"{key}/{self._count_name(key)}", "place": place, "size": size}
+            fields = {"description": "", "incarnation": self._defined, "joint": joint}
+            if group := self._define(name, [self.rank], timeout, fields):
+                group.members, group.is_joint = list(range(size)), True
+            return group
+
+    def attach(self, native: Any, group: Group | None, watched_from_start: bool) -> None:
+        by_name: dict[str, Backend] = {}
+        for device_type, backend in torch_internals.backends_by_device_type(native).items():
+            if group and backend.name() not in by_name:
+                completion = self._completion(native, backend, watched_from_start)
+                by_name[backend.name()] = Backend(
+                    self._recorder, group, backend, completion, watched_from_start
+                )
+            if group:
+                group.backends[device_type] = by_name[backend.name()]
+        self._found[id(native)], self._kept[id(native)] = group, native
+
+    def close_named(self, name: str) -> set[int]:
+        """Forget a destroyed group, and return its lanes."""
+        with self._lock:
+            kept = [each for each in self._kept.values() if not isinstance(each, weakref.finalize)]
+            keys = [id(native) for native in kept if native.group_name == name]
+            return {lane for key in keys for lane in self._forget(key)}
+
+    def close(self, group: Group) -> set[int]:
+        with self._lock:
+            self._recorder.fact("closed_group", {"group": group.id, "time_ns": monotonic_ns()})
+            self._closed.append(group.id)
+        return {lane for backend in group.backends.values() for lane in backend.lane_ids()}
+
+    def _forget(self, key: int) -> set[int]:
+        self._kept.pop(key, None)
+        group = self._found.pop(key, None)
+        return self.close(group) if group else set()
+
+    def _add_built_directly(self, native: Any) -> Group | None:
+        """Its members' numbers agree only if this is its first use."""
+        store, group = torch_internals.store_of(native), None
+        if store is not None and torch_internals.is_unused(native):
+            timeout = torch_internals.group_timeout_seconds(native)
+            name = torch_internals.name_of(native) or "unnamed"
+            group = self.define_joint(name, store, native.rank(), native.size(), timeout)
+        if group is None:
+            self._recorder.blind_spot(_UNWATCHED_GROUP)
+        with self._lock:
+            self.attach(native, group, watched_from_start=True)
+            finalizer = self._kept[id(native)] = weakref.finalize(native, self._drop, id(native), os.getpid())
+            finalizer.atexit = False
+        return group
+
+    def _drop(self, key: int, pid: int) -> None:
+        if pid == os.getpid():  # a forked child shares the ring
+            self.on_dropped(self._forget(key))
 
     def make_room(self) -> None:
         """For further groups, by forgetting destroyed ones. It costs the sidecar a moment's events."""
@@ -149,8 +211,8 @@ class Groups:
 
     def lanes_with(self, rank: int) -> list[int]:
         """The lanes of collectives that began at 0 in the groups whose first member is this rank."""
-        groups = [group for group in list(self._by_native.values()) if group and group.members[0] == rank]
-        backends = [backend for group in groups for backend in group.backends.values()]
+        groups = [each for each in list(self._found.values()) if each and not each.is_joint]
+        backends = [each for group in groups if group.members[0] == rank for each in group.backends.values()]
         return [each.collectives.id for each in backends if each.collectives and each.watched_from_start]
 
     def backends_of(self, native: Any) -> list[Backend]:
@@ -163,14 +225,19 @@ class Groups:
     def _matching(self, native: Any) -> list[tuple[Group, Backend]]:
         return [
             (group, backend)
-            for group_native, group in list(self._by_native.items())
+            for key, group in list(self._found.items())
             if group
             for backend in group.backends.values()
-            if native is group_native or native is backend.native
+            if id(native) == key or native is backend.native
         ]
 
     def forget_all(self) -> None:
-        self._by_native.clear()
+        for each in list(self._kept.values()):
+            if isinstance(each, weakref.finalize):
+                each.detach()
+        self._found.clear()
+        self._kept.clear()
+        self.on_dropped = lambda _: None
 
     def _count_name(self, name: str) -> int:
         """A hashed name comes back when a group is destroyed and made again."""
@@ -189,29 +256,18 @@ class Groups:
             )
         return GlooCompletion(backend) if backend.name() == "gloo" else Completion()
 
-    def _define(self, native: Any, members: list[int], watched_from_start: bool) -> Group | None:
-        natives = torch_internals.backends_by_device_type(native)
-        fields = {
+    def _define(self, name: str, members: list[int], timeout: float, fields: dict[str, Any]) -> Group | None:
+        fields |= {
             "id": self._defined,
-            "name": printable(native.group_name, MAX_NAME_CHARS),
-            "description": printable(native.group_desc.replace("undefined", ""), MAX_NAME_CHARS),
+            "name": printable(name, MAX_NAME_CHARS),
+            "description": printable(fields["description"].replace("undefined", ""), MAX_NAME_CHARS),
             "members": pack_ranks(members),
-            "incarnation": self._count_name(native.group_name),
-            "timeout_seconds": min(map(torch_internals.backend_timeout_seconds, natives.values()), default=0),
+            "timeout_seconds": timeout,
         }
         if self._defined - self._forgotten == MAX_GROUPS_PER_RANK or not self._recorder.fact(
             "group", fields, routine=True
         ):
             self._recorder.blind_spot(f"it has more than {MAX_GROUPS_PER_RANK} groups at once")
             return None
-        group = Group(self._recorder, self._defined, native.group_name, members)
         self._defined += 1
-        by_name: dict[str, Backend] = {}
-        for device_type, backend in natives.items():
-            if backend.name() not in by_name:
-                completion = self._completion(native, backend, watched_from_start)
-                by_name[backend.name()] = Backend(
-                    self._recorder, group, backend, completion, watched_from_start
-                )
-            group.backends[device_type] = by_name[backend.name()]
-        return group
+        return Group(self._recorder, fields["id"], name, members)

@@ -9,17 +9,20 @@ from typing import Any
 
 from rankwatch.hooks.backends.completion import FINISHED_LATE, MAX_IN_FLIGHT, UNOBSERVED, Ending, Operation
 from rankwatch.hooks.backends.nccl_dump import STATUS_DUMP
+from rankwatch.hooks.backends.replays import Replays
 from rankwatch.hooks.process.exceptions import raised_by_signal_handler
 from rankwatch.hooks.ring.recorder import Recorder
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import classify
 
 _ISSUED_AT = operator.attrgetter("issued_at")
+_KEPT_WHILE_DRAINING = layout.BATCHED | layout.REACHED | layout.NOT_REACHED
 
 
 class InFlight:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self.replays = Replays(recorder)
         self._operations: dict[Operation, bool] = {}
         self.by_work: dict[int, Sequence[Operation]] = {}
         self.launching: dict[object, Sequence[Operation]] = {}  # batches that a thread is launching
@@ -43,9 +46,19 @@ class InFlight:
                 self._record(operation, ending or UNOBSERVED)
                 continue
             if operation.work is not None:
-                operation.work_id = id(work)
-                self.by_work[id(work)] = operations
+                operation.work_id = self._identify(operation)
+                self.by_work[operation.work_id] = operations
             self._operations[operation] = True
+
+    def _identify(self, operation: Operation) -> int:
+        """The key by which a wait on its Work finds it."""
+        return id(operation.work)
+
+    def on_devices(self) -> list[Operation]:
+        """The oldest first."""
+        return sorted(
+            (each for each in list(self._operations) if each.completion.runs_on_device), key=_ISSUED_AT
+        )
 
     def find(self, work: Any) -> Sequence[Operation]:
         # An id is used again once its object is freed.
@@ -97,17 +110,19 @@ class InFlight:
                 found = found or not (operation.blocked or operation.completion.runs_on_device)
                 self._end(operation, state)
             elif state is not None:
+                state |= arrival.flags() if (arrival := operation.arrival) else 0
                 self._report(operation, self._while_draining(operation, state) if self._draining else state)
         # The first use of a connection blocks the launch until the peer comes.
         for batch in list(self.launching.values()):
             for operation in batch:
                 self._report(operation, layout.BLOCKING | (0 if operation is batch[0] else layout.BATCHED))
+        self.replays.report()
         return found
 
     def _while_draining(self, operation: Operation, flags: int) -> int:
         """Other groups' operations are hidden too, since they may be queued behind unseen progress."""
         if any(operation.lane.id in lanes for lanes in list(self._draining)):
-            flags = flags & layout.BATCHED | layout.WAITED | layout.BLOCKING
+            flags = flags & _KEPT_WHILE_DRAINING | layout.WAITED | layout.BLOCKING
         return flags | layout.END_HIDDEN if operation.completion.runs_on_device else flags
 
     def _report(self, operation: Operation, flags: int) -> None:
@@ -119,6 +134,7 @@ class InFlight:
     def release(self, lanes: set[int] | None = None, ending: Ending = UNOBSERVED) -> None:
         """Let go of the Works, which would keep a destroyed group's connections open."""
         self.poll()
+        self.replays.release(lanes)
         for operation in list(self._operations):
             if lanes is None or operation.lane.id in lanes:
                 self._end(operation, ending)

@@ -7,11 +7,13 @@ GIL held, so an end is read from the result future, or from the status dump wher
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
 from rankwatch.hooks.backends.completion import (
     FINISHED_LATE,
+    MAX_HIDDEN,
     UNOBSERVED,
     Completion,
     Ending,
@@ -27,8 +29,6 @@ from rankwatch.proto.failures import FailureCode, classify, read_abort_message
 from rankwatch.proto.ring import Slot
 
 BACKEND_NAMES = ("nccl", "nccl2", "nccl-lazy")
-# Collectives whose ends are hidden wait for a later one to show its end. Past this many they are unobserved.
-MAX_HIDDEN = 16
 
 _BLOCKING_WAIT_VARIABLES = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
 _RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -69,10 +69,14 @@ class NcclCompletion(Completion):
         self.is_lazy = torch_internals.makes_communicator_at_first_use(group, native)
         self._native = native
         self._observable = observable and has_watchdog()
+        self.can_be_timed_aside = self._observable
         self._abort_message = abort_message
         counter = torch_internals.backend_counter(native) if hasattr(native, "uid") else None
-        self._status = Status(str(native.uid), counter, watched_from_start) if counter else None
-        self.has_status = self._status is not None
+        self.status = Status(str(native.uid), counter, watched_from_start) if counter else None
+        self.has_status = self.status is not None
+        self.collect: Callable[[], None] = lambda: (
+            None
+        )  # what the native tap has seen of messages and batches
         self._get_error = getattr(native, "get_error", None)  # 2.7 on
         self._patience = _PATIENCE_SECONDS.get(native.name(), _LONG_PATIENCE_SECONDS)
         self._last_batch: tuple[tuple[int, int], Message] | None = None
@@ -80,7 +84,7 @@ class NcclCompletion(Completion):
         self._error_reported = False
 
     def shares_communicator(self, batched: bool) -> bool:
-        if self._status:
+        if self.status:
             return batched or not (self.is_lazy or torch_internals.PAIRS_ALWAYS_HAVE_COMMUNICATORS)
         return batched or bool(self._native.name() != "nccl-lazy")
 
@@ -96,38 +100,36 @@ class NcclCompletion(Completion):
                 return UNOBSERVED
         if operation.message:
             return self._follow_message(operation, work)
-        if self._status and (operation.batch or operation.coalesced):
-            self._status.add_batch(operation.backend_sequence)
-        return None if self._status or operation.future is not None else UNOBSERVED
+        if self.status and (operation.batch or operation.coalesced):
+            self.status.add_batch(operation.backend_sequence)
+        return None if self.status or operation.future is not None else UNOBSERVED
 
     def note_captured_message(self) -> None:
-        if self._status:
-            self._status.add_uncounted_message(captured=True)
+        if self.status:
+            self.status.add_uncounted_message(captured=True)
 
     def native_follow_mode(self, message: bool) -> FollowMode | None:
-        if not self._observable:
-            return FollowMode.UNOBSERVED
-        # Only Python can tell whether the caller still holds a message's Work, without holding its tensor.
-        return None if message else FollowMode.ON_DEVICE
+        return FollowMode.ON_DEVICE if self._observable else FollowMode.UNOBSERVED
 
     @property
     def patience(self) -> float:
-        """How long the native tap may see no collective end, before `poll` must look at each."""
+        """How long the native tap may see no operation end, before `poll` must look at each."""
         return 0 if self._error else self._patience
 
     @property
     def finished(self) -> int:
         """All collectives up to this number of the backend's are over."""
-        return self._status.finished if self._status else 0
+        return self.status.finished if self.status else 0
 
     def note_finished(self, number: int) -> None:
-        if status := self._status:
+        if status := self.status:
             status.finished = max(status.finished, number)
 
     def refresh(self) -> None:
-        if self._status:
-            self._status.update(self.has_failed)
+        if self.status:
+            self.status.update(self.has_failed, self.collect)
         else:
+            self.collect()
             self.has_failed()
 
     def has_failed(self) -> bool:
@@ -144,8 +146,8 @@ class NcclCompletion(Completion):
             return FINISHED_LATE
         if self._error and not self._error_reported and (failure := self._groups_failure(operation)):
             return failure
-        if self._status and future is None:
-            return self._poll_status(self._status, operation)
+        if self.status and future is None:
+            return self._poll_status(self.status, operation)
         batched = layout.BATCHED if operation.batch not in (None, operation) else 0
         if operation.waited:
             return batched | layout.WAITED
@@ -154,12 +156,12 @@ class NcclCompletion(Completion):
     def after_wait(self, operation: Operation, error: BaseException | None) -> Ending | None:
         """A wait only orders streams, so returning from it is no end."""
         operation.weaken()
-        if self._status and operation.status_entry:
-            self._status.note_wait(operation.status_entry)
+        if self.status and operation.status_entry:
+            self.status.note_wait(operation.status_entry)
         return Ending(layout.FAILED, str(error)) if error else None
 
     def _follow_message(self, operation: Operation, work: Any) -> Ending | None:
-        if status := self._status:
+        if status := self.status:
             if work is None and not operation.batch:
                 status.add_uncounted_message(captured=False)
             else:
@@ -190,8 +192,8 @@ class NcclCompletion(Completion):
         return layout.END_HIDDEN if STATUS_DUMP.is_suspended else 0
 
     def _ending_of(self, operation: Operation, result: int) -> Ending:
-        if self._status and operation.status_entry:
-            self._status.retire(operation.status_entry)
+        if self.status and operation.status_entry:
+            self.status.retire(operation.status_entry)
         if result:
             return self._failure(operation, result)
         if not operation.message:

@@ -7,9 +7,10 @@ if nothing but a plain collective can have written it.
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -46,8 +47,8 @@ class Status:
         self.finished = 0  # one communicator runs its collectives in order, so all up to here are over
         self.issued = issued
         self._uid = uid
-        self._fewest_messages = 0
-        self._most_messages = 0 if watched_from_start else math.inf
+        # The fewest and the most messages so far. The native tap counts its own here too.
+        self.counts = (ctypes.c_double * 2)(0, 0 if watched_from_start else math.inf)
         self._pending: dict[Message, None] = {}
         self._retired: deque[Message] = deque(maxlen=MAX_REMEMBERED)
         self._without_result: Message | None = None  # all such messages as one
@@ -65,23 +66,27 @@ class Status:
 
     def add_message(self, number: int | None, in_order: bool, result: Any) -> Message:
         """`number` is None where the Work does not tell it, and `result` where there is no Work."""
-        self._fewest_messages = self._fewest_messages + 1 if number is None else number
-        self._most_messages = self._most_messages + 1 if number is None else number
-        message = Message(self._fewest_messages, self._most_messages, self.issued(), in_order, result)
-        if result is None:
+        counts = self.counts
+        counts[:] = [counts[0] + 1, counts[1] + 1] if number is None else [number, number]
+        message = Message(int(counts[0]), counts[1], self.issued(), in_order, result)
+        self.follow(message)
+        return message
+
+    def follow(self, message: Message) -> None:
+        """It is counted already."""
+        if message.result is None:
             self._add_without_result(message)
         else:
             self._pending[message] = None
             if len(self._pending) > MAX_REMEMBERED:
                 self._add_without_result(_pop_oldest(self._pending))
-        return message
 
     def add_uncounted_message(self, captured: bool) -> None:
         """One call of a batch whose bounds were not seen. A captured one never writes its number."""
-        self._most_messages += 1
+        self.counts[1] += 1
         if not captured:
             self._add_without_result(
-                Message(self._fewest_messages + 1, self._most_messages, self.issued(), in_order=True)
+                Message(int(self.counts[0]) + 1, self.counts[1], self.issued(), in_order=True)
             )
 
     def add_batch(self, number: int) -> None:
@@ -109,9 +114,18 @@ class Status:
         elif not int(message.result.value()):
             self.finished = max(self.finished, message.collectives_before)
 
-    def update(self, has_failed: Callable[[], bool]) -> None:
+    def note_retired(self, numbers: Iterable[tuple[float, float]], overwritten_until: int) -> None:
+        """Ranges of messages that the native tap has seen to their end."""
+        now = monotonic()
+        for lowest, highest in numbers:
+            self._forget_retired(before=now - _WRITE_SECONDS)
+            self._retired.append(Message(int(lowest), highest, 0, in_order=True, retired_at=now))
+        self._overwritten_until = max(self._overwritten_until, overwritten_until)
+
+    def update(self, has_failed: Callable[[], bool], collect: Callable[[], None]) -> None:
         # In this order: a result is set before its status is written, and an error before either.
         read_at, numbers = STATUS_DUMP.read_at, STATUS_DUMP.numbers(self._uid)
+        collect()
         for message in [message for message in list(self._pending) if message.result.done()]:
             self.retire(message)
         failed = has_failed()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -45,7 +47,9 @@ TORCHCOMMS = "torchcomms"
 
 _BACKEND_CLASSES = ("ProcessGroup", "Backend", "ProcessGroupNCCL")
 _SYMMETRIC_MEMORY_ENTRIES = ("empty_strided_p2p", "rendezvous", "get_mempool_allocator")
-_TORCHCOMM_METHODS = re.compile(r"send|recv|broadcast|barrier|scatter|gather|reduce|all_|batch_op|new_window")
+_COMMUNICATING_METHODS = re.compile(
+    r"_?(send|recv|broadcast|barrier|scatter|gather|reduce|all(_|gather|reduce|toall)|batch_op|new_window)"
+)
 _VERSION = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
 # Synchronous NCCL collectives return no Work from 2.8, and Flight Recorder is off by default before 2.11.
 NULL_WORK_WITHOUT_RECORDER = (2, 8) <= _VERSION < (2, 11)
@@ -109,12 +113,53 @@ def remove_kernels(library: torch.library.Library) -> None:
 
 
 def known_groups() -> dict[Any, list[int]]:
-    """Each group that this rank is in, with its members' global ranks in the group's order."""
-    return {
-        group: sorted(ranks, key=ranks.__getitem__)
-        for group, ranks in list(_c10d._world.pg_group_ranks.items())
-        if isinstance(group, dist.ProcessGroup)
-    }
+    """Each group of the job that this rank is in, with its members."""
+    groups = [group for group in list(_c10d._world.pg_group_ranks) if isinstance(group, dist.ProcessGroup)]
+    return {group: members for group in groups if (members := members_in_world(group))}
+
+
+def members_in_world(group: Any) -> list[int]:
+    """Global ranks in the group's order. Empty for a group with a rendezvous of its own."""
+    ranks, (_, store) = _c10d._world.pg_group_ranks.get(group), _c10d._world.pg_map.get(group, (None, None))
+    if not ranks or store is None or store_address(store) != store_address(default_store()):
+        return []
+    return sorted(ranks, key=ranks.__getitem__)
+
+
+def store_address(store: Any) -> str:
+    """Empty for a store that has none."""
+    if isinstance(store, _c10d.PrefixStore):
+        store = store._underlying_non_prefix_store
+    if hasattr(store, "host"):
+        return f"{store.host}:{store.port}"
+    return f"file:{store.path}" if hasattr(store, "path") else ""
+
+
+def store_of(group: Any) -> Any:
+    """None on 2.6, and for a group that was made without one."""
+    return group.get_group_store() if hasattr(group, "get_group_store") else None
+
+
+def name_of(group: Any) -> str:
+    try:
+        return str(group.group_name)
+    except RuntimeError:  # one that is built directly has none
+        return ""
+
+
+def is_unused(group: Any) -> bool:
+    counters = list(map(backend_counter, backends_by_device_type(group).values()))
+    return bool(counters) and all(counter and not counter() for counter in counters)
+
+
+def group_timeout_seconds(group: Any) -> float:
+    return min(map(backend_timeout_seconds, backends_by_device_type(group).values()), default=0)
+
+
+def direct_backend_entries() -> list[tuple[type, str]]:
+    """A backend's own methods, which pass by the dispatcher."""
+    owner = _native._distributed_c10d.Backend
+    return [(owner, name) for name in vars(owner) if _COMMUNICATING_METHODS.match(name)]
 
 
 def groups_made() -> int:
@@ -124,10 +169,6 @@ def groups_made() -> int:
 def default_store(prefix: str = "") -> Any:
     store = _c10d._get_default_store()
     return _c10d.PrefixStore(prefix, store) if prefix else store
-
-
-def innermost_store(store: Any) -> Any:
-    return store._underlying_non_prefix_store if isinstance(store, _c10d.PrefixStore) else store
 
 
 def backends_by_device_type(group: Any) -> dict[str, Any]:
@@ -175,6 +216,16 @@ def graph_classes() -> list[type]:
     return [torch.cuda.CUDAGraph, *([other] if other else [])]
 
 
+def current_stream_handle(device: int) -> int:
+    return int(_native._cuda_getCurrentRawStream(device))
+
+
+def stream_getter() -> Any:
+    """The same for C, from the library that is loaded already."""
+    library = "libtorch_hip.so" if torch.version.hip else "libtorch_cuda.so"
+    return ctypes.CDLL(library, os.RTLD_NOLOAD).aoti_torch_get_current_cuda_stream
+
+
 def functional_batch_op() -> Any | None:
     packet = getattr(torch.ops._c10d_functional, "batch_p2p_ops", None)
     return packet and packet.default
@@ -192,12 +243,17 @@ def symmetric_memory_entries() -> list[tuple[type, str]]:
 
 def torchcomms_entries(module: Any) -> list[tuple[type, str]]:
     owner = getattr(module, "TorchComm", object)
-    return [(owner, name) for name in vars(owner) if _TORCHCOMM_METHODS.match(name)]
+    return [(owner, name) for name in vars(owner) if _COMMUNICATING_METHODS.match(name)]
+
+
+def works_tell_numbers() -> bool:
+    """From 2.14."""
+    return hasattr(dist.Work, "_get_sequence_number")
 
 
 def work_number(work: Any) -> int | None:
-    """The backend's own. None before 2.14, or without a Work."""
-    return int(work._get_sequence_number()) if hasattr(work, "_get_sequence_number") else None
+    """The backend's own. None where Works do not tell it, or without one."""
+    return int(work._get_sequence_number()) if work is not None and works_tell_numbers() else None
 
 
 def result_future(work: Any) -> Any:

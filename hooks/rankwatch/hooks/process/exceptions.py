@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import signal
 import sys
 import threading
@@ -9,9 +10,10 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
+from rankwatch.hooks.process.origins import short_file, site_name
 from rankwatch.proto import frames
 from rankwatch.proto.failures import FailureCode, classify_exception, without_boilerplate
-from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
+from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS, MAX_TRACEBACK_FRAMES
 from rankwatch.proto.text import printable
 
 _MAX_CHAIN = 8
@@ -27,7 +29,7 @@ def leaving_fields(error: BaseException | None, rank: int) -> dict[str, Any]:
     codes = [_code(link, rank) for link in _chain(error)]
     error = _own_checkpoint_error(error, rank) or error
     return {
-        "exception": exception_fields(error),
+        "exception": {**exception_fields(error), "frames": _traceback(error)},
         "code": int(next((code for code in codes if code.comes_from_elsewhere), codes[0])),
     }
 
@@ -58,12 +60,36 @@ def raised_by_signal_handler(error: BaseException) -> bool:
     return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+def _passed_frames(error: BaseException) -> list[tuple[tuple[str, int, str], bool]]:
+    """Innermost first, each with whether it is the user's own."""
+    passed = reversed(list(traceback.walk_tb(error.__traceback__)))
+    sites = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in passed]
+    sites = [site for site in sites if "/rankwatch/hooks/" not in site[0]]
+    return list(zip(sites, frames.are_own([file for file, _, _ in sites]), strict=True))
+
+
 def _user_call_site(error: BaseException) -> str:
-    """The innermost frame of the user's code that the exception passed, if there is one."""
-    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if not frames.is_library(frame.f_code.co_filename):
-            return frames.call_site(frame.f_code.co_filename, line, frame.f_code.co_name)
-    return ""
+    return next((site_name(*site) for site, is_own in _passed_frames(error) if is_own), "")
+
+
+def _traceback(error: BaseException) -> list[dict[str, Any]]:
+    """The fields of Frame messages. Of a long one, the innermost frames and the user's are kept."""
+    passed = _passed_frames(error)
+    inner = MAX_TRACEBACK_FRAMES // 2
+    kept = passed[:inner] + [
+        each for each in passed[inner:] if each[1] or len(passed) <= MAX_TRACEBACK_FRAMES
+    ]
+    return [
+        {
+            "file": printable(file[-MAX_NAME_CHARS:], MAX_NAME_CHARS),
+            "short_file": printable(short_file(file), MAX_NAME_CHARS),
+            "line": max(line, 0),
+            "function": printable(function, MAX_NAME_CHARS),
+            "source": printable(linecache.getline(file, line).strip(), MAX_NAME_CHARS),
+            "library": not is_own,
+        }
+        for (file, line, function), is_own in kept[:MAX_TRACEBACK_FRAMES]
+    ]
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

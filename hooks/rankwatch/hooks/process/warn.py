@@ -27,5 +27,5 @@ def optional_feature(feature: str) -> Iterator[None]:
     """Skips the rest of the block, with one warning, where a name that it needs has moved."""
     try:
         yield
-    except (AttributeError, ImportError, KeyError, TypeError) as error:
+    except (AttributeError, ImportError, KeyError, OSError, TypeError) as error:
         warn_of_loss(feature, error)

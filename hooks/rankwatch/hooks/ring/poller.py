@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from rankwatch.hooks.process.exceptions import exception_fields, handled_by_main_thread
+from rankwatch.hooks.process.motion import Motion
 from rankwatch.hooks.process.prctl import name_this_thread
 from rankwatch.hooks.process.warn import warn_once
 from rankwatch.proto import ring as layout
@@ -47,6 +48,8 @@ class Poller:
         self._poll = poll
         self._started_at = time.monotonic()
         self._stopping = stopping
+        self._events_seen = 0
+        self._motion = Motion()
         self._thread = threading.Thread(
             target=self._run, args=(periodic, on_error), name=THREAD_NAME, daemon=True
         )
@@ -73,6 +76,7 @@ class Poller:
                 if now >= next_periodic:
                     next_periodic = now + 4 * _SLOW_SECONDS
                     self._attend_to_relay(now)
+                    self._look_for_motion(now_ns)
                     periodic()
         except Exception as error:
             on_error(error)
@@ -82,6 +86,15 @@ class Poller:
             warn_once("relay", notice)
         elif self._relay_is_missing(now):
             warn_once("relay", "this rank's relay is not running, so it trains on unwatched")
+
+    def _look_for_motion(self, now_ns: int) -> None:
+        """A rank that communicates is not looked at."""
+        words = self._ring.words
+        seen, self._events_seen = self._events_seen, words[layout.EVENTS_HEAD]
+        if seen != self._events_seen:
+            self._motion.forget()
+        elif self._motion.has_moved(now_ns / 1e9):
+            words[layout.CODE_MOVED_NS] = now_ns
 
     def _answer_relay(self) -> None:
         words = self._ring.words

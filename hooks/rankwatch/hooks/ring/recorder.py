@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from time import monotonic_ns
 from typing import Any
 
+from rankwatch.hooks.process import origins
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode
 from rankwatch.proto.limits import MAX_LANES_PER_RANK, MAX_TEXT_CHARS
@@ -37,6 +38,8 @@ class Recorder:
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
         self.signature_ids: dict[Hashable, int] = {}
+        self.generation = 0  # rises whenever signatures must be defined again
+        self._paths: dict[Hashable, tuple[int, dict[str, list[str]]]] = {}
         self._words = ring.words
         # Reentrant, because a signal handler or a finaliser may communicate in the middle of a write.
         self._lock = threading.RLock()
@@ -100,8 +103,18 @@ class Recorder:
             return lane
 
     def define_signature(self, key: Hashable, fields: dict[str, Any]) -> int:
-        signature = self.signature_ids[key] = self._define("signature", fields)
+        signature = self.signature_ids[key] = self.define("signature", fields)
         return signature
+
+    def origin_fields(self, origin: origins.Origin) -> dict[str, Any]:
+        """Of a signature. Many share one call path, which is defined apart."""
+        sites = origin[2]
+        with self._lock:
+            self._forget_signatures_if_due()
+            if (known := self._paths.get(sites)) is None:
+                path = origins.path_fields(sites)
+                known = self._paths[sites] = self.define("path", path), path
+        return {**origins.origin_fields(origin, known[1]), "path": known[0]}
 
     def log_entry(self, kind: str, fields: dict[str, Any]) -> None:
         """Write what is rare, yet has no end to its number. It is overwritten in time, as definitions are."""
@@ -112,8 +125,8 @@ class Recorder:
     def next_sequence(self, lane: Lane) -> int:
         return self._words[lane.word] + 1
 
-    def count_optimizer_step(self) -> None:
-        self._words[layout.OPTIMIZER_STEPS] += 1
+    def count_optimizer_steps(self, steps: int) -> None:
+        self._words[layout.OPTIMIZER_STEPS] += steps
 
     def start(self, lane: Lane, signature: int, flags: int = 0) -> int:
         """Take the lane's next sequence number. The caller owes one `issued` and one `end`."""
@@ -134,6 +147,28 @@ class Recorder:
                 flags,
             )
         return sequence
+
+    def start_replay(self, lane: Lane, part: int, count: int) -> int:
+        """Take that many numbers, and return the last. The caller owes one `end_replay`."""
+        words = self._words
+        with self._lock:
+            last = words[lane.word] = words[lane.word] + count
+            words[lane.word + 1] += count
+            steps = words[layout.OPTIMIZER_STEPS]
+            self.ring.write_event(layout.REPLAY_START, lane.id, last, monotonic_ns(), part, steps, 0)
+        return last
+
+    def end_replay(self, kind: int, lane: Lane, last: int, count: int) -> None:
+        with self._lock:
+            self._words[lane.word + 1] -= count
+            self.ring.write_event(kind, lane.id, last, monotonic_ns(), 0, 0, layout.COARSE)
+
+    def timed(self, lane: int, sequence: int, nanoseconds: int, weight: int, flags: int) -> None:
+        with self._lock:
+            if lane in self._lanes:
+                self.ring.write_event(
+                    layout.TIMED, lane, sequence, monotonic_ns(), weight, nanoseconds, flags
+                )
 
     def issued(self, lane: Lane) -> None:
         lane.issuing -= 1  # no other thread runs in the middle of this
@@ -158,7 +193,7 @@ class Recorder:
 
     def fail(self, lane: Lane, sequence: int, backend_sequence: int, code: FailureCode, text: str) -> None:
         fields = {"code": int(code), "text": printable(text, MAX_TEXT_CHARS)}
-        self.end(layout.FAILED, lane, sequence, backend_sequence, self._define("failure", fields))
+        self.end(layout.FAILED, lane, sequence, backend_sequence, self.define("failure", fields))
 
     def refuse(self, lane: Lane, sequence: int) -> None:
         with self._lock:
@@ -173,9 +208,11 @@ class Recorder:
             raise RuntimeError(COUNT_IS_OFF)
 
     def forget_signatures(self) -> None:
+        self.generation += 1
         self.signature_ids.clear()
+        self._paths.clear()
 
-    def _define(self, kind: str, fields: dict[str, Any]) -> int:
+    def define(self, kind: str, fields: dict[str, Any]) -> int:
         definitions = self.ring.definitions
         with self._lock:
             self._forget_signatures_if_due()

@@ -46,7 +46,13 @@ class _Checkpoint:
 
 
 class Checkpoints:
-    def __init__(self, current_run: Callable[[], TrainerRun | None], contained: Callable[..., None]) -> None:
+    def __init__(
+        self,
+        current_run: Callable[[], TrainerRun | None],
+        contained: Callable[..., None],
+        on_phase: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._on_phase = on_phase
         self._current_run = current_run
         self._contained = contained
         self._patches = Patches()
@@ -147,11 +153,13 @@ class Checkpoints:
         checkpoint = self._by_thread.get(threading.get_ident())
         if checkpoint and checkpoint.phase != phase:
             checkpoint.phase = phase
-            origins.checkpoint_phases[threading.get_ident()] = f"{checkpoint.operation}:{phase}"
+            name = origins.checkpoint_phases[threading.get_ident()] = f"{checkpoint.operation}:{phase}"
+            self._on_phase(name)
             self._record(checkpoint, phase=phase)
 
     def _end(self, succeeded: bool) -> None:
         origins.checkpoint_phases.pop(threading.get_ident(), None)
+        self._on_phase("")
         if checkpoint := self._by_thread.pop(threading.get_ident(), None):
             self._record(checkpoint, succeeded=succeeded, **checkpoint.failure)
 

@@ -1,8 +1,9 @@
-"""Wraps the calls that bypass the dispatcher: coalescing, capture, splitting, shutdown and abort."""
+"""Wraps the calls that bypass the dispatcher: coalescing, graphs, splitting, shutdown and abort."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from rankwatch.hooks.backends.nccl_dump import STATUS_DUMP
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.compat.patches import Function, Patches
 from rankwatch.hooks.process.warn import optional_feature
+from rankwatch.hooks.taps.caller_frame import forwarder
 from rankwatch.hooks.taps.run import TrainerRun
 
 Contained = Callable[..., None]
@@ -20,6 +22,8 @@ Contained = Callable[..., None]
 After = Callable[[Any, BaseException | None], None]
 # Is given the run and the call's arguments.
 Before = Callable[..., After | None]
+# Is given a method's purpose, the method and its wrapper. Returns what is to stand in their place.
+Shortcut = Callable[[str, Function, Function], Function]
 
 _SHRINK_ABORT = 1
 
@@ -29,12 +33,17 @@ class DeviceCalls:
         self._current_run = current_run
         self._contained = contained
 
-    def attach(self, patches: Patches) -> bool:
+    def attach(self, patches: Patches, shortcut: Shortcut) -> bool:
         """False if some of it cannot be seen. A Work from there would look pending for ever."""
 
         def wrap(places: Sequence[tuple[object, str]], before: Before) -> None:
             for owner, name in places:
                 patches.wrap(owner, name, functools.partial(self.around, before))
+
+        def wrap_frequent(owner: object, name: str, purpose: str, before: Before) -> None:
+            patches.wrap(
+                owner, name, lambda original: shortcut(purpose, original, self.around(before, original))
+            )
 
         with optional_feature("aborts of a group"):
             wrap(torch_internals.backend_methods("abort"), _abort)
@@ -43,11 +52,16 @@ class DeviceCalls:
             wrap(torch_internals.backend_methods("shrink"), _shrink)
         with optional_feature("the ends of NCCL operations"):
             wrap(torch_internals.backend_methods(*torch_internals.SHUTDOWN_METHODS), _shut_down)
-            wrap([(dist.ProcessGroup, torch_internals.START_COALESCING)], _start_coalescing)
-            wrap([(dist.ProcessGroup, torch_internals.END_COALESCING)], _end_coalescing)
+            wrap_frequent(
+                dist.ProcessGroup, torch_internals.START_COALESCING, "start_coalescing", _start_coalescing
+            )
+            wrap_frequent(
+                dist.ProcessGroup, torch_internals.END_COALESCING, "end_coalescing", _end_coalescing
+            )
             for graph in torch_internals.graph_classes():
                 wrap([(graph, "capture_begin")], _capture_begin)
                 wrap([(graph, "capture_end")], _capture_end)
+                wrap_frequent(graph, "replay", "replay", _replay)
             return True
         return False
 
@@ -60,9 +74,16 @@ class DeviceCalls:
                 self._contained(lambda: afters.append(before(run, *args, **kwargs)))
             if not afters or afters[0] is None:
                 return original(*args, **kwargs)
+            launches_batch = before is _end_coalescing  # whose stack torch prints at a timeout
             try:
-                result = original(*args, **kwargs)
+                if launches_batch:
+                    forward = forwarder(sys._getframe().f_back, torch_internals.END_COALESCING)
+                    result = torch_internals.hide_from_dynamo(forward)(original, *args, **kwargs)
+                else:
+                    result = original(*args, **kwargs)
             except BaseException as error:
+                if launches_batch and (traceback := error.__traceback__) and traceback.tb_next:
+                    traceback.tb_next = traceback.tb_next.tb_next  # the caller is not to show twice
                 self._contained(afters[0], None, error)
                 raise
             self._contained(afters[0], result, None)
@@ -90,12 +111,22 @@ def _end_coalescing(run: TrainerRun, group: Any, *_: Any, **__: Any) -> After:
     return functools.partial(run.end_batch, group)
 
 
-def _capture_begin(run: TrainerRun, *_: Any, **__: Any) -> After:
-    return lambda _, error: None if error else run.set_capturing(True)
+def _capture_begin(run: TrainerRun, graph: Any, *_: Any, **__: Any) -> After:
+    """Before the call, so that the observer has stopped asking by the time that it begins."""
+    run.begin_capture(graph)
+    return lambda _, error: run.end_capture() if error else None
 
 
-def _capture_end(run: TrainerRun, *_: Any, **__: Any) -> None:
-    run.set_capturing(False)
+def _capture_end(run: TrainerRun, *_: Any, **__: Any) -> After:
+    return lambda *_: run.end_capture()
+
+
+def _replay(run: TrainerRun, native: Any, *_: Any, **__: Any) -> After | None:
+    if (graph := run.graphs.to_replay(native)) is None:
+        return None
+    if (replay := run.begin_replay(native, graph)) is None:
+        return None
+    return lambda _, error: run.in_flight.replays.after_launch(replay, error is None)
 
 
 def _abort(run: TrainerRun, aborted: Any, *_: Any, **__: Any) -> None:

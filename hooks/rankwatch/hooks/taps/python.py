@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch.distributed as dist
 
 from rankwatch.hooks.backends.in_flight import InFlight
 from rankwatch.hooks.compat import reduce_ops, torch_internals
-from rankwatch.hooks.compat.patches import Patches
+from rankwatch.hooks.compat.patches import Function, Patches
 from rankwatch.hooks.compat.torch_internals import KEYS_AFTER_TAP, DisableTorchFunction, set_eval_frame
 from rankwatch.hooks.process.warn import optional_feature, warn_once
 from rankwatch.hooks.ring.recorder import Recorder
@@ -28,6 +29,8 @@ from rankwatch.proto.ring import Ring
 
 class Tap:
     """Passes every call through. While `run` is set, it also records them there."""
+
+    name = "python"
 
     def __init__(self, on_error: OnError) -> None:
         self.run: TrainerRun | None = None
@@ -53,12 +56,12 @@ class Tap:
                 self._implement(name, self._blind_kernel(name, op))
         self._patches.wrap(dist.Work, "wait", self._wait)
         device_calls = DeviceCalls(lambda: self.run, self._contained)
-        self.sees_device_calls = device_calls.attach(self._patches)
+        self.sees_device_calls = device_calls.attach(self._patches, self._shortcut)
         with optional_feature("batches of functional sends and receives"):
             self._wrap_functional_batch(device_calls)
-        with optional_feature("the use of symmetric memory and torchcomms"):
+        with optional_feature("the use of symmetric memory, torchcomms and backend objects"):
             self._unseen = UnseenLibraries(lambda: self.run, self._contained)
-        self._checkpoints = Checkpoints(lambda: self.run, self._contained)
+        self._checkpoints = Checkpoints(lambda: self.run, self._contained, self._enter_phase)
         with optional_feature("reduce ops"):
             reduce_ops.attach(self._patches)
         with optional_feature("optimizer steps"):
@@ -80,12 +83,12 @@ class Tap:
 
     def new_run(self, ring: Ring, hello: dict[str, Any], groups_made: int) -> TrainerRun:
         run = self._new_run(ring, hello["device_timing_period"])
-        run.announce(hello, groups_made)
+        run.announce(hello | {"tap": self.name}, groups_made)
         for reason in self._unseen.in_use if self._unseen else ():
             run.recorder.blind_spot(reason)
         return run
 
-    def _new_run(self, ring: Ring, timing_period: int) -> TrainerRun:
+    def _new_run(self, ring: Ring, timing_period: int | None) -> TrainerRun:
         recorder = Recorder(ring)
         return TrainerRun(
             recorder,
@@ -99,6 +102,12 @@ class Tap:
     def _register(self, readers: Sequence[CallReader]) -> None:
         for reader in readers:
             self._implement(reader.name, self._kernel(reader))
+
+    def _shortcut(self, purpose: str, original: Function, wrapper: Function) -> Function:
+        return wrapper
+
+    def _enter_phase(self, phase: str) -> None:
+        """Of a checkpoint, on this thread. Empty once it is over."""
 
     def _wrap_functional_batch(self, device_calls: DeviceCalls) -> None:
         if op := torch_internals.functional_batch_op():
@@ -195,11 +204,17 @@ class Tap:
         return wait
 
     def _count_step(self) -> Callable[..., None]:
+        """Several optimizers make one step together, so the next begins when one of them steps again."""
+        stepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
         @torch_internals.hide_from_dynamo
-        def count_step(*_: Any) -> None:
+        def count_step(optimizer: Any, *_: Any) -> None:
             # Traced into a compiled optimizer, the changing count would recompile it at every step.
             if not torch.compiler.is_dynamo_compiling() and self.run is not None:
-                self.run.recorder.count_optimizer_step()
+                if id(optimizer) in stepped or not stepped:
+                    stepped.clear()
+                    self.run.recorder.count_optimizer_steps(1)
+                stepped[id(optimizer)] = optimizer
 
         return count_step
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any, NamedTuple, Protocol
@@ -12,16 +11,19 @@ import torch
 from rankwatch.hooks.backends.communicators import Creation, Creations
 from rankwatch.hooks.backends.completion import MAX_IN_FLIGHT, Ending, Operation
 from rankwatch.hooks.backends.device import describe_gpu
-from rankwatch.hooks.backends.device_timing import DeviceTiming
+from rankwatch.hooks.backends.device_observer import DeviceObserver
+from rankwatch.hooks.backends.graphs import Call, Graph, Graphs
 from rankwatch.hooks.backends.groups import Backend, Group, Groups
 from rankwatch.hooks.backends.in_flight import InFlight
 from rankwatch.hooks.backends.nccl_dump import STATUS_DUMP
+from rankwatch.hooks.backends.replays import Replay
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.process.exceptions import leaving_fields, raised_by_signal_handler
-from rankwatch.hooks.process.origins import Origin, current_origin, origin_fields
+from rankwatch.hooks.process.origins import current_origin
 from rankwatch.hooks.process.warn import optional_feature
 from rankwatch.hooks.ring.poller import Poller, StopEvent
 from rankwatch.hooks.ring.recorder import Lane, Recorder
+from rankwatch.hooks.taps import device_marks
 from rankwatch.hooks.taps.calls import CallReader
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode, classify
@@ -51,7 +53,10 @@ class Started(NamedTuple):
     backend: Backend
     signature: int
     reader: CallReader
-    first_use: FirstUse | None
+    first_use: FirstUse | None = None
+    plan: device_marks.Plan | None = None
+    stopwatch: device_marks.Stopwatch | None = None
+    gpu: int | None = None
 
 
 class TrainerRun:
@@ -62,19 +67,24 @@ class TrainerRun:
         recorder: Recorder,
         in_flight: InFlight,
         sees_device_calls: bool,
-        timing_period: int,
+        timing_period: int | None,
         on_error: OnError,
         stop_event: StopEvent,
     ) -> None:
+        """With a `timing_period` of 0 it is chosen as the job runs, and with None CUDA is never called."""
         self.rendezvous, self.rank, self.initialised = "", 0, False
         self.recorder = recorder
         self.in_flight = in_flight
         self.groups = Groups(recorder, sees_device_calls)
+        self.groups.on_dropped = self._release_dropped
+        self._on_error = on_error
         self._ring = recorder.ring
-        self._capturing_threads: set[int] = set()
-        self._batching: set[Backend] = set()
+        self.graphs = Graphs(recorder)
+        self._batching: dict[Backend, int] = {}  # with the id of its group, or 0
         self._devices: set[Any] = set()
-        self._timing = DeviceTiming(recorder, timing_period) if timing_period else None
+        self.observer: DeviceObserver | None = None
+        if timing_period is not None:
+            self.observer = DeviceObserver(recorder, in_flight, self.graphs, timing_period, on_error)
         self.spans_hosts = False
         self.discovery: LeadSearch | None = None
         self._left: set[str] = set()
@@ -83,8 +93,9 @@ class TrainerRun:
     def announce(self, hello: dict[str, Any], groups_made: int) -> None:
         """Say who this rank is, which the relay must find first in the ring."""
         self.rendezvous, self.rank = hello["rendezvous"], hello["placement"]["rank"]
-        self.initialised = groups_made > 0
+        self.initialised, self.groups.rank = groups_made > 0, self.rank
         self.spans_hosts = len(hello["local_ranks"]) < hello["world_size"] > 1
+        self.graphs.may_have_missed_some = groups_made > 0
         self.recorder.fact("hello", hello)
         self.creations = Creations(self.recorder, groups_made)
 
@@ -100,44 +111,51 @@ class TrainerRun:
             return None
         origin, message = current_origin(), reader.tag_at is not None
         on_device = backend.completion.runs_on_device
-        if on_device and self._capturing_threads and self._is_captured(origin):
-            self._note_captured(backend, message)
-            return None
         lane = self._peer_lane(reader, args, group, backend) if message else backend.collectives
         if lane is None:
             return None
         device = self._device_of(reader, device) if on_device else device
         shape = reader.shape(args, tensor, group.members)
         key = reader, shape, device, origin
+        if on_device and self.graphs.capturing and torch.cuda.is_current_stream_capturing():
+            call = Call({**reader.fields(shape), "device": str(device), "captured": True}, origin)
+            self.graphs.add(lane, key, call, self._gpu_of(device))
+            if message:
+                backend.completion.note_captured_message()
+            return None
         signature = self.recorder.signature_ids.get(key) or self.recorder.define_signature(
-            key, {**reader.fields(shape), "device": str(device), **origin_fields(origin)}
+            key, {**reader.fields(shape), "device": str(device), **self.recorder.origin_fields(origin)}
         )
         if not on_device:
             operation = Operation(lane, self.recorder.start(lane, signature), backend.completion, message)
-            return Started(operation, backend, signature, reader, None)
+            return Started(operation, backend, signature, reader)
+        self._resume_batch(backend)
         first_use = self._begin_first_use(group, backend, (lane, device, backend.batch is None), message)
-        timing = None if self._capturing_threads else self._timing
-        if timing:
-            timing.read_finished()
-        synchronous = timing is not None and reader.is_synchronous(args)
-        timed = (
-            timing
-            and not message
-            and backend.batch is None
-            and device.index is not None
-            and timing.wants(self.recorder.next_sequence(lane), synchronous, backend.completion)
-        )
-        sequence = self.recorder.start(lane, signature, layout.BEING_TIMED if timed else 0)
+        observer, gpu, plan, weight = self.observer, self._gpu_of(device), None, 0
+        # A batch runs as one, so the marker of its first operation serves them all.
+        if (
+            observer
+            and gpu is not None
+            and not (backend.batch and (message or backend.completion.batches_collectives))
+        ):
+            plan = device_marks.plan_for(observer, gpu, reader, args, backend)
+        if observer and plan:
+            upcoming = self.recorder.next_sequence(lane)
+            weight = device_marks.weight_of(observer, plan, lane.id, upcoming, reader, args)
+        sequence = self.recorder.start(lane, signature, layout.BEING_TIMED if weight else 0)
         operation = Operation(lane, sequence, backend.completion, message)
         operation.coalesced = backend.completion.has_status and reader.is_uneven(args)
-        if timing and timed:
-            timing.start(operation, device, synchronous)
-        return Started(operation, backend, signature, reader, first_use)
+        watch = plan and device_marks.mark(plan, operation, weight, reader.buffers(args) if weight else ())
+        return Started(operation, backend, signature, reader, first_use, plan, watch, gpu)
 
-    def _note_captured(self, backend: Backend, message: bool) -> None:
-        self.recorder.blind_spot("it replays CUDA graphs, whose operations and ends are unobserved")
-        if message:
-            backend.completion.note_captured_message()
+    def _resume_batch(self, backend: Backend) -> None:
+        """Brings `backend.batch` up to date, where another tap may have begun one."""
+
+    def _gpu_of(self, device: torch.device) -> int | None:
+        """A barrier names none, and runs on the one that the rank has used."""
+        if device.index is None and len(self._devices) == 1:
+            (device,) = self._devices
+        return device.index if device.type == "cuda" else None
 
     def _device_of(self, reader: CallReader, device: torch.device) -> torch.device:
         if reader.op == "BARRIER":  # NCCL picks its GPU, whichever its dummy tensor is on
@@ -145,10 +163,6 @@ class TrainerRun:
         if device not in self._devices:
             self._describe_device(device)
         return device
-
-    def _is_captured(self, origin: Origin) -> bool:
-        """A capture takes in what autograd's threads issue, but not what other threads do."""
-        return not origin[1] or threading.get_ident() in self._capturing_threads
 
     @staticmethod
     def _peer_lane(reader: CallReader, args: Sequence[Any], group: Group, backend: Backend) -> Lane | None:
@@ -190,16 +204,18 @@ class TrainerRun:
         else:
             boxed = result[-1] if type(result) is tuple else result
             work = torch_internals.unbox_work(boxed)
-            if operation.stopwatch and self._timing:
-                self._timing.stop(operation, work)
+            if started.stopwatch and started.plan and self.observer:
+                device_marks.stop(self.observer, started.plan, started.stopwatch, operation, work)
             self.in_flight.add((operation,), work)
 
     def begin_batch(self, native_group: Any, device: Any) -> None:
         group = self.groups.find(native_group)
         backend = group and group.backends.get(torch.device(device).type)
-        if backend and backend.completion.runs_on_device and backend.batch is None:
-            backend.batch = []
-            self._batching.add(backend)
+        if backend and backend.completion.runs_on_device:
+            self._resume_batch(backend)
+            if backend.batch is None:
+                backend.batch = []
+            self._batching[backend] = id(native_group)
 
     def launch_batch(self, native_group: Any) -> None:
         group = self.groups.find(native_group)
@@ -211,7 +227,7 @@ class TrainerRun:
         group = self.groups.find(native_group)
         for backend in group.backends.values() if group else ():
             operations, backend.batch = backend.batch, None
-            self._batching.discard(backend)
+            self._batching.pop(backend, None)
             self.in_flight.launching.pop(backend, None)
             if operations and error is None:
                 self.in_flight.add(operations, work)
@@ -219,14 +235,32 @@ class TrainerRun:
                 for each in operations:
                     self.recorder.fail(each.lane, each.sequence, 0, classify(str(error)), str(error))
 
-    def set_capturing(self, capturing: bool) -> None:
-        """This thread has begun or ended the capture of a graph."""
-        (self._capturing_threads.add if capturing else self._capturing_threads.discard)(threading.get_ident())
+    def begin_capture(self, native_graph: Any) -> None:
+        self.graphs.begin_capture(native_graph)
+
+    def end_capture(self) -> None:
+        self.graphs.end_capture()
+
+    def begin_replay(self, native_graph: Any, graph: Graph) -> Replay | None:
+        """None for a graph that does not communicate."""
+        replay = Replay(self.graphs.start_replay(graph), graph.size) if graph.parts else None
+        self.recorder.count_optimizer_steps(graph.steps)
+        if replay and self.observer and graph.device is not None and self.observer.markers(graph.device):
+            self.in_flight.replays.before_launch(replay, graph.device)
+        return replay
 
     def abort(self, native: Any) -> None:
         ending = Ending(layout.FAILED, "this rank aborted the group", FailureCode.ABORTED)
         lanes = {lane for backend in self.groups.backends_of(native) for lane in backend.lane_ids()}
         self.in_flight.release(lanes, ending)
+
+    def _release_dropped(self, lanes: set[int]) -> None:
+        """The job has let go of a group that it built itself. This runs wherever that happens to be freed."""
+        try:
+            self.in_flight.release(lanes)
+            self.groups.make_room()
+        except Exception as error:
+            self._on_error(error)
 
     def _describe_device(self, device: torch.device) -> None:
         self._devices.add(device)
@@ -235,6 +269,8 @@ class TrainerRun:
                 self.recorder.fact("device", fields, routine=True)
 
     def raised(self, started: Started, error: BaseException) -> None:
+        if started.stopwatch and started.plan:
+            started.plan.markers.drop(started.stopwatch.place)
         if started.first_use:
             self._end_first_use(started.backend, started.first_use, error)
         self.record_error(started.operation.lane, started.operation.sequence, error)
@@ -281,7 +317,11 @@ class TrainerRun:
         self._poller.stop()
         if self.discovery:
             self.discovery.close()
-        self.in_flight.release()
+        try:
+            self.in_flight.release()
+        finally:
+            if self.observer:
+                self.observer.stop()
         self.groups.forget_all()
         self._batching.clear()
 

@@ -14,6 +14,7 @@ from rankwatch.hooks.taps.run import TrainerRun
 
 _SYMMETRIC_MEMORY = "it uses symmetric memory, whose kernels are unobserved"
 _TORCHCOMMS = "it calls torchcomms, whose operations are unobserved"
+_BACKEND_OBJECTS = "it calls a backend object such as ProcessGroupGloo directly, which cannot be watched"
 
 
 class UnseenLibraries:
@@ -21,8 +22,9 @@ class UnseenLibraries:
         self.in_use: list[str] = []  # as blind spots, which outlast a run
         self._current_run = current_run
         self._contained = contained
-        self._patches = {_SYMMETRIC_MEMORY: Patches(), _TORCHCOMMS: Patches()}
+        self._patches = {reason: Patches() for reason in (_SYMMETRIC_MEMORY, _TORCHCOMMS, _BACKEND_OBJECTS)}
         self._watch(_SYMMETRIC_MEMORY, torch_internals.symmetric_memory_entries())
+        self._watch(_BACKEND_OBJECTS, torch_internals.direct_backend_entries())
         # torch imports it wherever it is installed, so only a call shows that it is in use.
         self._import = AfterImport(torch_internals.TORCHCOMMS, lambda: contained(self._watch_torchcomms))
 

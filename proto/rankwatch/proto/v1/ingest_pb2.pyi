@@ -164,7 +164,16 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_KIND_PENDING: _EventKind.ValueType  # 6
     """The backend took it, and it is still pending. Sent again when its flags change."""
     EVENT_KIND_TIMED: _EventKind.ValueType  # 7
-    """The device's own duration of an operation that was started with BEING_TIMED. `detail` is nanoseconds."""
+    """The device's own duration of an operation that was started with BEING_TIMED. `detail` is nanoseconds,
+    and `reference` the number of operations that it stands for.
+    """
+    EVENT_KIND_REPLAY_START: _EventKind.ValueType  # 8
+    """These four stand for such an event of each operation in one replay of a graph. The sequence number is
+    that of the last, and the start's `reference` is the GraphPart.
+    """
+    EVENT_KIND_REPLAY_END: _EventKind.ValueType  # 9
+    EVENT_KIND_REPLAY_UNOBSERVED: _EventKind.ValueType  # 10
+    EVENT_KIND_REPLAY_PENDING: _EventKind.ValueType  # 11
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
     """What an event says. The values are those of the ring."""
@@ -183,7 +192,16 @@ EVENT_KIND_UNOBSERVED: EventKind.ValueType  # 5
 EVENT_KIND_PENDING: EventKind.ValueType  # 6
 """The backend took it, and it is still pending. Sent again when its flags change."""
 EVENT_KIND_TIMED: EventKind.ValueType  # 7
-"""The device's own duration of an operation that was started with BEING_TIMED. `detail` is nanoseconds."""
+"""The device's own duration of an operation that was started with BEING_TIMED. `detail` is nanoseconds,
+and `reference` the number of operations that it stands for.
+"""
+EVENT_KIND_REPLAY_START: EventKind.ValueType  # 8
+"""These four stand for such an event of each operation in one replay of a graph. The sequence number is
+that of the last, and the start's `reference` is the GraphPart.
+"""
+EVENT_KIND_REPLAY_END: EventKind.ValueType  # 9
+EVENT_KIND_REPLAY_UNOBSERVED: EventKind.ValueType  # 10
+EVENT_KIND_REPLAY_PENDING: EventKind.ValueType  # 11
 global___EventKind = EventKind
 
 class _EventFlag:
@@ -194,7 +212,9 @@ class _EventFlagEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     EVENT_FLAG_UNSPECIFIED: _EventFlag.ValueType  # 0
     EVENT_FLAG_RACED: _EventFlag.ValueType  # 1
-    """START: another thread was issuing on the lane, so the order may not be the backend's."""
+    """START: another thread was issuing on the lane, so the order may not be the backend's.
+    PENDING: the GPU has not reached it.
+    """
     EVENT_FLAG_WAITED: _EventFlag.ValueType  # 2
     """PENDING: the rank has called wait on it. END and TIMED: it did nothing else from start to end."""
     EVENT_FLAG_BLOCKING: _EventFlag.ValueType  # 4
@@ -206,7 +226,9 @@ class _EventFlagEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_FLAG_BATCHED: _EventFlag.ValueType  # 32
     """PENDING: it was coalesced with the rank's operation before it on this group, and they end together."""
     EVENT_FLAG_COARSE: _EventFlag.ValueType  # 64
-    """END: it was noticed late, by a watchdog or a late wait, so the duration says little."""
+    """END: it was noticed late, by a watchdog or a late wait, so the duration says little.
+    PENDING: the GPU has reached it.
+    """
     EVENT_FLAG_BEING_TIMED: _EventFlag.ValueType  # 128
     """START: it is being timed on the device."""
 
@@ -215,7 +237,9 @@ class EventFlag(_EventFlag, metaclass=_EventFlagEnumTypeWrapper):
 
 EVENT_FLAG_UNSPECIFIED: EventFlag.ValueType  # 0
 EVENT_FLAG_RACED: EventFlag.ValueType  # 1
-"""START: another thread was issuing on the lane, so the order may not be the backend's."""
+"""START: another thread was issuing on the lane, so the order may not be the backend's.
+PENDING: the GPU has not reached it.
+"""
 EVENT_FLAG_WAITED: EventFlag.ValueType  # 2
 """PENDING: the rank has called wait on it. END and TIMED: it did nothing else from start to end."""
 EVENT_FLAG_BLOCKING: EventFlag.ValueType  # 4
@@ -227,7 +251,9 @@ EVENT_FLAG_END_HIDDEN: EventFlag.ValueType  # 16
 EVENT_FLAG_BATCHED: EventFlag.ValueType  # 32
 """PENDING: it was coalesced with the rank's operation before it on this group, and they end together."""
 EVENT_FLAG_COARSE: EventFlag.ValueType  # 64
-"""END: it was noticed late, by a watchdog or a late wait, so the duration says little."""
+"""END: it was noticed late, by a watchdog or a late wait, so the duration says little.
+PENDING: the GPU has reached it.
+"""
 EVENT_FLAG_BEING_TIMED: EventFlag.ValueType  # 128
 """START: it is being timed on the device."""
 global___EventFlag = EventFlag
@@ -340,6 +366,11 @@ class Hello(google.protobuf.message.Message):
     DEVICE_TIMING_PERIOD_FIELD_NUMBER: builtins.int
     HELPER_FIELD_NUMBER: builtins.int
     PID_NAMESPACE_FIELD_NUMBER: builtins.int
+    IDLE_AFTER_SECONDS_FIELD_NUMBER: builtins.int
+    STARTED_NS_FIELD_NUMBER: builtins.int
+    LAUNCHED_NS_FIELD_NUMBER: builtins.int
+    TAP_FIELD_NUMBER: builtins.int
+    EARLIER_RENDEZVOUS_FIELD_NUMBER: builtins.int
     instance: builtins.str
     """Random, and new for each initialisation of each process."""
     rendezvous: builtins.str
@@ -361,11 +392,20 @@ class Hello(google.protobuf.message.Message):
     """The run named by an earlier Welcome, so that a restarted sidecar knows it again."""
     torch_version: builtins.str
     device_timing_period: builtins.int
-    """One in this many collectives is timed on the device. 0 when none is."""
+    """One in this many collectives is timed on the device. 0 when each TIMED event gives its own number."""
     helper: builtins.bool
     """The process only helps a trainer, as one that writes its checkpoints does, and ends when that ends."""
     pid_namespace: builtins.int
     """Equal for the ranks of one container. 0 when not known."""
+    idle_after_seconds: builtins.float
+    """The job's own threshold for `idle`. 0 leaves it to the sidecar."""
+    started_ns: builtins.int
+    """When its process started, unless that has had a run before, and when its `rankwatch run` did. Or 0."""
+    launched_ns: builtins.int
+    tap: builtins.str
+    """"native" or "python". Empty from a release that does not say."""
+    earlier_rendezvous: builtins.str
+    """The rendezvous of the run that the process had before, whose relay may be slower than this one."""
     @property
     def placement(self) -> rankwatch.proto.v1.process_pb2.Placement: ...
     @property
@@ -391,9 +431,14 @@ class Hello(google.protobuf.message.Message):
         device_timing_period: builtins.int = ...,
         helper: builtins.bool = ...,
         pid_namespace: builtins.int = ...,
+        idle_after_seconds: builtins.float = ...,
+        started_ns: builtins.int = ...,
+        launched_ns: builtins.int = ...,
+        tap: builtins.str = ...,
+        earlier_rendezvous: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["announced_ns", b"announced_ns", "device_timing_period", b"device_timing_period", "helper", b"helper", "instance", b"instance", "job", b"job", "launch", b"launch", "local_ranks", b"local_ranks", "pid_namespace", b"pid_namespace", "placement", b"placement", "rendezvous", b"rendezvous", "run", b"run", "sent_ns", b"sent_ns", "stall_after_seconds", b"stall_after_seconds", "switched_on_by_environment", b"switched_on_by_environment", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["announced_ns", b"announced_ns", "device_timing_period", b"device_timing_period", "earlier_rendezvous", b"earlier_rendezvous", "helper", b"helper", "idle_after_seconds", b"idle_after_seconds", "instance", b"instance", "job", b"job", "launch", b"launch", "launched_ns", b"launched_ns", "local_ranks", b"local_ranks", "pid_namespace", b"pid_namespace", "placement", b"placement", "rendezvous", b"rendezvous", "run", b"run", "sent_ns", b"sent_ns", "stall_after_seconds", b"stall_after_seconds", "started_ns", b"started_ns", "switched_on_by_environment", b"switched_on_by_environment", "tap", b"tap", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
 
 global___Hello = Hello
 
@@ -477,6 +522,11 @@ class Batch(google.protobuf.message.Message):
     CHECKPOINTS_FIELD_NUMBER: builtins.int
     MEMBERSHIP_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
+    GRAPH_PARTS_FIELD_NUMBER: builtins.int
+    HARDWARE_FIELD_NUMBER: builtins.int
+    OPTIMIZER_STEPS_FIELD_NUMBER: builtins.int
+    EXPECTATIONS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 on each stream."""
     complete_until_ns: builtins.int
@@ -487,6 +537,8 @@ class Batch(google.protobuf.message.Message):
     """Events that the ring overwrote just before the first event of this batch."""
     stop_signal_ns: builtins.int
     """When the rank was last told to stop by SIGTERM, SIGINT or SIGHUP. 0 if never."""
+    optimizer_steps: builtins.int
+    """Up to `complete_until_ns`. 0 when not known."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]:
         """Definitions come before the events that name them."""
@@ -527,6 +579,16 @@ class Batch(google.protobuf.message.Message):
     def position(self) -> global___RingPosition:
         """Where the sidecar is to go on reading the ring if the relay dies."""
 
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallPath]: ...
+    @property
+    def graph_parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GraphPart]: ...
+    @property
+    def hardware(self) -> global___HardwareEvents:
+        """Set when they have changed, and then replaces those sent before."""
+
+    @property
+    def expectations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Expectation]: ...
     def __init__(
         self,
         *,
@@ -550,11 +612,132 @@ class Batch(google.protobuf.message.Message):
         checkpoints: collections.abc.Iterable[global___CheckpointStep] | None = ...,
         membership: global___Membership | None = ...,
         position: global___RingPosition | None = ...,
+        paths: collections.abc.Iterable[global___CallPath] | None = ...,
+        graph_parts: collections.abc.Iterable[global___GraphPart] | None = ...,
+        hardware: global___HardwareEvents | None = ...,
+        optimizer_steps: builtins.int = ...,
+        expectations: collections.abc.Iterable[global___Expectation] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "membership", b"membership", "position", b"position", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "failures", b"failures", "groups", b"groups", "lanes", b"lanes", "leavings", b"leavings", "membership", b"membership", "number", b"number", "polled_ns", b"polled_ns", "position", b"position", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "hardware", b"hardware", "membership", b"membership", "position", b"position", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "expectations", b"expectations", "failures", b"failures", "graph_parts", b"graph_parts", "groups", b"groups", "hardware", b"hardware", "lanes", b"lanes", "leavings", b"leavings", "membership", b"membership", "number", b"number", "optimizer_steps", b"optimizer_steps", "paths", b"paths", "polled_ns", b"polled_ns", "position", b"position", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
 
 global___Batch = Batch
+
+@typing.final
+class Expectation(google.protobuf.message.Message):
+    """The rank has entered or left a block of `expected`. Of several, the one with the latest limit is given."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_NS_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    UNTIL_NS_FIELD_NUMBER: builtins.int
+    time_ns: builtins.int
+    label: builtins.str
+    until_ns: builtins.int
+    """When its limit passes. 0 when the rank is in no block any more."""
+    def __init__(
+        self,
+        *,
+        time_ns: builtins.int = ...,
+        label: builtins.str = ...,
+        until_ns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["label", b"label", "time_ns", b"time_ns", "until_ns", b"until_ns"]) -> None: ...
+
+global___Expectation = Expectation
+
+@typing.final
+class HardwareEvents(google.protobuf.message.Message):
+    """The latest that a relay has seen of its rank's GPUs and its host's NICs, oldest first."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: builtins.int
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HardwareEvent]: ...
+    def __init__(
+        self,
+        *,
+        events: collections.abc.Iterable[global___HardwareEvent] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events"]) -> None: ...
+
+global___HardwareEvents = HardwareEvents
+
+@typing.final
+class HardwareEvent(google.protobuf.message.Message):
+    """Something that a GPU or a NIC's port has reported since the relay began to look."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    GPU_INDEX_FIELD_NUMBER: builtins.int
+    XID_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    BEGAN_NS_FIELD_NUMBER: builtins.int
+    LAST_NS_FIELD_NUMBER: builtins.int
+    ONGOING_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """These five are as in HardwareEvidence."""
+    device: builtins.str
+    gpu_index: builtins.int
+    xid: builtins.int
+    detail: builtins.str
+    count: builtins.int
+    """Repeats in quick succession, or the rise of a counter."""
+    began_ns: builtins.int
+    """When it was first and last noticed. The last means nothing while it is ongoing."""
+    last_ns: builtins.int
+    ongoing: builtins.bool
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        device: builtins.str = ...,
+        gpu_index: builtins.int | None = ...,
+        xid: builtins.int = ...,
+        detail: builtins.str = ...,
+        count: builtins.int = ...,
+        began_ns: builtins.int = ...,
+        last_ns: builtins.int = ...,
+        ongoing: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu_index", b"_gpu_index", "gpu_index", b"gpu_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu_index", b"_gpu_index", "began_ns", b"began_ns", "count", b"count", "detail", b"detail", "device", b"device", "gpu_index", b"gpu_index", "kind", b"kind", "last_ns", b"last_ns", "ongoing", b"ongoing", "xid", b"xid"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_index", b"_gpu_index"]) -> typing.Literal["gpu_index"] | None: ...
+
+global___HardwareEvent = HardwareEvent
+
+@typing.final
+class GraphPart(google.protobuf.message.Message):
+    """The operations that a CUDA graph has captured on one lane, in order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SIGNATURES_FIELD_NUMBER: builtins.int
+    PLACES_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Shares its ids with Signature."""
+    @property
+    def signatures(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def places(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Of each, among all operations of the graph."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        signatures: collections.abc.Iterable[builtins.int] | None = ...,
+        places: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "places", b"places", "signatures", b"signatures"]) -> None: ...
+
+global___GraphPart = GraphPart
 
 @typing.final
 class RingPosition(google.protobuf.message.Message):
@@ -709,6 +892,7 @@ class Group(google.protobuf.message.Message):
     MEMBERS_FIELD_NUMBER: builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
+    JOINT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the stream."""
     name: builtins.str
@@ -723,6 +907,12 @@ class Group(google.protobuf.message.Message):
     def members(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """In the order of their ranks within the group."""
 
+    @property
+    def joint(self) -> global___JointMembership:
+        """Set if the group has a rendezvous of its own. `members` is then this rank alone, and its lanes' peers and
+        its signatures' roots are ranks within the group.
+        """
+
     def __init__(
         self,
         *,
@@ -732,12 +922,38 @@ class Group(google.protobuf.message.Message):
         members: collections.abc.Iterable[builtins.int] | None = ...,
         timeout_seconds: builtins.float = ...,
         incarnation: builtins.int | None = ...,
+        joint: global___JointMembership | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_incarnation", b"_incarnation", "incarnation", b"incarnation"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_incarnation", b"_incarnation", "description", b"description", "id", b"id", "incarnation", b"incarnation", "members", b"members", "name", b"name", "timeout_seconds", b"timeout_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_incarnation", b"_incarnation", "incarnation", b"incarnation", "joint", b"joint"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_incarnation", b"_incarnation", "description", b"description", "id", b"id", "incarnation", b"incarnation", "joint", b"joint", "members", b"members", "name", b"name", "timeout_seconds", b"timeout_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_incarnation", b"_incarnation"]) -> typing.Literal["incarnation"] | None: ...
 
 global___Group = Group
+
+@typing.final
+class JointMembership(google.protobuf.message.Message):
+    """A rank's part in a group whose members may belong to other jobs."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    PLACE_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """Equal on all members. Empty where the group's store did not answer."""
+    place: builtins.int
+    """The rank within the group."""
+    size: builtins.int
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        place: builtins.int = ...,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "place", b"place", "size", b"size"]) -> None: ...
+
+global___JointMembership = JointMembership
 
 @typing.final
 class Lane(google.protobuf.message.Message):
@@ -836,6 +1052,8 @@ class Signature(google.protobuf.message.Message):
     CALLER_FIELD_NUMBER: builtins.int
     CHECKPOINT_PHASE_FIELD_NUMBER: builtins.int
     NEEDS_ALL_RANKS_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    CAPTURED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Unique within the stream; from 1."""
     op: global___Op.ValueType
@@ -863,6 +1081,10 @@ class Signature(google.protobuf.message.Message):
     """Such as "save:global_plan", for a call that is part of a checkpoint."""
     needs_all_ranks: builtins.bool
     """The group is split from the default one, so the ranks outside it must take part too."""
+    path: builtins.int
+    """A CallPath.id, or 0."""
+    captured: builtins.bool
+    """The call was captured into a CUDA graph, whose replays issue it."""
     @property
     def parts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Elements for each member, where an all-gather or reduce-scatter is uneven."""
@@ -900,12 +1122,44 @@ class Signature(google.protobuf.message.Message):
         caller: builtins.str = ...,
         checkpoint_phase: builtins.str = ...,
         needs_all_ranks: builtins.bool = ...,
+        path: builtins.int = ...,
+        captured: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_root", b"_root", "root", b"root"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_root", b"_root", "background", b"background", "call_site", b"call_site", "caller", b"caller", "checkpoint_phase", b"checkpoint_phase", "device", b"device", "dtype", b"dtype", "element_size", b"element_size", "elements", b"elements", "id", b"id", "members", b"members", "needs_all_ranks", b"needs_all_ranks", "op", b"op", "parts", b"parts", "receive_splits", b"receive_splits", "reduce_op", b"reduce_op", "root", b"root", "send_splits", b"send_splits", "thread", b"thread"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_root", b"_root", "background", b"background", "call_site", b"call_site", "caller", b"caller", "captured", b"captured", "checkpoint_phase", b"checkpoint_phase", "device", b"device", "dtype", b"dtype", "element_size", b"element_size", "elements", b"elements", "id", b"id", "members", b"members", "needs_all_ranks", b"needs_all_ranks", "op", b"op", "parts", b"parts", "path", b"path", "receive_splits", b"receive_splits", "reduce_op", b"reduce_op", "root", b"root", "send_splits", b"send_splits", "thread", b"thread"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_root", b"_root"]) -> typing.Literal["root"] | None: ...
 
 global___Signature = Signature
+
+@typing.final
+class CallPath(google.protobuf.message.Message):
+    """The frames that led to a call, innermost first, each as "train.py:188 in train_step"."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    OWN_FIELD_NUMBER: builtins.int
+    INSTALLED_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Shares its ids with Signature."""
+    @property
+    def own(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The user's own."""
+
+    @property
+    def installed(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those of installed packages other than torch, between the call and the user's innermost frame."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        own: collections.abc.Iterable[builtins.str] | None = ...,
+        installed: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "installed", b"installed", "own", b"own"]) -> None: ...
+
+global___CallPath = CallPath
 
 @typing.final
 class Failure(google.protobuf.message.Message):
@@ -1036,6 +1290,8 @@ class ProcessUsage(google.protobuf.message.Message):
     STOPPED_FIELD_NUMBER: builtins.int
     CGROUP_BYTES_FIELD_NUMBER: builtins.int
     CGROUP_LIMIT_BYTES_FIELD_NUMBER: builtins.int
+    WORKED_NS_FIELD_NUMBER: builtins.int
+    PEERS_STARTING_NS_FIELD_NUMBER: builtins.int
     cpu_seconds: builtins.float
     resident_bytes: builtins.int
     stopped: builtins.bool
@@ -1043,6 +1299,10 @@ class ProcessUsage(google.protobuf.message.Message):
     cgroup_bytes: builtins.int
     """Of the cgroup that limits its memory, less the cache that can be dropped. 0 where none does."""
     cgroup_limit_bytes: builtins.int
+    worked_ns: builtins.int
+    """When it was last seen at work: stepping, moving through its code, or reading or writing. 0 when not known."""
+    peers_starting_ns: builtins.int
+    """While it waits in init_process_group: when another rank of its host was last seen still starting."""
     def __init__(
         self,
         *,
@@ -1051,8 +1311,10 @@ class ProcessUsage(google.protobuf.message.Message):
         stopped: builtins.bool = ...,
         cgroup_bytes: builtins.int = ...,
         cgroup_limit_bytes: builtins.int = ...,
+        worked_ns: builtins.int = ...,
+        peers_starting_ns: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cgroup_bytes", b"cgroup_bytes", "cgroup_limit_bytes", b"cgroup_limit_bytes", "cpu_seconds", b"cpu_seconds", "resident_bytes", b"resident_bytes", "stopped", b"stopped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cgroup_bytes", b"cgroup_bytes", "cgroup_limit_bytes", b"cgroup_limit_bytes", "cpu_seconds", b"cpu_seconds", "peers_starting_ns", b"peers_starting_ns", "resident_bytes", b"resident_bytes", "stopped", b"stopped", "worked_ns", b"worked_ns"]) -> None: ...
 
 global___ProcessUsage = ProcessUsage
 

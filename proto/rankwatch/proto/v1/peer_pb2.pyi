@@ -58,6 +58,7 @@ class Introduction(google.protobuf.message.Message):
     SIDECAR_FIELD_NUMBER: builtins.int
     LAUNCH_FIELD_NUMBER: builtins.int
     DIGEST_VERSION_FIELD_NUMBER: builtins.int
+    IDLE_AFTER_SECONDS_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The job's run: the first 32 hexadecimal digits of the secret's SHA-256."""
     secret: builtins.str
@@ -73,6 +74,8 @@ class Introduction(google.protobuf.message.Message):
     """The `rankwatch run` on this host."""
     digest_version: builtins.int
     """The latest way of making digests that it knows."""
+    idle_after_seconds: builtins.float
+    """0 for the default."""
     def __init__(
         self,
         *,
@@ -86,8 +89,9 @@ class Introduction(google.protobuf.message.Message):
         sidecar: builtins.str = ...,
         launch: builtins.str = ...,
         digest_version: builtins.int = ...,
+        idle_after_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest_version", b"digest_version", "helper", b"helper", "job", b"job", "launch", b"launch", "member", b"member", "run", b"run", "secret", b"secret", "sidecar", b"sidecar", "stall_after_seconds", b"stall_after_seconds", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest_version", b"digest_version", "helper", b"helper", "idle_after_seconds", b"idle_after_seconds", "job", b"job", "launch", b"launch", "member", b"member", "run", b"run", "secret", b"secret", "sidecar", b"sidecar", "stall_after_seconds", b"stall_after_seconds", "world_size", b"world_size"]) -> None: ...
 
 global___Introduction = Introduction
 
@@ -117,6 +121,15 @@ class Summary(google.protobuf.message.Message):
     DONE_FIELD_NUMBER: builtins.int
     RIPE_FIELD_NUMBER: builtins.int
     RETIRED_CHANNELS_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
+    HISTORIES_FIELD_NUMBER: builtins.int
+    WANTS_STACKS_FIELD_NUMBER: builtins.int
+    HARDWARE_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    OPERATIONS_FIELD_NUMBER: builtins.int
+    WAITS_FIELD_NUMBER: builtins.int
+    CUT_KEYS_FIELD_NUMBER: builtins.int
+    CUT_DIGESTS_FIELD_NUMBER: builtins.int
     sent_at: builtins.float
     troubled: builtins.bool
     """Something here waits long, has failed or has left, so the lead should ask all hosts for details."""
@@ -126,6 +139,12 @@ class Summary(google.protobuf.message.Message):
     """All ranks here have ended."""
     ripe: builtins.bool
     """The trouble has gone far enough to be an incident."""
+    wants_stacks: builtins.bool
+    """Someone on this host has asked for the whole job's stacks."""
+    operations: builtins.bytes
+    """Every few seconds and at the end: a serialised HostOperations, which the lead reads only for a report."""
+    waits: builtins.bytes
+    """The rest only if the lead screens. A serialised Waits, when it has changed."""
     @property
     def placements(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.process_pb2.Placement]:
         """Ranks that have joined, or whose placement has changed."""
@@ -170,6 +189,30 @@ class Summary(google.protobuf.message.Message):
     def retired_channels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Channels of destroyed groups, which this host has forgotten."""
 
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.ingest_pb2.CallPath]:
+        """Those that the signatures and histories of this summary name."""
+
+    @property
+    def histories(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallHistory]:
+        """The answers to SummarizeResponse.histories."""
+
+    @property
+    def hardware(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankHardware]:
+        """For ranks whose events have changed. Not part of the details, which a lead lacks while a job only is slow."""
+
+    @property
+    def progress(self) -> global___Progress:
+        """About once a second."""
+
+    @property
+    def cut_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Columns, for the cuts passed since the last summary. A cut is a round sequence number of a channel. Its key
+        is equal on all hosts, and so is its digest if they agree in the operations that led up to it.
+        """
+
+    @property
+    def cut_digests(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -193,11 +236,317 @@ class Summary(google.protobuf.message.Message):
         done: builtins.bool = ...,
         ripe: builtins.bool = ...,
         retired_channels: collections.abc.Iterable[builtins.int] | None = ...,
+        paths: collections.abc.Iterable[rankwatch.proto.v1.ingest_pb2.CallPath] | None = ...,
+        histories: collections.abc.Iterable[global___CallHistory] | None = ...,
+        wants_stacks: builtins.bool = ...,
+        hardware: collections.abc.Iterable[global___RankHardware] | None = ...,
+        progress: global___Progress | None = ...,
+        operations: builtins.bytes = ...,
+        waits: builtins.bytes | None = ...,
+        cut_keys: collections.abc.Iterable[builtins.int] | None = ...,
+        cut_digests: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["digests", b"digests", "timings", b"timings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["channels", b"channels", "details", b"details", "digests", b"digests", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "heard_until", b"heard_until", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "placements", b"placements", "polled_at", b"polled_at", "ranks", b"ranks", "retired_channels", b"retired_channels", "ripe", b"ripe", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "troubled", b"troubled"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_waits", b"_waits", "digests", b"digests", "progress", b"progress", "timings", b"timings", "waits", b"waits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_waits", b"_waits", "channels", b"channels", "cut_digests", b"cut_digests", "cut_keys", b"cut_keys", "details", b"details", "digests", b"digests", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "hardware", b"hardware", "heard_until", b"heard_until", "histories", b"histories", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "operations", b"operations", "paths", b"paths", "placements", b"placements", "polled_at", b"polled_at", "progress", b"progress", "ranks", b"ranks", "retired_channels", b"retired_channels", "ripe", b"ripe", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "troubled", b"troubled", "waits", b"waits", "wants_stacks", b"wants_stacks"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_waits", b"_waits"]) -> typing.Literal["waits"] | None: ...
 
 global___Summary = Summary
+
+@typing.final
+class Waits(google.protobuf.message.Message):
+    """What the ranks of a host wait in, as far as a lead needs it to choose the ranks that it examines."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLASSES_FIELD_NUMBER: builtins.int
+    PAIR_RANKS_FIELD_NUMBER: builtins.int
+    PAIR_PEERS_FIELD_NUMBER: builtins.int
+    UNUSUAL_RANKS_FIELD_NUMBER: builtins.int
+    UNUSUAL_SINCE_FIELD_NUMBER: builtins.int
+    @property
+    def classes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WaitClass]: ...
+    @property
+    def pair_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Columns, for sends and receives: the rank, and the rank that it waits for."""
+
+    @property
+    def pair_peers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def unusual_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Columns: ranks that have failed, left, stopped, disagreed or the like, and since when."""
+
+    @property
+    def unusual_since(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        classes: collections.abc.Iterable[global___WaitClass] | None = ...,
+        pair_ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        pair_peers: collections.abc.Iterable[builtins.int] | None = ...,
+        unusual_ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        unusual_since: collections.abc.Iterable[builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["classes", b"classes", "pair_peers", b"pair_peers", "pair_ranks", b"pair_ranks", "unusual_ranks", b"unusual_ranks", "unusual_since", b"unusual_since"]) -> None: ...
+
+global___Waits = Waits
+
+@typing.final
+class WaitClass(google.protobuf.message.Message):
+    """Ranks that wait in one collective, and have made the same call there."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POINT_FIELD_NUMBER: builtins.int
+    CALL_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    MEMBER_RUNS_FIELD_NUMBER: builtins.int
+    point: builtins.int
+    """Hashes that are equal on all hosts: of the channel and the sequence number, and of the call."""
+    call: builtins.int
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def member_runs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As in a ChannelDefinition."""
+
+    def __init__(
+        self,
+        *,
+        point: builtins.int = ...,
+        call: builtins.int = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        member_runs: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "member_runs", b"member_runs", "point", b"point", "ranks", b"ranks"]) -> None: ...
+
+global___WaitClass = WaitClass
+
+@typing.final
+class Progress(google.protobuf.message.Message):
+    """How a host's ranks have spent their time. Times that are not known are missing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STARTED_AT_FIELD_NUMBER: builtins.int
+    COMMUNICATED_AT_FIELD_NUMBER: builtins.int
+    PROGRESSED_AT_FIELD_NUMBER: builtins.int
+    LEFT_AT_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    MARKED_STEPS_FIELD_NUMBER: builtins.int
+    MARKED_AT_FIELD_NUMBER: builtins.int
+    PAUSES_FIELD_NUMBER: builtins.int
+    started_at: builtins.float
+    communicated_at: builtins.float
+    """When an operation that moves data was first started."""
+    progressed_at: builtins.float
+    left_at: builtins.float
+    """When the first rank left, and when all were gone."""
+    ended_at: builtins.float
+    outcome: builtins.str
+    """As an Attempt's state, once a rank has left."""
+    steps: builtins.int
+    @property
+    def marked_steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The rest is what is new. Columns for one rank: a count of steps, and its first operation after them."""
+
+    @property
+    def marked_at(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def pauses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pause]: ...
+    def __init__(
+        self,
+        *,
+        started_at: builtins.float | None = ...,
+        communicated_at: builtins.float | None = ...,
+        progressed_at: builtins.float | None = ...,
+        left_at: builtins.float | None = ...,
+        ended_at: builtins.float | None = ...,
+        outcome: builtins.str = ...,
+        steps: builtins.int = ...,
+        marked_steps: collections.abc.Iterable[builtins.int] | None = ...,
+        marked_at: collections.abc.Iterable[builtins.float] | None = ...,
+        pauses: collections.abc.Iterable[global___Pause] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_communicated_at", b"_communicated_at", "_ended_at", b"_ended_at", "_left_at", b"_left_at", "_progressed_at", b"_progressed_at", "_started_at", b"_started_at", "communicated_at", b"communicated_at", "ended_at", b"ended_at", "left_at", b"left_at", "progressed_at", b"progressed_at", "started_at", b"started_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_communicated_at", b"_communicated_at", "_ended_at", b"_ended_at", "_left_at", b"_left_at", "_progressed_at", b"_progressed_at", "_started_at", b"_started_at", "communicated_at", b"communicated_at", "ended_at", b"ended_at", "left_at", b"left_at", "marked_at", b"marked_at", "marked_steps", b"marked_steps", "outcome", b"outcome", "pauses", b"pauses", "progressed_at", b"progressed_at", "started_at", b"started_at", "steps", b"steps"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_communicated_at", b"_communicated_at"]) -> typing.Literal["communicated_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_left_at", b"_left_at"]) -> typing.Literal["left_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_progressed_at", b"_progressed_at"]) -> typing.Literal["progressed_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_started_at", b"_started_at"]) -> typing.Literal["started_at"] | None: ...
+
+global___Progress = Progress
+
+@typing.final
+class Pause(google.protobuf.message.Message):
+    """Time in which a rank did not train, or not at full pace."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"expected", "checkpoint" or "background_checkpoint"."""
+    label: builtins.str
+    since: builtins.float
+    until: builtins.float
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        label: builtins.str = ...,
+        since: builtins.float = ...,
+        until: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "label", b"label", "since", b"since", "until", b"until"]) -> None: ...
+
+global___Pause = Pause
+
+@typing.final
+class ExpectationDetail(google.protobuf.message.Message):
+    """A rank's latest block of `expected`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LABEL_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    LIMIT_AT_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
+    label: builtins.str
+    since: builtins.float
+    limit_at: builtins.float
+    ended_at: builtins.float
+    def __init__(
+        self,
+        *,
+        label: builtins.str = ...,
+        since: builtins.float = ...,
+        limit_at: builtins.float = ...,
+        ended_at: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "ended_at", b"ended_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "ended_at", b"ended_at", "label", b"label", "limit_at", b"limit_at", "since", b"since"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
+
+global___ExpectationDetail = ExpectationDetail
+
+@typing.final
+class RankHardware(google.protobuf.message.Message):
+    """Replaces the hardware events of one rank."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    EVENTS_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    @property
+    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HardwareDetail]: ...
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        events: collections.abc.Iterable[global___HardwareDetail] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "rank", b"rank"]) -> None: ...
+
+global___RankHardware = RankHardware
+
+@typing.final
+class HardwareDetail(google.protobuf.message.Message):
+    """A HardwareEvent on the host's clock."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    GPU_INDEX_FIELD_NUMBER: builtins.int
+    XID_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    BEGAN_AT_FIELD_NUMBER: builtins.int
+    LAST_AT_FIELD_NUMBER: builtins.int
+    ONGOING_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    device: builtins.str
+    gpu_index: builtins.int
+    xid: builtins.int
+    detail: builtins.str
+    count: builtins.int
+    began_at: builtins.float
+    last_at: builtins.float
+    ongoing: builtins.bool
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        device: builtins.str = ...,
+        gpu_index: builtins.int | None = ...,
+        xid: builtins.int = ...,
+        detail: builtins.str = ...,
+        count: builtins.int = ...,
+        began_at: builtins.float = ...,
+        last_at: builtins.float = ...,
+        ongoing: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu_index", b"_gpu_index", "gpu_index", b"gpu_index"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu_index", b"_gpu_index", "began_at", b"began_at", "count", b"count", "detail", b"detail", "device", b"device", "gpu_index", b"gpu_index", "kind", b"kind", "last_at", b"last_at", "ongoing", b"ongoing", "xid", b"xid"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_index", b"_gpu_index"]) -> typing.Literal["gpu_index"] | None: ...
+
+global___HardwareDetail = HardwareDetail
+
+@typing.final
+class CallHistory(google.protobuf.message.Message):
+    """How often a rank has called from each path, in one channel, before one operation."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: builtins.int
+    CHANNEL_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    FIRST_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    FIRSTS_FIELD_NUMBER: builtins.int
+    LASTS_FIELD_NUMBER: builtins.int
+    rank: builtins.int
+    channel: builtins.int
+    before: builtins.int
+    first: builtins.int
+    """The first operation that is counted. The rest is left out of a request."""
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Columns: a CallPath.id, the calls from it, and the sequence numbers of the first and the last."""
+
+    @property
+    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def firsts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def lasts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        rank: builtins.int = ...,
+        channel: builtins.int = ...,
+        before: builtins.int = ...,
+        first: builtins.int = ...,
+        paths: collections.abc.Iterable[builtins.int] | None = ...,
+        counts: collections.abc.Iterable[builtins.int] | None = ...,
+        firsts: collections.abc.Iterable[builtins.int] | None = ...,
+        lasts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["before", b"before", "channel", b"channel", "counts", b"counts", "first", b"first", "firsts", b"firsts", "lasts", b"lasts", "paths", b"paths", "rank", b"rank"]) -> None: ...
+
+global___CallHistory = CallHistory
 
 @typing.final
 class ChannelDefinition(google.protobuf.message.Message):
@@ -216,6 +565,7 @@ class ChannelDefinition(google.protobuf.message.Message):
     TAG_FIELD_NUMBER: builtins.int
     PAIR_FIELD_NUMBER: builtins.int
     VARIANT_FIELD_NUMBER: builtins.int
+    JOINT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Counts from 0 on each stream."""
     kind: builtins.str
@@ -237,6 +587,8 @@ class ChannelDefinition(google.protobuf.message.Message):
     def pair(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The source and the destination, for a pair."""
 
+    @property
+    def joint(self) -> rankwatch.proto.v1.ingest_pb2.JointMembership: ...
     def __init__(
         self,
         *,
@@ -251,8 +603,10 @@ class ChannelDefinition(google.protobuf.message.Message):
         tag: builtins.int = ...,
         pair: collections.abc.Iterable[builtins.int] | None = ...,
         variant: builtins.str = ...,
+        joint: rankwatch.proto.v1.ingest_pb2.JointMembership | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "description", b"description", "group", b"group", "id", b"id", "incarnation", b"incarnation", "kind", b"kind", "member_runs", b"member_runs", "pair", b"pair", "tag", b"tag", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["joint", b"joint"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "description", b"description", "group", b"group", "id", b"id", "incarnation", b"incarnation", "joint", b"joint", "kind", b"kind", "member_runs", b"member_runs", "pair", b"pair", "tag", b"tag", "timeout_seconds", b"timeout_seconds", "variant", b"variant"]) -> None: ...
 
 global___ChannelDefinition = ChannelDefinition
 
@@ -377,7 +731,9 @@ class Timings(google.protobuf.message.Message):
 
     @property
     def flags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """1 if the rank blocked in it, 2 if its end was found by polling."""
+        """1 if the rank blocked in it, 2 if its end was found by polling, 4 if it is a side thread's, and 8 if the
+        rank was held by a checkpoint or an expected wait.
+        """
 
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
@@ -440,6 +796,12 @@ class RankDetail(google.protobuf.message.Message):
     IDLE_CHANNELS_FIELD_NUMBER: builtins.int
     IDLE_SEQUENCES_FIELD_NUMBER: builtins.int
     RELAY_LOST_FIELD_NUMBER: builtins.int
+    WORKED_AT_FIELD_NUMBER: builtins.int
+    LONGEST_PAUSE_FIELD_NUMBER: builtins.int
+    PEERS_STARTING_AT_FIELD_NUMBER: builtins.int
+    SURVIVED_SIGNAL_AT_FIELD_NUMBER: builtins.int
+    RIVALS_FIELD_NUMBER: builtins.int
+    EXPECTATION_FIELD_NUMBER: builtins.int
     rank: builtins.int
     watched: builtins.bool
     stopped: builtins.bool
@@ -448,6 +810,12 @@ class RankDetail(google.protobuf.message.Message):
     checkpoint_failed_at: builtins.float
     relay_lost: builtins.bool
     """Its relay's stream has broken off."""
+    worked_at: builtins.float
+    longest_pause: builtins.float
+    """The longest time without work that it has come back from."""
+    peers_starting_at: builtins.float
+    survived_signal_at: builtins.float
+    """When it got a signal to stop after which it trained on."""
     @property
     def active_at(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
         """Two each: for the main threads, and for the others."""
@@ -474,6 +842,12 @@ class RankDetail(google.protobuf.message.Message):
 
     @property
     def idle_sequences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def rivals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.process_pb2.Placement]:
+        """Other processes on this host that claim its rank."""
+
+    @property
+    def expectation(self) -> global___ExpectationDetail: ...
     def __init__(
         self,
         *,
@@ -494,10 +868,23 @@ class RankDetail(google.protobuf.message.Message):
         idle_channels: collections.abc.Iterable[builtins.int] | None = ...,
         idle_sequences: collections.abc.Iterable[builtins.int] | None = ...,
         relay_lost: builtins.bool = ...,
+        worked_at: builtins.float | None = ...,
+        longest_pause: builtins.float = ...,
+        peers_starting_at: builtins.float | None = ...,
+        survived_signal_at: builtins.float | None = ...,
+        rivals: collections.abc.Iterable[rankwatch.proto.v1.process_pb2.Placement] | None = ...,
+        expectation: global___ExpectationDetail | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_stop_signal_at", b"_stop_signal_at", "checkpoint_failure", b"checkpoint_failure", "departure", b"departure", "stop_signal_at", b"stop_signal_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_stop_signal_at", b"_stop_signal_at", "active_at", b"active_at", "blind_spots", b"blind_spots", "checkpoint_failed_at", b"checkpoint_failed_at", "checkpoint_failure", b"checkpoint_failure", "checkpoints", b"checkpoints", "departure", b"departure", "gpus", b"gpus", "idle_channels", b"idle_channels", "idle_sequences", b"idle_sequences", "overtaken_before", b"overtaken_before", "rank", b"rank", "recovered", b"recovered", "relay_lost", b"relay_lost", "stop_signal_at", b"stop_signal_at", "stopped", b"stopped", "tracks", b"tracks", "watched", b"watched"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_peers_starting_at", b"_peers_starting_at", "_stop_signal_at", b"_stop_signal_at", "_survived_signal_at", b"_survived_signal_at", "_worked_at", b"_worked_at", "checkpoint_failure", b"checkpoint_failure", "departure", b"departure", "expectation", b"expectation", "peers_starting_at", b"peers_starting_at", "stop_signal_at", b"stop_signal_at", "survived_signal_at", b"survived_signal_at", "worked_at", b"worked_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_peers_starting_at", b"_peers_starting_at", "_stop_signal_at", b"_stop_signal_at", "_survived_signal_at", b"_survived_signal_at", "_worked_at", b"_worked_at", "active_at", b"active_at", "blind_spots", b"blind_spots", "checkpoint_failed_at", b"checkpoint_failed_at", "checkpoint_failure", b"checkpoint_failure", "checkpoints", b"checkpoints", "departure", b"departure", "expectation", b"expectation", "gpus", b"gpus", "idle_channels", b"idle_channels", "idle_sequences", b"idle_sequences", "longest_pause", b"longest_pause", "overtaken_before", b"overtaken_before", "peers_starting_at", b"peers_starting_at", "rank", b"rank", "recovered", b"recovered", "relay_lost", b"relay_lost", "rivals", b"rivals", "stop_signal_at", b"stop_signal_at", "stopped", b"stopped", "survived_signal_at", b"survived_signal_at", "tracks", b"tracks", "watched", b"watched", "worked_at", b"worked_at"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peers_starting_at", b"_peers_starting_at"]) -> typing.Literal["peers_starting_at"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_stop_signal_at", b"_stop_signal_at"]) -> typing.Literal["stop_signal_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_survived_signal_at", b"_survived_signal_at"]) -> typing.Literal["survived_signal_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_worked_at", b"_worked_at"]) -> typing.Literal["worked_at"] | None: ...
 
 global___RankDetail = RankDetail
 
@@ -673,6 +1060,8 @@ class OperationDetail(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     FIRST_FAILURE_FIELD_NUMBER: builtins.int
     BATCH_AT_FIELD_NUMBER: builtins.int
+    REACHED_FIELD_NUMBER: builtins.int
+    REACHED_AT_FIELD_NUMBER: builtins.int
     sequence: builtins.int
     signature: builtins.int
     """A Signature.id of this summary. 0 when not known."""
@@ -690,6 +1079,10 @@ class OperationDetail(google.protobuf.message.Message):
     """It is the rank's first failure since it last communicated."""
     batch_at: builtins.float
     """When its coalesced batch began, which is equal for all of one batch."""
+    reached: builtins.bool
+    """Whether its rank's GPU has got to it."""
+    reached_at: builtins.float
+    """When it did, if it had been seen not to have."""
     @property
     def failure(self) -> rankwatch.proto.v1.ingest_pb2.Failure: ...
     def __init__(
@@ -708,13 +1101,19 @@ class OperationDetail(google.protobuf.message.Message):
         failure: rankwatch.proto.v1.ingest_pb2.Failure | None = ...,
         first_failure: builtins.bool = ...,
         batch_at: builtins.float | None = ...,
+        reached: builtins.bool | None = ...,
+        reached_at: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_batch_at", b"_batch_at", "_ended_at", b"_ended_at", "_waited_at", b"_waited_at", "batch_at", b"batch_at", "ended_at", b"ended_at", "failure", b"failure", "waited_at", b"waited_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_batch_at", b"_batch_at", "_ended_at", b"_ended_at", "_waited_at", b"_waited_at", "backend_sequence", b"backend_sequence", "batch_at", b"batch_at", "ended_at", b"ended_at", "failure", b"failure", "first_failure", b"first_failure", "flags", b"flags", "sequence", b"sequence", "signature", b"signature", "started_at", b"started_at", "state", b"state", "step", b"step", "taken", b"taken", "waited_at", b"waited_at"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_batch_at", b"_batch_at", "_ended_at", b"_ended_at", "_reached", b"_reached", "_reached_at", b"_reached_at", "_waited_at", b"_waited_at", "batch_at", b"batch_at", "ended_at", b"ended_at", "failure", b"failure", "reached", b"reached", "reached_at", b"reached_at", "waited_at", b"waited_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_batch_at", b"_batch_at", "_ended_at", b"_ended_at", "_reached", b"_reached", "_reached_at", b"_reached_at", "_waited_at", b"_waited_at", "backend_sequence", b"backend_sequence", "batch_at", b"batch_at", "ended_at", b"ended_at", "failure", b"failure", "first_failure", b"first_failure", "flags", b"flags", "reached", b"reached", "reached_at", b"reached_at", "sequence", b"sequence", "signature", b"signature", "started_at", b"started_at", "state", b"state", "step", b"step", "taken", b"taken", "waited_at", b"waited_at"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_batch_at", b"_batch_at"]) -> typing.Literal["batch_at"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reached", b"_reached"]) -> typing.Literal["reached"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reached_at", b"_reached_at"]) -> typing.Literal["reached_at"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_waited_at", b"_waited_at"]) -> typing.Literal["waited_at"] | None: ...
 
@@ -743,6 +1142,12 @@ class SummarizeResponse(google.protobuf.message.Message):
     POSITIONS_SECONDS_FIELD_NUMBER: builtins.int
     TERSE_FIELD_NUMBER: builtins.int
     BLIND_SPOTS_FIELD_NUMBER: builtins.int
+    HISTORIES_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    SCREENING_SECONDS_FIELD_NUMBER: builtins.int
+    CUT_SECONDS_FIELD_NUMBER: builtins.int
+    EXAMINED_FIELD_NUMBER: builtins.int
     interval_seconds: builtins.float
     """How often to send a summary."""
     urgent: builtins.bool
@@ -761,6 +1166,17 @@ class SummarizeResponse(google.protobuf.message.Message):
     """How often to say how far channels have moved. Unless terse, trouble is a reason to say so at once."""
     terse: builtins.bool
     """Details are to leave out finished operations, except around a focus."""
+    stacks: builtins.bytes
+    """The answer to Summary.wants_stacks, a serialised Stacks."""
+    attempt: builtins.bytes
+    """Every few seconds and at the end: the whole job's, a serialised Attempt."""
+    screening_seconds: builtins.float
+    """Not 0: the job is too large for all ranks' details, so the lead screens it. The host is to send its Waits
+    and cuts, and to spread a change of them at random over this time, unless it is being examined.
+    """
+    cut_seconds: builtins.float
+    """While it screens: how often a host that is not examined reports, which sets the distance between cuts."""
+    examined: builtins.bool
     @property
     def stretches(self) -> global___Stretches: ...
     @property
@@ -787,6 +1203,10 @@ class SummarizeResponse(google.protobuf.message.Message):
     def blind_spots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the lead has stopped comparing, in words."""
 
+    @property
+    def histories(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallHistory]:
+        """Requests, each answered once."""
+
     def __init__(
         self,
         *,
@@ -807,8 +1227,14 @@ class SummarizeResponse(google.protobuf.message.Message):
         positions_seconds: builtins.float = ...,
         terse: builtins.bool = ...,
         blind_spots: collections.abc.Iterable[builtins.str] | None = ...,
+        histories: collections.abc.Iterable[global___CallHistory] | None = ...,
+        stacks: builtins.bytes = ...,
+        attempt: builtins.bytes = ...,
+        screening_seconds: builtins.float = ...,
+        cut_seconds: builtins.float = ...,
+        examined: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["stretches", b"stretches"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "caused_wait_seconds", b"caused_wait_seconds", "epoch", b"epoch", "finished", b"finished", "focuses", b"focuses", "incidents", b"incidents", "inspect", b"inspect", "interval_seconds", b"interval_seconds", "lead", b"lead", "positions_seconds", b"positions_seconds", "ranks", b"ranks", "stretches", b"stretches", "terse", b"terse", "timings_per_second", b"timings_per_second", "urgent", b"urgent", "waited_seconds", b"waited_seconds", "watched_ranks", b"watched_ranks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "blind_spots", b"blind_spots", "caused_wait_seconds", b"caused_wait_seconds", "cut_seconds", b"cut_seconds", "epoch", b"epoch", "examined", b"examined", "finished", b"finished", "focuses", b"focuses", "histories", b"histories", "incidents", b"incidents", "inspect", b"inspect", "interval_seconds", b"interval_seconds", "lead", b"lead", "positions_seconds", b"positions_seconds", "ranks", b"ranks", "screening_seconds", b"screening_seconds", "stacks", b"stacks", "stretches", b"stretches", "terse", b"terse", "timings_per_second", b"timings_per_second", "urgent", b"urgent", "waited_seconds", b"waited_seconds", "watched_ranks", b"watched_ranks"]) -> None: ...
 
 global___SummarizeResponse = SummarizeResponse

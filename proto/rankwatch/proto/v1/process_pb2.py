@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n rankwatch/proto/v1/process.proto\x12\x12rankwatch.proto.v1\"\x88\x01\n\tPlacement\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x10\n\x08gpu_uuid\x18\x05 \x01(\t\x12\x0b\n\x03pod\x18\x06 \x01(\t\x12\x11\n\tslurm_job\x18\x07 \x01(\t\x12\x10\n\x08gpu_name\x18\x08 \x01(\t\"V\n\x05\x46rame\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\x12\x0e\n\x06source\x18\x04 \x01(\t\x12\x0f\n\x07library\x18\x05 \x01(\x08\"Y\n\x0bThreadStack\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x06\x66rames\x18\x02 \x03(\x0b\x32\x19.rankwatch.proto.v1.Frame\x12\x11\n\tholds_gil\x18\x03 \x01(\x08\"\xf4\x01\n\nInspection\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x13\n\x0b\x63pu_percent\x18\x04 \x01(\x01\x12\x30\n\x07threads\x18\x05 \x03(\x0b\x32\x1f.rankwatch.proto.v1.ThreadStack\x12\x14\n\x0cstack_source\x18\x06 \x01(\t\x12\x15\n\rstack_problem\x18\x07 \x01(\t\x12\x11\n\toom_kills\x18\x08 \x01(\r\x12\x35\n\x08handling\x18\t \x01(\x0b\x32#.rankwatch.proto.v1.RaisedException\"@\n\x0fRaisedException\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\tcall_site\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n rankwatch/proto/v1/process.proto\x12\x12rankwatch.proto.v1\"\x88\x01\n\tPlacement\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x10\n\x08gpu_uuid\x18\x05 \x01(\t\x12\x0b\n\x03pod\x18\x06 \x01(\t\x12\x11\n\tslurm_job\x18\x07 \x01(\t\x12\x10\n\x08gpu_name\x18\x08 \x01(\t\"j\n\x05\x46rame\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\x12\x0e\n\x06source\x18\x04 \x01(\t\x12\x0f\n\x07library\x18\x05 \x01(\x08\x12\x12\n\nshort_file\x18\x06 \x01(\t\"Y\n\x0bThreadStack\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x06\x66rames\x18\x02 \x03(\x0b\x32\x19.rankwatch.proto.v1.Frame\x12\x11\n\tholds_gil\x18\x03 \x01(\x08\"\xb3\x02\n\nInspection\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0b\n\x03pid\x18\x02 \x01(\r\x12\r\n\x05state\x18\x03 \x01(\t\x12\x13\n\x0b\x63pu_percent\x18\x04 \x01(\x01\x12\x30\n\x07threads\x18\x05 \x03(\x0b\x32\x1f.rankwatch.proto.v1.ThreadStack\x12\x14\n\x0cstack_source\x18\x06 \x01(\t\x12\x15\n\rstack_problem\x18\x07 \x01(\t\x12\x11\n\toom_kills\x18\x08 \x01(\r\x12\x35\n\x08handling\x18\t \x01(\x0b\x32#.rankwatch.proto.v1.RaisedException\x12+\n\x07workers\x18\n \x03(\x0b\x32\x1a.rankwatch.proto.v1.Worker\x12\x10\n\x08taken_at\x18\x0b \x01(\x01\"Y\n\x06Worker\x12\x0c\n\x04pids\x18\x01 \x03(\r\x12)\n\x06\x66rames\x18\x02 \x03(\x0b\x32\x19.rankwatch.proto.v1.Frame\x12\x16\n\x0ewaits_for_work\x18\x03 \x01(\x08\"k\n\x0fRaisedException\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\tcall_site\x18\x03 \x01(\t\x12)\n\x06\x66rames\x18\x04 \x03(\x0b\x32\x19.rankwatch.proto.v1.Frameb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,11 +24,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PLACEMENT']._serialized_start=57
   _globals['_PLACEMENT']._serialized_end=193
   _globals['_FRAME']._serialized_start=195
-  _globals['_FRAME']._serialized_end=281
-  _globals['_THREADSTACK']._serialized_start=283
-  _globals['_THREADSTACK']._serialized_end=372
-  _globals['_INSPECTION']._serialized_start=375
-  _globals['_INSPECTION']._serialized_end=619
-  _globals['_RAISEDEXCEPTION']._serialized_start=621
-  _globals['_RAISEDEXCEPTION']._serialized_end=685
+  _globals['_FRAME']._serialized_end=301
+  _globals['_THREADSTACK']._serialized_start=303
+  _globals['_THREADSTACK']._serialized_end=392
+  _globals['_INSPECTION']._serialized_start=395
+  _globals['_INSPECTION']._serialized_end=702
+  _globals['_WORKER']._serialized_start=704
+  _globals['_WORKER']._serialized_end=793
+  _globals['_RAISEDEXCEPTION']._serialized_start=795
+  _globals['_RAISEDEXCEPTION']._serialized_end=902
 # @@protoc_insertion_point(module_scope)

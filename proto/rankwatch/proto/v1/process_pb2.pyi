@@ -67,13 +67,16 @@ class Frame(google.protobuf.message.Message):
     FUNCTION_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     LIBRARY_FIELD_NUMBER: builtins.int
+    SHORT_FILE_FIELD_NUMBER: builtins.int
     file: builtins.str
     line: builtins.int
     function: builtins.str
     source: builtins.str
     """The text of that line, where the file could be read."""
     library: builtins.bool
-    """The frame lies in torch, a training framework or the standard library."""
+    """The frame lies in an installed package or the standard library."""
+    short_file: builtins.str
+    """As much of the path as it is imported by, such as "data/utils.py". Empty from the first release."""
     def __init__(
         self,
         *,
@@ -82,8 +85,9 @@ class Frame(google.protobuf.message.Message):
         function: builtins.str = ...,
         source: builtins.str = ...,
         library: builtins.bool = ...,
+        short_file: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["file", b"file", "function", b"function", "library", b"library", "line", b"line", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["file", b"file", "function", b"function", "library", b"library", "line", b"line", "short_file", b"short_file", "source", b"source"]) -> None: ...
 
 global___Frame = Frame
 
@@ -128,6 +132,8 @@ class Inspection(google.protobuf.message.Message):
     STACK_PROBLEM_FIELD_NUMBER: builtins.int
     OOM_KILLS_FIELD_NUMBER: builtins.int
     HANDLING_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    TAKEN_AT_FIELD_NUMBER: builtins.int
     rank: builtins.int
     """The global rank."""
     pid: builtins.int
@@ -142,6 +148,8 @@ class Inspection(google.protobuf.message.Message):
     """Why py-spy gave no stacks."""
     oom_kills: builtins.int
     """Out-of-memory kills in the rank's cgroup since the rank joined."""
+    taken_at: builtins.float
+    """Seconds since 1970, on the clock of the sidecar that judges the job."""
     @property
     def threads(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ThreadStack]:
         """The main thread first."""
@@ -149,6 +157,10 @@ class Inspection(google.protobuf.message.Message):
     @property
     def handling(self) -> global___RaisedException:
         """The exception that the main thread is handling, if it is in an `except` or `finally` block."""
+
+    @property
+    def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Worker]:
+        """Its DataLoaders' workers. Those with equal stacks are one, and those that wait for work come last."""
 
     def __init__(
         self,
@@ -162,11 +174,41 @@ class Inspection(google.protobuf.message.Message):
         stack_problem: builtins.str = ...,
         oom_kills: builtins.int = ...,
         handling: global___RaisedException | None = ...,
+        workers: collections.abc.Iterable[global___Worker] | None = ...,
+        taken_at: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["handling", b"handling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cpu_percent", b"cpu_percent", "handling", b"handling", "oom_kills", b"oom_kills", "pid", b"pid", "rank", b"rank", "stack_problem", b"stack_problem", "stack_source", b"stack_source", "state", b"state", "threads", b"threads"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpu_percent", b"cpu_percent", "handling", b"handling", "oom_kills", b"oom_kills", "pid", b"pid", "rank", b"rank", "stack_problem", b"stack_problem", "stack_source", b"stack_source", "state", b"state", "taken_at", b"taken_at", "threads", b"threads", "workers", b"workers"]) -> None: ...
 
 global___Inspection = Inspection
+
+@typing.final
+class Worker(google.protobuf.message.Message):
+    """Worker processes of a DataLoader that are at the same place."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PIDS_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    WAITS_FOR_WORK_FIELD_NUMBER: builtins.int
+    waits_for_work: builtins.bool
+    """It waits to be given a batch to load."""
+    @property
+    def pids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Frame]:
+        """Innermost first."""
+
+    def __init__(
+        self,
+        *,
+        pids: collections.abc.Iterable[builtins.int] | None = ...,
+        frames: collections.abc.Iterable[global___Frame] | None = ...,
+        waits_for_work: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["frames", b"frames", "pids", b"pids", "waits_for_work", b"waits_for_work"]) -> None: ...
+
+global___Worker = Worker
 
 @typing.final
 class RaisedException(google.protobuf.message.Message):
@@ -177,18 +219,24 @@ class RaisedException(google.protobuf.message.Message):
     TYPE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     CALL_SITE_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
     type: builtins.str
     """The class name, such as "FloatingPointError"."""
     text: builtins.str
     call_site: builtins.str
     """The innermost frame in the user's code, as "train.py:12 in main"."""
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Frame]:
+        """Its traceback, innermost first."""
+
     def __init__(
         self,
         *,
         type: builtins.str = ...,
         text: builtins.str = ...,
         call_site: builtins.str = ...,
+        frames: collections.abc.Iterable[global___Frame] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["call_site", b"call_site", "text", b"text", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call_site", b"call_site", "frames", b"frames", "text", b"text", "type", b"type"]) -> None: ...
 
 global___RaisedException = RaisedException

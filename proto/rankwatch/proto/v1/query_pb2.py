@@ -12,58 +12,79 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from rankwatch.proto.v1 import attempt_pb2 as rankwatch_dot_proto_dot_v1_dot_attempt__pb2
 from rankwatch.proto.v1 import process_pb2 as rankwatch_dot_proto_dot_v1_dot_process__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erankwatch/proto/v1/query.proto\x12\x12rankwatch.proto.v1\x1a rankwatch/proto/v1/process.proto\"\x13\n\x11GetSidecarRequest\"\xe6\x01\n\x12GetSidecarResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06socket\x18\x04 \x01(\t\x12\x0c\n\x04http\x18\x05 \x01(\t\x12\x11\n\tstate_dir\x18\x06 \x01(\t\x12\x1b\n\x13stall_after_seconds\x18\x07 \x01(\x01\x12\x15\n\rstore_problem\x18\x08 \x01(\t\x12\x10\n\x08refusals\x18\t \x03(\t\x12\x17\n\x0f\x65xits_when_idle\x18\n \x01(\x08\x12\x14\n\x0cpeer_address\x18\x0b \x01(\t\"!\n\x0fListJobsRequest\x12\x0e\n\x06launch\x18\x01 \x01(\t\"9\n\x10ListJobsResponse\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.rankwatch.proto.v1.Job\"U\n\x14ListIncidentsRequest\x12\x0e\n\x06launch\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x11\n\topen_only\x18\x03 \x01(\x08\x12\r\n\x05limit\x18\x04 \x01(\r\"H\n\x15ListIncidentsResponse\x12/\n\tincidents\x18\x01 \x03(\x0b\x32\x1c.rankwatch.proto.v1.Incident\" \n\x12GetIncidentRequest\x12\n\n\x02id\x18\x01 \x01(\t\"E\n\x13GetIncidentResponse\x12.\n\x08incident\x18\x01 \x01(\x0b\x32\x1c.rankwatch.proto.v1.Incident\"\xa6\x02\n\x03Job\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x12\n\nstarted_at\x18\x05 \x01(\x01\x12\x1b\n\x13stall_after_seconds\x18\x06 \x01(\x01\x12-\n\x05ranks\x18\x07 \x03(\x0b\x32\x1e.rankwatch.proto.v1.RankStatus\x12/\n\x06groups\x18\x08 \x03(\x0b\x32\x1f.rankwatch.proto.v1.GroupStatus\x12\x13\n\x0b\x62lind_spots\x18\t \x03(\t\x12\x16\n\x0eopen_incidents\x18\n \x03(\t\x12\x0c\n\x04lead\x18\x0b \x01(\t\x12\x15\n\rwatched_ranks\x18\x0c \x01(\r\"\x99\x02\n\nRankStatus\x12\x30\n\tplacement\x18\x01 \x01(\x0b\x32\x1d.rankwatch.proto.v1.Placement\x12\r\n\x05state\x18\x02 \x01(\t\x12\x12\n\noperations\x18\x03 \x01(\x04\x12\x16\n\x0e\x64ropped_events\x18\x04 \x01(\x04\x12\x1e\n\x16oldest_pending_seconds\x18\x05 \x01(\x01\x12\x15\n\rtorch_version\x18\x06 \x01(\t\x12\x16\n\x0ewaited_seconds\x18\x07 \x01(\x01\x12\x1b\n\x13\x63\x61used_wait_seconds\x18\x08 \x01(\x01\x12\x32\n\ncheckpoint\x18\t \x01(\x0b\x32\x1e.rankwatch.proto.v1.Checkpoint\"\xb8\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0f\n\x07members\x18\x04 \x03(\r\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x01\x12\x17\n\x0flowest_sequence\x18\x06 \x01(\x04\x12\x18\n\x10highest_sequence\x18\x07 \x01(\x04\x12\x18\n\x10sequence_checked\x18\x08 \x01(\x08\"\xa2\x03\n\x08Incident\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x10\n\x08severity\x18\x04 \x01(\t\x12\x0c\n\x04open\x18\x05 \x01(\x08\x12\x10\n\x08\x63ulprits\x18\x06 \x03(\r\x12\x10\n\x08suspects\x18\x07 \x03(\r\x12\x0f\n\x07waiting\x18\x08 \x03(\r\x12\x0f\n\x07summary\x18\t \x01(\t\x12\x0b\n\x03run\x18\n \x01(\t\x12\x0e\n\x06launch\x18\x0b \x01(\t\x12\x11\n\topened_at\x18\x0c \x01(\x01\x12\x12\n\nupdated_at\x18\r \x01(\x01\x12\x11\n\tclosed_at\x18\x0e \x01(\x01\x12\x16\n\x0e\x63losed_because\x18\x0f \x01(\t\x12\x11\n\tpoints_at\x18\x10 \x01(\t\x12\x0e\n\x06\x61\x64vice\x18\x11 \x01(\t\x12.\n\x08\x65vidence\x18\x12 \x01(\x0b\x32\x1c.rankwatch.proto.v1.Evidence\x12\x11\n\tgathering\x18\x13 \x01(\x08\x12\x10\n\x08mirrored\x18\x14 \x01(\x08\x12\x0c\n\x04lead\x18\x15 \x01(\t\x12\x14\n\x0c\x63lose_reason\x18\x16 \x01(\t\"\xdc\x03\n\x08\x45vidence\x12\r\n\x05group\x18\x01 \x01(\t\x12\x19\n\x11group_description\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x10\n\x08position\x18\x04 \x01(\t\x12\x10\n\x08sequence\x18\x05 \x01(\x04\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\x01\x12\x16\n\x0ewaited_seconds\x18\x07 \x01(\x01\x12\'\n\x05sides\x18\x08 \x03(\x0b\x32\x18.rankwatch.proto.v1.Side\x12\'\n\x05\x63hain\x18\t \x03(\x0b\x32\x18.rankwatch.proto.v1.Link\x12/\n\x05ranks\x18\n \x03(\x0b\x32 .rankwatch.proto.v1.RankEvidence\x12-\n\x08partings\x18\x0b \x03(\x0b\x32\x1b.rankwatch.proto.v1.Parting\x12\x35\n\x0c\x63onsequences\x18\x0c \x03(\x0b\x32\x1f.rankwatch.proto.v1.Consequence\x12\r\n\x05notes\x18\r \x03(\t\x12\x18\n\x10\x63heckpoint_phase\x18\x0e \x01(\t\x12.\n\x0brecurrences\x18\x0f \x03(\x0b\x32\x19.rankwatch.proto.v1.Place\"9\n\x05Place\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\"\xda\x01\n\x04\x43\x61ll\x12\n\n\x02op\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\x12\x11\n\tcall_site\x18\x03 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\x12\x0e\n\x06thread\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\r\n\x05group\x18\x07 \x01(\t\x12\x10\n\x08sequence\x18\x08 \x01(\x04\x12\x18\n\x10\x62\x61\x63kend_sequence\x18\t \x01(\x04\x12\x0c\n\x04step\x18\n \x01(\x04\x12\r\n\x05state\x18\x0b \x01(\t\x12\x18\n\x10\x63heckpoint_phase\x18\x0c \x01(\t\"\x87\x01\n\x04Side\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\r\n\x05hosts\x18\x02 \x03(\t\x12\x0f\n\x07\x64\x65vices\x18\x03 \x03(\t\x12&\n\x04\x63\x61ll\x18\x04 \x01(\x0b\x32\x18.rankwatch.proto.v1.Call\x12(\n\x06recent\x18\x05 \x03(\x0b\x32\x18.rankwatch.proto.v1.Call\"^\n\x04Link\x12\x0f\n\x07waiters\x18\x01 \x03(\r\x12\x0f\n\x07\x61waited\x18\x02 \x03(\r\x12&\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x18.rankwatch.proto.v1.Call\x12\x0c\n\x04text\x18\x04 \x01(\t\"\xa2\x02\n\x0cRankEvidence\x12\x30\n\tplacement\x18\x01 \x01(\x0b\x32\x1d.rankwatch.proto.v1.Placement\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x10\n\x08\x61\x63tivity\x18\x03 \x01(\t\x12\x32\n\ninspection\x18\x04 \x01(\x0b\x32\x1e.rankwatch.proto.v1.Inspection\x12\x36\n\texception\x18\x05 \x01(\x0b\x32#.rankwatch.proto.v1.RaisedException\x12\x11\n\tdeparture\x18\x06 \x01(\t\x12\x0c\n\x04\x64ump\x18\x07 \x01(\t\x12\x33\n\x0b\x63heckpoints\x18\x08 \x03(\x0b\x32\x1e.rankwatch.proto.v1.Checkpoint\"}\n\nCheckpoint\x12\x11\n\toperation\x18\x01 \x01(\t\x12\r\n\x05phase\x18\x02 \x01(\t\x12\x0e\n\x06thread\x18\x03 \x01(\t\x12\x0f\n\x07planner\x18\x04 \x01(\t\x12\x15\n\rplanned_items\x18\x05 \x01(\x04\x12\x15\n\rplanned_bytes\x18\x06 \x01(\x04\"7\n\x07Parting\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0c\n\x04text\x18\x03 \x01(\t\"8\n\x0b\x43onsequence\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t2\x88\x03\n\x0cQueryService\x12[\n\nGetSidecar\x12%.rankwatch.proto.v1.GetSidecarRequest\x1a&.rankwatch.proto.v1.GetSidecarResponse\x12U\n\x08ListJobs\x12#.rankwatch.proto.v1.ListJobsRequest\x1a$.rankwatch.proto.v1.ListJobsResponse\x12\x64\n\rListIncidents\x12(.rankwatch.proto.v1.ListIncidentsRequest\x1a).rankwatch.proto.v1.ListIncidentsResponse\x12^\n\x0bGetIncident\x12&.rankwatch.proto.v1.GetIncidentRequest\x1a\'.rankwatch.proto.v1.GetIncidentResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1erankwatch/proto/v1/query.proto\x12\x12rankwatch.proto.v1\x1a rankwatch/proto/v1/attempt.proto\x1a rankwatch/proto/v1/process.proto\"H\n\x10GetReportRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\x12\x0e\n\x06launch\x18\x02 \x01(\t\x12\x17\n\x0fwith_operations\x18\x03 \x01(\x08\"B\n\x11GetReportResponse\x12-\n\x06report\x18\x01 \x01(\x0b\x32\x1d.rankwatch.proto.v1.JobReport\"#\n\x12ListReportsRequest\x12\r\n\x05since\x18\x01 \x01(\x01\"E\n\x13ListReportsResponse\x12.\n\x07reports\x18\x01 \x03(\x0b\x32\x1d.rankwatch.proto.v1.JobReport\"\x8c\x05\n\tJobReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x12\n\nstarted_at\x18\x05 \x01(\x01\x12\r\n\x05until\x18\x06 \x01(\x01\x12\x0f\n\x07seconds\x18\x07 \x01(\x01\x12\x0f\n\x07goodput\x18\x08 \x01(\x01\x12\r\n\x05steps\x18\t \x01(\x04\x12\x14\n\x0cstep_seconds\x18\n \x01(\x01\x12\x1c\n\x14\x65\x61rlier_step_seconds\x18\x0b \x01(\x01\x12,\n\x05split\x18\x0c \x01(\x0b\x32\x1d.rankwatch.proto.v1.TimeSplit\x12\x33\n\rlost_to_ranks\x18\r \x03(\x0b\x32\x1c.rankwatch.proto.v1.RankLoss\x12\x33\n\rlost_to_hosts\x18\x0e \x03(\x0b\x32\x1c.rankwatch.proto.v1.HostLoss\x12\x32\n\x08\x65xpected\x18\x0f \x03(\x0b\x32 .rankwatch.proto.v1.ExpectedWait\x12\x30\n\nstep_times\x18\x10 \x03(\x0b\x32\x1c.rankwatch.proto.v1.StepTime\x12-\n\x08\x61ttempts\x18\x11 \x03(\x0b\x32\x1b.rankwatch.proto.v1.Attempt\x12/\n\tincidents\x18\x12 \x03(\x0b\x32\x1c.rankwatch.proto.v1.Incident\x12\x16\n\x0eincident_count\x18\x13 \x01(\r\x12\x36\n\noperations\x18\x14 \x03(\x0b\x32\".rankwatch.proto.v1.HostOperations\x12\r\n\x05notes\x18\x15 \x03(\t\"\x1f\n\x10GetStacksRequest\x12\x0b\n\x03job\x18\x01 \x01(\t\"L\n\x11GetStacksResponse\x12\x0b\n\x03job\x18\x01 \x01(\t\x12*\n\x06stacks\x18\x02 \x01(\x0b\x32\x1a.rankwatch.proto.v1.Stacks\"m\n\x06Stacks\x12\x10\n\x08taken_at\x18\x01 \x01(\x01\x12.\n\x06groups\x18\x02 \x03(\x0b\x32\x1e.rankwatch.proto.v1.StackGroup\x12\x12\n\nunanswered\x18\x03 \x03(\r\x12\r\n\x05notes\x18\x04 \x03(\t\"p\n\nStackGroup\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\r\n\x05hosts\x18\x02 \x03(\t\x12\x10\n\x08\x61\x63tivity\x18\x03 \x01(\t\x12\x32\n\ninspection\x18\x04 \x01(\x0b\x32\x1e.rankwatch.proto.v1.Inspection\"\x13\n\x11GetSidecarRequest\"\xe6\x01\n\x12GetSidecarResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\x0e\n\x06socket\x18\x04 \x01(\t\x12\x0c\n\x04http\x18\x05 \x01(\t\x12\x11\n\tstate_dir\x18\x06 \x01(\t\x12\x1b\n\x13stall_after_seconds\x18\x07 \x01(\x01\x12\x15\n\rstore_problem\x18\x08 \x01(\t\x12\x10\n\x08refusals\x18\t \x03(\t\x12\x17\n\x0f\x65xits_when_idle\x18\n \x01(\x08\x12\x14\n\x0cpeer_address\x18\x0b \x01(\t\"!\n\x0fListJobsRequest\x12\x0e\n\x06launch\x18\x01 \x01(\t\"9\n\x10ListJobsResponse\x12%\n\x04jobs\x18\x01 \x03(\x0b\x32\x17.rankwatch.proto.v1.Job\"r\n\x14ListIncidentsRequest\x12\x0e\n\x06launch\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x11\n\topen_only\x18\x03 \x01(\x08\x12\r\n\x05limit\x18\x04 \x01(\r\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\r\n\x05since\x18\x06 \x01(\x01\"H\n\x15ListIncidentsResponse\x12/\n\tincidents\x18\x01 \x03(\x0b\x32\x1c.rankwatch.proto.v1.Incident\" \n\x12GetIncidentRequest\x12\n\n\x02id\x18\x01 \x01(\t\"E\n\x13GetIncidentResponse\x12.\n\x08incident\x18\x01 \x01(\x0b\x32\x1c.rankwatch.proto.v1.Incident\"\x9b\x03\n\x03Job\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03run\x18\x02 \x01(\t\x12\r\n\x05state\x18\x03 \x01(\t\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\x12\n\nstarted_at\x18\x05 \x01(\x01\x12\x1b\n\x13stall_after_seconds\x18\x06 \x01(\x01\x12-\n\x05ranks\x18\x07 \x03(\x0b\x32\x1e.rankwatch.proto.v1.RankStatus\x12/\n\x06groups\x18\x08 \x03(\x0b\x32\x1f.rankwatch.proto.v1.GroupStatus\x12\x13\n\x0b\x62lind_spots\x18\t \x03(\t\x12\x16\n\x0eopen_incidents\x18\n \x03(\t\x12\x0c\n\x04lead\x18\x0b \x01(\t\x12\x15\n\rwatched_ranks\x18\x0c \x01(\r\x12\r\n\x05steps\x18\r \x01(\x04\x12\x14\n\x0cstep_seconds\x18\x0e \x01(\x01\x12\x18\n\x10last_progress_at\x18\x0f \x01(\x01\x12\x0f\n\x07outcome\x18\x10 \x01(\t\x12\x11\n\texpecting\x18\x11 \x01(\t\x12\x10\n\x08\x65nded_at\x18\x12 \x01(\x01\"\xb5\x02\n\nRankStatus\x12\x30\n\tplacement\x18\x01 \x01(\x0b\x32\x1d.rankwatch.proto.v1.Placement\x12\r\n\x05state\x18\x02 \x01(\t\x12\x12\n\noperations\x18\x03 \x01(\x04\x12\x16\n\x0e\x64ropped_events\x18\x04 \x01(\x04\x12\x1e\n\x16oldest_pending_seconds\x18\x05 \x01(\x01\x12\x15\n\rtorch_version\x18\x06 \x01(\t\x12\x16\n\x0ewaited_seconds\x18\x07 \x01(\x01\x12\x1b\n\x13\x63\x61used_wait_seconds\x18\x08 \x01(\x01\x12\x32\n\ncheckpoint\x18\t \x01(\x0b\x32\x1e.rankwatch.proto.v1.Checkpoint\x12\r\n\x05steps\x18\n \x01(\x04\x12\x0b\n\x03tap\x18\x0b \x01(\t\"\xb8\x01\n\x0bGroupStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x0f\n\x07members\x18\x04 \x03(\r\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x01\x12\x17\n\x0flowest_sequence\x18\x06 \x01(\x04\x12\x18\n\x10highest_sequence\x18\x07 \x01(\x04\x12\x18\n\x10sequence_checked\x18\x08 \x01(\x08\"\xe3\x03\n\x08Incident\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0b\n\x03job\x18\x02 \x01(\t\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x10\n\x08severity\x18\x04 \x01(\t\x12\x0c\n\x04open\x18\x05 \x01(\x08\x12\x10\n\x08\x63ulprits\x18\x06 \x03(\r\x12\x10\n\x08suspects\x18\x07 \x03(\r\x12\x0f\n\x07waiting\x18\x08 \x03(\r\x12\x0f\n\x07summary\x18\t \x01(\t\x12\x0b\n\x03run\x18\n \x01(\t\x12\x0e\n\x06launch\x18\x0b \x01(\t\x12\x11\n\topened_at\x18\x0c \x01(\x01\x12\x12\n\nupdated_at\x18\r \x01(\x01\x12\x11\n\tclosed_at\x18\x0e \x01(\x01\x12\x16\n\x0e\x63losed_because\x18\x0f \x01(\t\x12\x11\n\tpoints_at\x18\x10 \x01(\t\x12\x0e\n\x06\x61\x64vice\x18\x11 \x01(\t\x12.\n\x08\x65vidence\x18\x12 \x01(\x0b\x32\x1c.rankwatch.proto.v1.Evidence\x12\x11\n\tgathering\x18\x13 \x01(\x08\x12\x10\n\x08mirrored\x18\x14 \x01(\x08\x12\x0c\n\x04lead\x18\x15 \x01(\t\x12\x14\n\x0c\x63lose_reason\x18\x16 \x01(\t\x12\x11\n\x04step\x18\x17 \x01(\x04H\x00\x88\x01\x01\x12\r\n\x05hosts\x18\x18 \x03(\t\x12\x14\n\x0clost_seconds\x18\x19 \x01(\x01\x42\x07\n\x05_step\"\xc0\x04\n\x08\x45vidence\x12\r\n\x05group\x18\x01 \x01(\t\x12\x19\n\x11group_description\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x10\n\x08position\x18\x04 \x01(\t\x12\x10\n\x08sequence\x18\x05 \x01(\x04\x12\x17\n\x0ftimeout_seconds\x18\x06 \x01(\x01\x12\x16\n\x0ewaited_seconds\x18\x07 \x01(\x01\x12\'\n\x05sides\x18\x08 \x03(\x0b\x32\x18.rankwatch.proto.v1.Side\x12\'\n\x05\x63hain\x18\t \x03(\x0b\x32\x18.rankwatch.proto.v1.Link\x12/\n\x05ranks\x18\n \x03(\x0b\x32 .rankwatch.proto.v1.RankEvidence\x12-\n\x08partings\x18\x0b \x03(\x0b\x32\x1b.rankwatch.proto.v1.Parting\x12\x35\n\x0c\x63onsequences\x18\x0c \x03(\x0b\x32\x1f.rankwatch.proto.v1.Consequence\x12\r\n\x05notes\x18\r \x03(\t\x12\x18\n\x10\x63heckpoint_phase\x18\x0e \x01(\t\x12.\n\x0brecurrences\x18\x0f \x03(\x0b\x32\x19.rankwatch.proto.v1.Place\x12*\n\x06stacks\x18\x10 \x01(\x0b\x32\x1a.rankwatch.proto.v1.Stacks\x12\x36\n\x08hardware\x18\x11 \x03(\x0b\x32$.rankwatch.proto.v1.HardwareEvidence\"\x8e\x02\n\x10HardwareEvidence\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x11\n\x04rank\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x64\x65vice\x18\x04 \x01(\t\x12\x16\n\tgpu_index\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x0b\n\x03xid\x18\x06 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x07 \x01(\t\x12\r\n\x05\x63ount\x18\x08 \x01(\x04\x12\x0f\n\x07ongoing\x18\t \x01(\x08\x12\x1b\n\x0eseconds_before\x18\n \x01(\x01H\x02\x88\x01\x01\x12\x11\n\tpoints_at\x18\x0b \x01(\t\x12\x0c\n\x04text\x18\x0c \x01(\tB\x07\n\x05_rankB\x0c\n\n_gpu_indexB\x11\n\x0f_seconds_before\"9\n\x05Place\x12\r\n\x05group\x18\x01 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x02 \x01(\t\x12\x10\n\x08sequence\x18\x03 \x01(\x04\"\xda\x01\n\x04\x43\x61ll\x12\n\n\x02op\x18\x01 \x01(\t\x12\x11\n\targuments\x18\x02 \x01(\t\x12\x11\n\tcall_site\x18\x03 \x01(\t\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\x12\x0e\n\x06thread\x18\x05 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x06 \x01(\t\x12\r\n\x05group\x18\x07 \x01(\t\x12\x10\n\x08sequence\x18\x08 \x01(\x04\x12\x18\n\x10\x62\x61\x63kend_sequence\x18\t \x01(\x04\x12\x0c\n\x04step\x18\n \x01(\x04\x12\r\n\x05state\x18\x0b \x01(\t\x12\x18\n\x10\x63heckpoint_phase\x18\x0c \x01(\t\"\x94\x01\n\x04Side\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\r\n\x05hosts\x18\x02 \x03(\t\x12\x0f\n\x07\x64\x65vices\x18\x03 \x03(\t\x12&\n\x04\x63\x61ll\x18\x04 \x01(\x0b\x32\x18.rankwatch.proto.v1.Call\x12(\n\x06recent\x18\x05 \x03(\x0b\x32\x18.rankwatch.proto.v1.Call\x12\x0b\n\x03job\x18\x06 \x01(\t\"^\n\x04Link\x12\x0f\n\x07waiters\x18\x01 \x03(\r\x12\x0f\n\x07\x61waited\x18\x02 \x03(\r\x12&\n\x04\x63\x61ll\x18\x03 \x01(\x0b\x32\x18.rankwatch.proto.v1.Call\x12\x0c\n\x04text\x18\x04 \x01(\t\"\xaf\x02\n\x0cRankEvidence\x12\x30\n\tplacement\x18\x01 \x01(\x0b\x32\x1d.rankwatch.proto.v1.Placement\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x10\n\x08\x61\x63tivity\x18\x03 \x01(\t\x12\x32\n\ninspection\x18\x04 \x01(\x0b\x32\x1e.rankwatch.proto.v1.Inspection\x12\x36\n\texception\x18\x05 \x01(\x0b\x32#.rankwatch.proto.v1.RaisedException\x12\x11\n\tdeparture\x18\x06 \x01(\t\x12\x0c\n\x04\x64ump\x18\x07 \x01(\t\x12\x33\n\x0b\x63heckpoints\x18\x08 \x03(\x0b\x32\x1e.rankwatch.proto.v1.Checkpoint\x12\x0b\n\x03job\x18\t \x01(\t\"}\n\nCheckpoint\x12\x11\n\toperation\x18\x01 \x01(\t\x12\r\n\x05phase\x18\x02 \x01(\t\x12\x0e\n\x06thread\x18\x03 \x01(\t\x12\x0f\n\x07planner\x18\x04 \x01(\t\x12\x15\n\rplanned_items\x18\x05 \x01(\x04\x12\x15\n\rplanned_bytes\x18\x06 \x01(\x04\"7\n\x07Parting\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x0c\n\x04text\x18\x03 \x01(\t\"8\n\x0b\x43onsequence\x12\r\n\x05ranks\x18\x01 \x03(\r\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x0c\n\x04text\x18\x03 \x01(\t2\x9c\x05\n\x0cQueryService\x12[\n\nGetSidecar\x12%.rankwatch.proto.v1.GetSidecarRequest\x1a&.rankwatch.proto.v1.GetSidecarResponse\x12U\n\x08ListJobs\x12#.rankwatch.proto.v1.ListJobsRequest\x1a$.rankwatch.proto.v1.ListJobsResponse\x12\x64\n\rListIncidents\x12(.rankwatch.proto.v1.ListIncidentsRequest\x1a).rankwatch.proto.v1.ListIncidentsResponse\x12^\n\x0bGetIncident\x12&.rankwatch.proto.v1.GetIncidentRequest\x1a\'.rankwatch.proto.v1.GetIncidentResponse\x12X\n\tGetStacks\x12$.rankwatch.proto.v1.GetStacksRequest\x1a%.rankwatch.proto.v1.GetStacksResponse\x12X\n\tGetReport\x12$.rankwatch.proto.v1.GetReportRequest\x1a%.rankwatch.proto.v1.GetReportResponse\x12^\n\x0bListReports\x12&.rankwatch.proto.v1.ListReportsRequest\x1a\'.rankwatch.proto.v1.ListReportsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rankwatch.proto.v1.query_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_GETSIDECARREQUEST']._serialized_start=88
-  _globals['_GETSIDECARREQUEST']._serialized_end=107
-  _globals['_GETSIDECARRESPONSE']._serialized_start=110
-  _globals['_GETSIDECARRESPONSE']._serialized_end=340
-  _globals['_LISTJOBSREQUEST']._serialized_start=342
-  _globals['_LISTJOBSREQUEST']._serialized_end=375
-  _globals['_LISTJOBSRESPONSE']._serialized_start=377
-  _globals['_LISTJOBSRESPONSE']._serialized_end=434
-  _globals['_LISTINCIDENTSREQUEST']._serialized_start=436
-  _globals['_LISTINCIDENTSREQUEST']._serialized_end=521
-  _globals['_LISTINCIDENTSRESPONSE']._serialized_start=523
-  _globals['_LISTINCIDENTSRESPONSE']._serialized_end=595
-  _globals['_GETINCIDENTREQUEST']._serialized_start=597
-  _globals['_GETINCIDENTREQUEST']._serialized_end=629
-  _globals['_GETINCIDENTRESPONSE']._serialized_start=631
-  _globals['_GETINCIDENTRESPONSE']._serialized_end=700
-  _globals['_JOB']._serialized_start=703
-  _globals['_JOB']._serialized_end=997
-  _globals['_RANKSTATUS']._serialized_start=1000
-  _globals['_RANKSTATUS']._serialized_end=1281
-  _globals['_GROUPSTATUS']._serialized_start=1284
-  _globals['_GROUPSTATUS']._serialized_end=1468
-  _globals['_INCIDENT']._serialized_start=1471
-  _globals['_INCIDENT']._serialized_end=1889
-  _globals['_EVIDENCE']._serialized_start=1892
-  _globals['_EVIDENCE']._serialized_end=2368
-  _globals['_PLACE']._serialized_start=2370
-  _globals['_PLACE']._serialized_end=2427
-  _globals['_CALL']._serialized_start=2430
-  _globals['_CALL']._serialized_end=2648
-  _globals['_SIDE']._serialized_start=2651
-  _globals['_SIDE']._serialized_end=2786
-  _globals['_LINK']._serialized_start=2788
-  _globals['_LINK']._serialized_end=2882
-  _globals['_RANKEVIDENCE']._serialized_start=2885
-  _globals['_RANKEVIDENCE']._serialized_end=3175
-  _globals['_CHECKPOINT']._serialized_start=3177
-  _globals['_CHECKPOINT']._serialized_end=3302
-  _globals['_PARTING']._serialized_start=3304
-  _globals['_PARTING']._serialized_end=3359
-  _globals['_CONSEQUENCE']._serialized_start=3361
-  _globals['_CONSEQUENCE']._serialized_end=3417
-  _globals['_QUERYSERVICE']._serialized_start=3420
-  _globals['_QUERYSERVICE']._serialized_end=3812
+  _globals['_GETREPORTREQUEST']._serialized_start=122
+  _globals['_GETREPORTREQUEST']._serialized_end=194
+  _globals['_GETREPORTRESPONSE']._serialized_start=196
+  _globals['_GETREPORTRESPONSE']._serialized_end=262
+  _globals['_LISTREPORTSREQUEST']._serialized_start=264
+  _globals['_LISTREPORTSREQUEST']._serialized_end=299
+  _globals['_LISTREPORTSRESPONSE']._serialized_start=301
+  _globals['_LISTREPORTSRESPONSE']._serialized_end=370
+  _globals['_JOBREPORT']._serialized_start=373
+  _globals['_JOBREPORT']._serialized_end=1025
+  _globals['_GETSTACKSREQUEST']._serialized_start=1027
+  _globals['_GETSTACKSREQUEST']._serialized_end=1058
+  _globals['_GETSTACKSRESPONSE']._serialized_start=1060
+  _globals['_GETSTACKSRESPONSE']._serialized_end=1136
+  _globals['_STACKS']._serialized_start=1138
+  _globals['_STACKS']._serialized_end=1247
+  _globals['_STACKGROUP']._serialized_start=1249
+  _globals['_STACKGROUP']._serialized_end=1361
+  _globals['_GETSIDECARREQUEST']._serialized_start=1363
+  _globals['_GETSIDECARREQUEST']._serialized_end=1382
+  _globals['_GETSIDECARRESPONSE']._serialized_start=1385
+  _globals['_GETSIDECARRESPONSE']._serialized_end=1615
+  _globals['_LISTJOBSREQUEST']._serialized_start=1617
+  _globals['_LISTJOBSREQUEST']._serialized_end=1650
+  _globals['_LISTJOBSRESPONSE']._serialized_start=1652
+  _globals['_LISTJOBSRESPONSE']._serialized_end=1709
+  _globals['_LISTINCIDENTSREQUEST']._serialized_start=1711
+  _globals['_LISTINCIDENTSREQUEST']._serialized_end=1825
+  _globals['_LISTINCIDENTSRESPONSE']._serialized_start=1827
+  _globals['_LISTINCIDENTSRESPONSE']._serialized_end=1899
+  _globals['_GETINCIDENTREQUEST']._serialized_start=1901
+  _globals['_GETINCIDENTREQUEST']._serialized_end=1933
+  _globals['_GETINCIDENTRESPONSE']._serialized_start=1935
+  _globals['_GETINCIDENTRESPONSE']._serialized_end=2004
+  _globals['_JOB']._serialized_start=2007
+  _globals['_JOB']._serialized_end=2418
+  _globals['_RANKSTATUS']._serialized_start=2421
+  _globals['_RANKSTATUS']._serialized_end=2730
+  _globals['_GROUPSTATUS']._serialized_start=2733
+  _globals['_GROUPSTATUS']._serialized_end=2917
+  _globals['_INCIDENT']._serialized_start=2920
+  _globals['_INCIDENT']._serialized_end=3403
+  _globals['_EVIDENCE']._serialized_start=3406
+  _globals['_EVIDENCE']._serialized_end=3982
+  _globals['_HARDWAREEVIDENCE']._serialized_start=3985
+  _globals['_HARDWAREEVIDENCE']._serialized_end=4255
+  _globals['_PLACE']._serialized_start=4257
+  _globals['_PLACE']._serialized_end=4314
+  _globals['_CALL']._serialized_start=4317
+  _globals['_CALL']._serialized_end=4535
+  _globals['_SIDE']._serialized_start=4538
+  _globals['_SIDE']._serialized_end=4686
+  _globals['_LINK']._serialized_start=4688
+  _globals['_LINK']._serialized_end=4782
+  _globals['_RANKEVIDENCE']._serialized_start=4785
+  _globals['_RANKEVIDENCE']._serialized_end=5088
+  _globals['_CHECKPOINT']._serialized_start=5090
+  _globals['_CHECKPOINT']._serialized_end=5215
+  _globals['_PARTING']._serialized_start=5217
+  _globals['_PARTING']._serialized_end=5272
+  _globals['_CONSEQUENCE']._serialized_start=5274
+  _globals['_CONSEQUENCE']._serialized_end=5330
+  _globals['_QUERYSERVICE']._serialized_start=5333
+  _globals['_QUERYSERVICE']._serialized_end=6001
 # @@protoc_insertion_point(module_scope)

@@ -12,10 +12,298 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import rankwatch.proto.v1.attempt_pb2
 import rankwatch.proto.v1.process_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+@typing.final
+class GetReportRequest(google.protobuf.message.Message):
+    """Chooses the newest job that fits."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    LAUNCH_FIELD_NUMBER: builtins.int
+    WITH_OPERATIONS_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """Its name, its report's id or one of its runs. Empty for any."""
+    launch: builtins.str
+    with_operations: builtins.bool
+    """Include its ranks' latest operations."""
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        launch: builtins.str = ...,
+        with_operations: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "launch", b"launch", "with_operations", b"with_operations"]) -> None: ...
+
+global___GetReportRequest = GetReportRequest
+
+@typing.final
+class GetReportResponse(google.protobuf.message.Message):
+    """The report."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPORT_FIELD_NUMBER: builtins.int
+    @property
+    def report(self) -> global___JobReport: ...
+    def __init__(
+        self,
+        *,
+        report: global___JobReport | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["report", b"report"]) -> None: ...
+
+global___GetReportResponse = GetReportResponse
+
+@typing.final
+class ListReportsRequest(google.protobuf.message.Message):
+    """Chooses reports."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: builtins.int
+    since: builtins.float
+    """Only jobs that ran until then or later."""
+    def __init__(
+        self,
+        *,
+        since: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["since", b"since"]) -> None: ...
+
+global___ListReportsRequest = ListReportsRequest
+
+@typing.final
+class ListReportsResponse(google.protobuf.message.Message):
+    """The reports."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPORTS_FIELD_NUMBER: builtins.int
+    @property
+    def reports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___JobReport]: ...
+    def __init__(
+        self,
+        *,
+        reports: collections.abc.Iterable[global___JobReport] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reports", b"reports"]) -> None: ...
+
+global___ListReportsResponse = ListReportsResponse
+
+@typing.final
+class JobReport(google.protobuf.message.Message):
+    """A job with all its attempts. Fields that an Attempt has too are the same for all of them together."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    WORLD_SIZE_FIELD_NUMBER: builtins.int
+    STARTED_AT_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    GOODPUT_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
+    EARLIER_STEP_SECONDS_FIELD_NUMBER: builtins.int
+    SPLIT_FIELD_NUMBER: builtins.int
+    LOST_TO_RANKS_FIELD_NUMBER: builtins.int
+    LOST_TO_HOSTS_FIELD_NUMBER: builtins.int
+    EXPECTED_FIELD_NUMBER: builtins.int
+    STEP_TIMES_FIELD_NUMBER: builtins.int
+    ATTEMPTS_FIELD_NUMBER: builtins.int
+    INCIDENTS_FIELD_NUMBER: builtins.int
+    INCIDENT_COUNT_FIELD_NUMBER: builtins.int
+    OPERATIONS_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The run of its first attempt."""
+    job: builtins.str
+    state: builtins.str
+    """These two are the last attempt's."""
+    world_size: builtins.int
+    started_at: builtins.float
+    until: builtins.float
+    seconds: builtins.float
+    """Wall time, which `split` adds up to."""
+    goodput: builtins.float
+    """The share of it that is training, from 0 to 1."""
+    steps: builtins.int
+    step_seconds: builtins.float
+    earlier_step_seconds: builtins.float
+    """Of the previous job of this name. 0 if there is none."""
+    incident_count: builtins.int
+    @property
+    def split(self) -> rankwatch.proto.v1.attempt_pb2.TimeSplit: ...
+    @property
+    def lost_to_ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.attempt_pb2.RankLoss]: ...
+    @property
+    def lost_to_hosts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.attempt_pb2.HostLoss]: ...
+    @property
+    def expected(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.attempt_pb2.ExpectedWait]: ...
+    @property
+    def step_times(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.attempt_pb2.StepTime]: ...
+    @property
+    def attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.attempt_pb2.Attempt]:
+        """The latest, oldest first, without the lists that stand here."""
+
+    @property
+    def incidents(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Incident]:
+        """The worst, oldest first. Of their evidence they keep the place, the length of the wait and the hardware."""
+
+    @property
+    def operations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.attempt_pb2.HostOperations]:
+        """Of the last attempt."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the figures leave out, in words."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        job: builtins.str = ...,
+        state: builtins.str = ...,
+        world_size: builtins.int = ...,
+        started_at: builtins.float = ...,
+        until: builtins.float = ...,
+        seconds: builtins.float = ...,
+        goodput: builtins.float = ...,
+        steps: builtins.int = ...,
+        step_seconds: builtins.float = ...,
+        earlier_step_seconds: builtins.float = ...,
+        split: rankwatch.proto.v1.attempt_pb2.TimeSplit | None = ...,
+        lost_to_ranks: collections.abc.Iterable[rankwatch.proto.v1.attempt_pb2.RankLoss] | None = ...,
+        lost_to_hosts: collections.abc.Iterable[rankwatch.proto.v1.attempt_pb2.HostLoss] | None = ...,
+        expected: collections.abc.Iterable[rankwatch.proto.v1.attempt_pb2.ExpectedWait] | None = ...,
+        step_times: collections.abc.Iterable[rankwatch.proto.v1.attempt_pb2.StepTime] | None = ...,
+        attempts: collections.abc.Iterable[rankwatch.proto.v1.attempt_pb2.Attempt] | None = ...,
+        incidents: collections.abc.Iterable[global___Incident] | None = ...,
+        incident_count: builtins.int = ...,
+        operations: collections.abc.Iterable[rankwatch.proto.v1.attempt_pb2.HostOperations] | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["split", b"split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "earlier_step_seconds", b"earlier_step_seconds", "expected", b"expected", "goodput", b"goodput", "id", b"id", "incident_count", b"incident_count", "incidents", b"incidents", "job", b"job", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "notes", b"notes", "operations", b"operations", "seconds", b"seconds", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_times", b"step_times", "steps", b"steps", "until", b"until", "world_size", b"world_size"]) -> None: ...
+
+global___JobReport = JobReport
+
+@typing.final
+class GetStacksRequest(google.protobuf.message.Message):
+    """Names a job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+
+global___GetStacksRequest = GetStacksRequest
+
+@typing.final
+class GetStacksResponse(google.protobuf.message.Message):
+    """The job's stacks."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    @property
+    def stacks(self) -> global___Stacks: ...
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        stacks: global___Stacks | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["stacks", b"stacks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "stacks", b"stacks"]) -> None: ...
+
+global___GetStacksResponse = GetStacksResponse
+
+@typing.final
+class Stacks(google.protobuf.message.Message):
+    """Where a job's ranks are, with equal stacks merged."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TAKEN_AT_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
+    UNANSWERED_FIELD_NUMBER: builtins.int
+    NOTES_FIELD_NUMBER: builtins.int
+    taken_at: builtins.float
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StackGroup]:
+        """The largest first."""
+
+    @property
+    def unanswered(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Ranks that were asked and gave no stack."""
+
+    @property
+    def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What is left out and why, in words."""
+
+    def __init__(
+        self,
+        *,
+        taken_at: builtins.float = ...,
+        groups: collections.abc.Iterable[global___StackGroup] | None = ...,
+        unanswered: collections.abc.Iterable[builtins.int] | None = ...,
+        notes: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups", "notes", b"notes", "taken_at", b"taken_at", "unanswered", b"unanswered"]) -> None: ...
+
+global___Stacks = Stacks
+
+@typing.final
+class StackGroup(google.protobuf.message.Message):
+    """Ranks whose main threads are at the same place."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RANKS_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    ACTIVITY_FIELD_NUMBER: builtins.int
+    INSPECTION_FIELD_NUMBER: builtins.int
+    activity: builtins.str
+    """What they are doing, in words that follow "it"."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def inspection(self) -> rankwatch.proto.v1.process_pb2.Inspection:
+        """Of the first of them, with the workers of all."""
+
+    def __init__(
+        self,
+        *,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        hosts: collections.abc.Iterable[builtins.str] | None = ...,
+        activity: builtins.str = ...,
+        inspection: rankwatch.proto.v1.process_pb2.Inspection | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["inspection", b"inspection"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "hosts", b"hosts", "inspection", b"inspection", "ranks", b"ranks"]) -> None: ...
+
+global___StackGroup = StackGroup
 
 @typing.final
 class GetSidecarRequest(google.protobuf.message.Message):
@@ -129,6 +417,8 @@ class ListIncidentsRequest(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     OPEN_ONLY_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
     launch: builtins.str
     """Only those of jobs started by this `rankwatch run`."""
     job: builtins.str
@@ -136,6 +426,10 @@ class ListIncidentsRequest(google.protobuf.message.Message):
     open_only: builtins.bool
     limit: builtins.int
     """At most this many. 0 means all."""
+    host: builtins.str
+    """Only those that have it among their `hosts`."""
+    since: builtins.float
+    """Only those that were open then or later."""
     def __init__(
         self,
         *,
@@ -143,8 +437,10 @@ class ListIncidentsRequest(google.protobuf.message.Message):
         job: builtins.str = ...,
         open_only: builtins.bool = ...,
         limit: builtins.int = ...,
+        host: builtins.str = ...,
+        since: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "launch", b"launch", "limit", b"limit", "open_only", b"open_only"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["host", b"host", "job", b"job", "launch", b"launch", "limit", b"limit", "open_only", b"open_only", "since", b"since"]) -> None: ...
 
 global___ListIncidentsRequest = ListIncidentsRequest
 
@@ -220,6 +516,12 @@ class Job(google.protobuf.message.Message):
     OPEN_INCIDENTS_FIELD_NUMBER: builtins.int
     LEAD_FIELD_NUMBER: builtins.int
     WATCHED_RANKS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    STEP_SECONDS_FIELD_NUMBER: builtins.int
+    LAST_PROGRESS_AT_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    EXPECTING_FIELD_NUMBER: builtins.int
+    ENDED_AT_FIELD_NUMBER: builtins.int
     name: builtins.str
     run: builtins.str
     """New for each initialisation."""
@@ -232,6 +534,14 @@ class Job(google.protobuf.message.Message):
     """The host of the sidecar that judges the whole job. Empty if each host judges its own ranks."""
     watched_ranks: builtins.int
     """On all hosts, as far as this sidecar knows."""
+    steps: builtins.int
+    """These are as in its Attempt, where `outcome` is `state` and `step_seconds` is `recent_step_seconds`."""
+    step_seconds: builtins.float
+    last_progress_at: builtins.float
+    outcome: builtins.str
+    expecting: builtins.str
+    ended_at: builtins.float
+    """0 while it runs."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]:
         """The ranks that report to this sidecar."""
@@ -261,8 +571,14 @@ class Job(google.protobuf.message.Message):
         open_incidents: collections.abc.Iterable[builtins.str] | None = ...,
         lead: builtins.str = ...,
         watched_ranks: builtins.int = ...,
+        steps: builtins.int = ...,
+        step_seconds: builtins.float = ...,
+        last_progress_at: builtins.float = ...,
+        outcome: builtins.str = ...,
+        expecting: builtins.str = ...,
+        ended_at: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "groups", b"groups", "lead", b"lead", "name", b"name", "open_incidents", b"open_incidents", "ranks", b"ranks", "run", b"run", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "state", b"state", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "ended_at", b"ended_at", "expecting", b"expecting", "groups", b"groups", "last_progress_at", b"last_progress_at", "lead", b"lead", "name", b"name", "open_incidents", b"open_incidents", "outcome", b"outcome", "ranks", b"ranks", "run", b"run", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "steps", b"steps", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
 
 global___Job = Job
 
@@ -281,6 +597,8 @@ class RankStatus(google.protobuf.message.Message):
     WAITED_SECONDS_FIELD_NUMBER: builtins.int
     CAUSED_WAIT_SECONDS_FIELD_NUMBER: builtins.int
     CHECKPOINT_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    TAP_FIELD_NUMBER: builtins.int
     state: builtins.str
     """"running", "waiting", "stopped", "silent", "left" or "unwatched"."""
     operations: builtins.int
@@ -291,6 +609,10 @@ class RankStatus(google.protobuf.message.Message):
     waited_seconds: builtins.float
     """How long it has waited for others, and made the average other rank wait."""
     caused_wait_seconds: builtins.float
+    steps: builtins.int
+    """Optimizer steps."""
+    tap: builtins.str
+    """"native" or "python". Empty where the trainer's release does not say."""
     @property
     def placement(self) -> rankwatch.proto.v1.process_pb2.Placement: ...
     @property
@@ -309,9 +631,11 @@ class RankStatus(google.protobuf.message.Message):
         waited_seconds: builtins.float = ...,
         caused_wait_seconds: builtins.float = ...,
         checkpoint: global___Checkpoint | None = ...,
+        steps: builtins.int = ...,
+        tap: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["checkpoint", b"checkpoint", "placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["caused_wait_seconds", b"caused_wait_seconds", "checkpoint", b"checkpoint", "dropped_events", b"dropped_events", "oldest_pending_seconds", b"oldest_pending_seconds", "operations", b"operations", "placement", b"placement", "state", b"state", "torch_version", b"torch_version", "waited_seconds", b"waited_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caused_wait_seconds", b"caused_wait_seconds", "checkpoint", b"checkpoint", "dropped_events", b"dropped_events", "oldest_pending_seconds", b"oldest_pending_seconds", "operations", b"operations", "placement", b"placement", "state", b"state", "steps", b"steps", "tap", b"tap", "torch_version", b"torch_version", "waited_seconds", b"waited_seconds"]) -> None: ...
 
 global___RankStatus = RankStatus
 
@@ -384,10 +708,15 @@ class Incident(google.protobuf.message.Message):
     MIRRORED_FIELD_NUMBER: builtins.int
     LEAD_FIELD_NUMBER: builtins.int
     CLOSE_REASON_FIELD_NUMBER: builtins.int
+    STEP_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    LOST_SECONDS_FIELD_NUMBER: builtins.int
     id: builtins.str
     job: builtins.str
     kind: builtins.str
-    """"mismatch", "exited", "failed", "absent", "deadlock", "stuck", "straggler" or "unreachable"."""
+    """"mismatch", "exited", "failed", "absent", "deadlock", "stuck", "idle", "straggler", "slowdown" or
+    "unreachable".
+    """
     severity: builtins.str
     """"warning" or "critical"."""
     open: builtins.bool
@@ -415,6 +744,10 @@ class Incident(google.protobuf.message.Message):
     """"job_ended", "job_moved_on", "job_stopped", "job_silent", "silence_ended" or "lead_took_over". Empty while
     open, and from the first release.
     """
+    step: builtins.int
+    """The optimizer steps that the job had finished when it opened. Missing for a job without any."""
+    lost_seconds: builtins.float
+    """The job's time that it has cost so far, where that is known."""
     @property
     def culprits(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The ranks at fault."""
@@ -429,6 +762,10 @@ class Incident(google.protobuf.message.Message):
 
     @property
     def evidence(self) -> global___Evidence: ...
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Of its culprits, or else of its suspects. Empty in incidents of earlier releases."""
+
     def __init__(
         self,
         *,
@@ -454,9 +791,13 @@ class Incident(google.protobuf.message.Message):
         mirrored: builtins.bool = ...,
         lead: builtins.str = ...,
         close_reason: builtins.str = ...,
+        step: builtins.int | None = ...,
+        hosts: collections.abc.Iterable[builtins.str] | None = ...,
+        lost_seconds: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["evidence", b"evidence"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["advice", b"advice", "close_reason", b"close_reason", "closed_at", b"closed_at", "closed_because", b"closed_because", "culprits", b"culprits", "evidence", b"evidence", "gathering", b"gathering", "id", b"id", "job", b"job", "kind", b"kind", "launch", b"launch", "lead", b"lead", "mirrored", b"mirrored", "open", b"open", "opened_at", b"opened_at", "points_at", b"points_at", "run", b"run", "severity", b"severity", "summary", b"summary", "suspects", b"suspects", "updated_at", b"updated_at", "waiting", b"waiting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "evidence", b"evidence", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "advice", b"advice", "close_reason", b"close_reason", "closed_at", b"closed_at", "closed_because", b"closed_because", "culprits", b"culprits", "evidence", b"evidence", "gathering", b"gathering", "hosts", b"hosts", "id", b"id", "job", b"job", "kind", b"kind", "launch", b"launch", "lead", b"lead", "lost_seconds", b"lost_seconds", "mirrored", b"mirrored", "open", b"open", "opened_at", b"opened_at", "points_at", b"points_at", "run", b"run", "severity", b"severity", "step", b"step", "summary", b"summary", "suspects", b"suspects", "updated_at", b"updated_at", "waiting", b"waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Incident = Incident
 
@@ -481,6 +822,8 @@ class Evidence(google.protobuf.message.Message):
     NOTES_FIELD_NUMBER: builtins.int
     CHECKPOINT_PHASE_FIELD_NUMBER: builtins.int
     RECURRENCES_FIELD_NUMBER: builtins.int
+    STACKS_FIELD_NUMBER: builtins.int
+    HARDWARE_FIELD_NUMBER: builtins.int
     group: builtins.str
     """The group and operation where the fault shows."""
     group_description: builtins.str
@@ -521,6 +864,14 @@ class Evidence(google.protobuf.message.Message):
     def recurrences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Place]:
         """Where a mismatch came again. Each has a note."""
 
+    @property
+    def stacks(self) -> global___Stacks:
+        """Of all ranks, for `idle`."""
+
+    @property
+    def hardware(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HardwareEvidence]:
+        """What the GPUs and NICs concerned reported at the time. Those that explain the fault come first."""
+
     def __init__(
         self,
         *,
@@ -539,10 +890,82 @@ class Evidence(google.protobuf.message.Message):
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         checkpoint_phase: builtins.str = ...,
         recurrences: collections.abc.Iterable[global___Place] | None = ...,
+        stacks: global___Stacks | None = ...,
+        hardware: collections.abc.Iterable[global___HardwareEvidence] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "chain", b"chain", "checkpoint_phase", b"checkpoint_phase", "consequences", b"consequences", "group", b"group", "group_description", b"group_description", "notes", b"notes", "partings", b"partings", "position", b"position", "ranks", b"ranks", "recurrences", b"recurrences", "sequence", b"sequence", "sides", b"sides", "timeout_seconds", b"timeout_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["stacks", b"stacks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "chain", b"chain", "checkpoint_phase", b"checkpoint_phase", "consequences", b"consequences", "group", b"group", "group_description", b"group_description", "hardware", b"hardware", "notes", b"notes", "partings", b"partings", "position", b"position", "ranks", b"ranks", "recurrences", b"recurrences", "sequence", b"sequence", "sides", b"sides", "stacks", b"stacks", "timeout_seconds", b"timeout_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
 
 global___Evidence = Evidence
+
+@typing.final
+class HardwareEvidence(google.protobuf.message.Message):
+    """Something that a GPU or a NIC's port reported."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    GPU_INDEX_FIELD_NUMBER: builtins.int
+    XID_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    ONGOING_FIELD_NUMBER: builtins.int
+    SECONDS_BEFORE_FIELD_NUMBER: builtins.int
+    POINTS_AT_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    kind: builtins.str
+    """"xid", "ecc", "gpu_lost", "nvlink_down", "nvlink_errors", "throttled", "unresponsive", "port_down" or
+    "port_errors".
+    """
+    host: builtins.str
+    rank: builtins.int
+    """The rank that uses the GPU. Missing for a port."""
+    device: builtins.str
+    """The GPU's UUID, or a port such as "mlx5_0:1"."""
+    gpu_index: builtins.int
+    """As nvidia-smi gives it in the job's container."""
+    xid: builtins.int
+    detail: builtins.str
+    """The counter's name, or the reason for throttling."""
+    count: builtins.int
+    """Repeats in quick succession, or the rise of a counter."""
+    ongoing: builtins.bool
+    """It still lasts."""
+    seconds_before: builtins.float
+    """Before the fault began, and negative if after. Missing for a straggler."""
+    points_at: builtins.str
+    """"hardware" or "code" if it can explain the fault. "neither" if it only came at the same time."""
+    text: builtins.str
+    """All of this as one sentence."""
+    def __init__(
+        self,
+        *,
+        kind: builtins.str = ...,
+        host: builtins.str = ...,
+        rank: builtins.int | None = ...,
+        device: builtins.str = ...,
+        gpu_index: builtins.int | None = ...,
+        xid: builtins.int = ...,
+        detail: builtins.str = ...,
+        count: builtins.int = ...,
+        ongoing: builtins.bool = ...,
+        seconds_before: builtins.float | None = ...,
+        points_at: builtins.str = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_gpu_index", b"_gpu_index", "_rank", b"_rank", "_seconds_before", b"_seconds_before", "gpu_index", b"gpu_index", "rank", b"rank", "seconds_before", b"seconds_before"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_gpu_index", b"_gpu_index", "_rank", b"_rank", "_seconds_before", b"_seconds_before", "count", b"count", "detail", b"detail", "device", b"device", "gpu_index", b"gpu_index", "host", b"host", "kind", b"kind", "ongoing", b"ongoing", "points_at", b"points_at", "rank", b"rank", "seconds_before", b"seconds_before", "text", b"text", "xid", b"xid"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_gpu_index", b"_gpu_index"]) -> typing.Literal["gpu_index"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_seconds_before", b"_seconds_before"]) -> typing.Literal["seconds_before"] | None: ...
+
+global___HardwareEvidence = HardwareEvidence
 
 @typing.final
 class Place(google.protobuf.message.Message):
@@ -633,6 +1056,9 @@ class Side(google.protobuf.message.Message):
     DEVICES_FIELD_NUMBER: builtins.int
     CALL_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """The job of these ranks, where a group joins several."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -655,9 +1081,10 @@ class Side(google.protobuf.message.Message):
         devices: collections.abc.Iterable[builtins.str] | None = ...,
         call: global___Call | None = ...,
         recent: collections.abc.Iterable[global___Call] | None = ...,
+        job: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "devices", b"devices", "hosts", b"hosts", "ranks", b"ranks", "recent", b"recent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "devices", b"devices", "hosts", b"hosts", "job", b"job", "ranks", b"ranks", "recent", b"recent"]) -> None: ...
 
 global___Side = Side
 
@@ -674,7 +1101,9 @@ class Link(google.protobuf.message.Message):
     text: builtins.str
     """Such as "0 waits for 2 in dp_0"."""
     @property
-    def waiters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def waiters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """These two hold only ranks of the incident's job. The text names those of other jobs too."""
+
     @property
     def awaited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -706,6 +1135,7 @@ class RankEvidence(google.protobuf.message.Message):
     DEPARTURE_FIELD_NUMBER: builtins.int
     DUMP_FIELD_NUMBER: builtins.int
     CHECKPOINTS_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
     role: builtins.str
     """"culprit", "suspect" or "waiting"."""
     activity: builtins.str
@@ -714,6 +1144,8 @@ class RankEvidence(google.protobuf.message.Message):
     """How it left, in words. Empty while it is in the job."""
     dump: builtins.str
     """The Flight Recorder file that this comes from, for `rankwatch analyze`."""
+    job: builtins.str
+    """Its job, where a group joins several."""
     @property
     def placement(self) -> rankwatch.proto.v1.process_pb2.Placement: ...
     @property
@@ -737,9 +1169,10 @@ class RankEvidence(google.protobuf.message.Message):
         departure: builtins.str = ...,
         dump: builtins.str = ...,
         checkpoints: collections.abc.Iterable[global___Checkpoint] | None = ...,
+        job: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exception", b"exception", "inspection", b"inspection", "placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["activity", b"activity", "checkpoints", b"checkpoints", "departure", b"departure", "dump", b"dump", "exception", b"exception", "inspection", b"inspection", "placement", b"placement", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["activity", b"activity", "checkpoints", b"checkpoints", "departure", b"departure", "dump", b"dump", "exception", b"exception", "inspection", b"inspection", "job", b"job", "placement", b"placement", "role", b"role"]) -> None: ...
 
 global___RankEvidence = RankEvidence
 
@@ -781,7 +1214,7 @@ global___Checkpoint = Checkpoint
 
 @typing.final
 class Parting(google.protobuf.message.Message):
-    """A collective at which ranks paired up although they were at different places."""
+    """Where ranks stopped making the same calls, before that showed."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

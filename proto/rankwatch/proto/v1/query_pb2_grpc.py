@@ -35,6 +35,21 @@ class QueryServiceStub(object):
                 request_serializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetIncidentRequest.SerializeToString,
                 response_deserializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetIncidentResponse.FromString,
                 )
+        self.GetStacks = channel.unary_unary(
+                '/rankwatch.proto.v1.QueryService/GetStacks',
+                request_serializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetStacksRequest.SerializeToString,
+                response_deserializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetStacksResponse.FromString,
+                )
+        self.GetReport = channel.unary_unary(
+                '/rankwatch.proto.v1.QueryService/GetReport',
+                request_serializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetReportRequest.SerializeToString,
+                response_deserializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetReportResponse.FromString,
+                )
+        self.ListReports = channel.unary_unary(
+                '/rankwatch.proto.v1.QueryService/ListReports',
+                request_serializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.ListReportsRequest.SerializeToString,
+                response_deserializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.ListReportsResponse.FromString,
+                )
 
 
 class QueryServiceServicer(object):
@@ -69,6 +84,28 @@ class QueryServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStacks(self, request, context):
+        """Takes the stacks of a running job's ranks on all its hosts, which needs some seconds. Gives NOT_FOUND if
+        the name fits no running job, or is empty and fits several.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetReport(self, request, context):
+        """Says where the time of a job went, running or past. Gives NOT_FOUND if no job fits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListReports(self, request, context):
+        """Lists the same for many jobs, newest first, without their incidents, step times and operations.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_QueryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +128,21 @@ def add_QueryServiceServicer_to_server(servicer, server):
                     servicer.GetIncident,
                     request_deserializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetIncidentRequest.FromString,
                     response_serializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetIncidentResponse.SerializeToString,
+            ),
+            'GetStacks': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStacks,
+                    request_deserializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetStacksRequest.FromString,
+                    response_serializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetStacksResponse.SerializeToString,
+            ),
+            'GetReport': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetReport,
+                    request_deserializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetReportRequest.FromString,
+                    response_serializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.GetReportResponse.SerializeToString,
+            ),
+            'ListReports': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListReports,
+                    request_deserializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.ListReportsRequest.FromString,
+                    response_serializer=rankwatch_dot_proto_dot_v1_dot_query__pb2.ListReportsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -168,5 +220,56 @@ class QueryService(object):
         return grpc.experimental.unary_unary(request, target, '/rankwatch.proto.v1.QueryService/GetIncident',
             rankwatch_dot_proto_dot_v1_dot_query__pb2.GetIncidentRequest.SerializeToString,
             rankwatch_dot_proto_dot_v1_dot_query__pb2.GetIncidentResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetStacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rankwatch.proto.v1.QueryService/GetStacks',
+            rankwatch_dot_proto_dot_v1_dot_query__pb2.GetStacksRequest.SerializeToString,
+            rankwatch_dot_proto_dot_v1_dot_query__pb2.GetStacksResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetReport(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rankwatch.proto.v1.QueryService/GetReport',
+            rankwatch_dot_proto_dot_v1_dot_query__pb2.GetReportRequest.SerializeToString,
+            rankwatch_dot_proto_dot_v1_dot_query__pb2.GetReportResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListReports(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/rankwatch.proto.v1.QueryService/ListReports',
+            rankwatch_dot_proto_dot_v1_dot_query__pb2.ListReportsRequest.SerializeToString,
+            rankwatch_dot_proto_dot_v1_dot_query__pb2.ListReportsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

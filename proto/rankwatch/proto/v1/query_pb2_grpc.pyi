@@ -49,6 +49,26 @@ class QueryServiceStub:
     ]
     """Gives one incident, or NOT_FOUND."""
 
+    GetStacks: grpc.UnaryUnaryMultiCallable[
+        rankwatch.proto.v1.query_pb2.GetStacksRequest,
+        rankwatch.proto.v1.query_pb2.GetStacksResponse,
+    ]
+    """Takes the stacks of a running job's ranks on all its hosts, which needs some seconds. Gives NOT_FOUND if
+    the name fits no running job, or is empty and fits several.
+    """
+
+    GetReport: grpc.UnaryUnaryMultiCallable[
+        rankwatch.proto.v1.query_pb2.GetReportRequest,
+        rankwatch.proto.v1.query_pb2.GetReportResponse,
+    ]
+    """Says where the time of a job went, running or past. Gives NOT_FOUND if no job fits."""
+
+    ListReports: grpc.UnaryUnaryMultiCallable[
+        rankwatch.proto.v1.query_pb2.ListReportsRequest,
+        rankwatch.proto.v1.query_pb2.ListReportsResponse,
+    ]
+    """Lists the same for many jobs, newest first, without their incidents, step times and operations."""
+
 class QueryServiceAsyncStub:
     """Read-only questions to a sidecar."""
 
@@ -75,6 +95,26 @@ class QueryServiceAsyncStub:
         rankwatch.proto.v1.query_pb2.GetIncidentResponse,
     ]
     """Gives one incident, or NOT_FOUND."""
+
+    GetStacks: grpc.aio.UnaryUnaryMultiCallable[
+        rankwatch.proto.v1.query_pb2.GetStacksRequest,
+        rankwatch.proto.v1.query_pb2.GetStacksResponse,
+    ]
+    """Takes the stacks of a running job's ranks on all its hosts, which needs some seconds. Gives NOT_FOUND if
+    the name fits no running job, or is empty and fits several.
+    """
+
+    GetReport: grpc.aio.UnaryUnaryMultiCallable[
+        rankwatch.proto.v1.query_pb2.GetReportRequest,
+        rankwatch.proto.v1.query_pb2.GetReportResponse,
+    ]
+    """Says where the time of a job went, running or past. Gives NOT_FOUND if no job fits."""
+
+    ListReports: grpc.aio.UnaryUnaryMultiCallable[
+        rankwatch.proto.v1.query_pb2.ListReportsRequest,
+        rankwatch.proto.v1.query_pb2.ListReportsResponse,
+    ]
+    """Lists the same for many jobs, newest first, without their incidents, step times and operations."""
 
 class QueryServiceServicer(metaclass=abc.ABCMeta):
     """Read-only questions to a sidecar."""
@@ -110,5 +150,31 @@ class QueryServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[rankwatch.proto.v1.query_pb2.GetIncidentResponse, collections.abc.Awaitable[rankwatch.proto.v1.query_pb2.GetIncidentResponse]]:
         """Gives one incident, or NOT_FOUND."""
+
+    @abc.abstractmethod
+    def GetStacks(
+        self,
+        request: rankwatch.proto.v1.query_pb2.GetStacksRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[rankwatch.proto.v1.query_pb2.GetStacksResponse, collections.abc.Awaitable[rankwatch.proto.v1.query_pb2.GetStacksResponse]]:
+        """Takes the stacks of a running job's ranks on all its hosts, which needs some seconds. Gives NOT_FOUND if
+        the name fits no running job, or is empty and fits several.
+        """
+
+    @abc.abstractmethod
+    def GetReport(
+        self,
+        request: rankwatch.proto.v1.query_pb2.GetReportRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[rankwatch.proto.v1.query_pb2.GetReportResponse, collections.abc.Awaitable[rankwatch.proto.v1.query_pb2.GetReportResponse]]:
+        """Says where the time of a job went, running or past. Gives NOT_FOUND if no job fits."""
+
+    @abc.abstractmethod
+    def ListReports(
+        self,
+        request: rankwatch.proto.v1.query_pb2.ListReportsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[rankwatch.proto.v1.query_pb2.ListReportsResponse, collections.abc.Awaitable[rankwatch.proto.v1.query_pb2.ListReportsResponse]]:
+        """Lists the same for many jobs, newest first, without their incidents, step times and operations."""
 
 def add_QueryServiceServicer_to_server(servicer: QueryServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

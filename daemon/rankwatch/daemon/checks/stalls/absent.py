@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 
 from rankwatch.daemon.checks.finding import Finding, Ranks, Side
+from rankwatch.daemon.checks.stalls.expected import expected_among
 from rankwatch.daemon.checks.stalls.stall import Stall
 from rankwatch.daemon.checks.stalls.wait_graph import Node, WaitPoint, points_among, ranks_among
-from rankwatch.daemon.checks.waits import Certainty, may_wait_unseen
+from rankwatch.daemon.checks.waits import Certainty, is_unreached, may_wait_unseen
+from rankwatch.daemon.model.departures import RELAY_LAG
 from rankwatch.daemon.model.snapshot import ChannelKind
 from rankwatch.daemon.wording import stalls as wording
 from rankwatch.daemon.wording.stalls import Absence, Doubt
@@ -19,8 +22,9 @@ def find_absent(stall: Stall) -> Finding | None:
     surely_awaited = set(stall.graph.downstream(stall.sources, exact_only=True))
     only_one_can_move = len(stall.ends) == 1 == len(ends)
     doubts: dict[int, Doubt | None] = {}  # None for a culprit
+    expected = expected_among(stall, ends)
     for number, doubt in ends.items():
-        if _is_excused(stall, number):
+        if number in expected or _is_excused(stall, number):
             continue
         if number not in surely_awaited and not (only_one_can_move and _only_any_source(stall, number)):
             doubt = doubt or Doubt.AWAITED_IS_UNSURE
@@ -31,7 +35,10 @@ def find_absent(stall: Stall) -> Finding | None:
         return None
     points = list(dict.fromkeys(m for number in named for m in stall.graph.awaiting(number)))
     point = min(points, key=WaitPoint.order)
-    return _finding(stall, named, point, named, bool(culprits), lambda facts: wording.absent(facts, doubts))
+    finding = _finding(
+        stall, named, point, named, bool(culprits), lambda facts: wording.absent(facts, doubts)
+    )
+    return dataclasses.replace(finding, is_aftermath=not culprits and Doubt.TOLD_TO_STOP in doubts.values())
 
 
 def find_unheard(stall: Stall) -> Finding | None:
@@ -47,6 +54,8 @@ def find_unheard(stall: Stall) -> Finding | None:
         return None
     point = min(points, key=WaitPoint.order)
     unheard = {number for each in points for number in each.attendance.unheard}
+    if point.operation.channel.group and point.operation.channel.group.joint:
+        return _finding(stall, points, point, tuple(sorted(unheard)), False, wording.outside)
     if not point.operation.signature or point.operation.signature.op != "init_process_group":
         return _finding(stall, points, point, tuple(sorted(unheard)), False, wording.unwatched)
     # A rank announces itself as it enters init_process_group, so one that has the hooks has not got there.
@@ -96,6 +105,8 @@ def ranks_that_may_not_wait(stall: Stall, cycle: set[Node]) -> Iterator[tuple[in
 def _is_excused(stall: Stall, number: int) -> bool:
     """It had failed or left by then, or is making progress while there is still time."""
     rank, error = stall.context.job.ranks[number], stall.context.errors.get(number)
+    if rank.departure and _left_on_a_signal(stall, number):  # which excuses it, and not those who stay
+        return stall.gave_up or stall.judged_at - rank.departure.left_at < stall.patience
     if (error and error.at <= stall.judged_at) or (
         rank.departure and rank.departure.left_at <= stall.judged_at
     ):
@@ -103,16 +114,29 @@ def _is_excused(stall: Stall, number: int) -> bool:
     return _own_doubt(stall, number) is Doubt.BUSY and not (stall.past_half_timeout or stall.gave_up)
 
 
+def _left_on_a_signal(stall: Stall, number: int) -> bool:
+    departure = stall.context.job.ranks[number].departure
+    return bool(
+        departure
+        and departure.left_at <= stall.judged_at
+        and stall.context.is_cancelled(departure.left_at + RELAY_LAG)
+    )
+
+
 def _own_doubt(stall: Stall, number: int) -> Doubt | None:
     context = stall.context
     rank = context.job.ranks[number]
+    if _left_on_a_signal(stall, number):
+        return Doubt.TOLD_TO_STOP
     if not context.hears(rank):
         return Doubt.SILENT
+    if any(is_unreached(op) for track in rank.tracks for op in track.pending.values()):
+        return Doubt.BUSY  # its GPU has not been behind for long enough to be followed
     # A rank that was itself held until a moment ago, or is busy in other groups, is making progress.
     flows = {point.operation.flow for point in stall.graph.awaiting(number)}
     if all(stall.judged_at - rank.active_at[flow] < stall.patience for flow in flows):
         return Doubt.BUSY
-    return Doubt.PARTLY_SEEN if may_wait_unseen(context.job, rank) else None
+    return Doubt.PARTLY_SEEN if may_wait_unseen(context, rank) else None
 
 
 def _only_any_source(stall: Stall, number: int) -> bool:
@@ -127,14 +151,15 @@ def _finding(
     certain: bool,
     word: Callable[[Absence], Words],
 ) -> Finding:
-    waiters = [number for number in point.waiters if number not in named] or list(point.waiters)
+    waiters = sorted(set(point.waiters).difference(named)) or list(point.waiters)
+    examined = next(number for number in waiters if number in point.waits)
     absence = Absence(
         named=named,
         certain=certain,
         operation=point.operation,
         awaited_in_it={*stall.graph.awaited(point), *point.attendance.unheard},
         waiters=waiters,
-        held_up=len(set(ranks_among(stall.graph.upstream(targets))) - set(named)),
+        held_up=len(stall.graph.held_by(targets) - set(named)),
         gave_up=stall.gave_up,
         timed_out=stall.timed_out,
     )
@@ -144,6 +169,6 @@ def _finding(
         culprits=named if certain else (),
         suspects=() if certain else named,
         focus=point.operation,
-        sides=(Side(named), Side(tuple(waiters), point.waits[waiters[0]].operation)),
+        sides=(Side(named), Side(tuple(waiters), point.waits[examined].operation)),
         **word(absence),
     )

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 
+from rankwatch.daemon.checks.clusters import clusters_of, is_long
 from rankwatch.daemon.checks.context import SIGNAL_SECONDS, CheckContext
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Verdict
 from rankwatch.daemon.checks.stalls.absent import find_absent, find_unheard
 from rankwatch.daemon.checks.stalls.deadlock import find_deadlock
 from rankwatch.daemon.checks.stalls.stall import Stall, has_stalled
 from rankwatch.daemon.checks.stalls.stuck import find_stuck
+from rankwatch.daemon.checks.stalls.unreached import find_unreached
 from rankwatch.daemon.checks.stalls.wait_graph import WaitGraph
 from rankwatch.daemon.checks.waits import Wait, left_behind, may_have_waited, waits_of
 from rankwatch.daemon.model.snapshot import NEVER
 from rankwatch.daemon.wording.stalls import joined
 
-# Waits shorter than this share of the stall threshold are ordinary, and are not followed.
-_SHORT_WAIT = 0.25
+# Of a job whose stalls are more than this, all are taken to have one cause.
+MAX_SEPARATE_STALLS = 4
 
 
 def check_stalls(context: CheckContext) -> Verdict:
@@ -31,12 +33,43 @@ def check_stalls(context: CheckContext) -> Verdict:
     stalled = [wait for own in followed.values() for wait in own if has_stalled(context, wait)]
     if not stalled:
         return UNDECIDED
-    return _what_it_ends_in(Stall(context, WaitGraph(context, followed), stalled))
+    graph, verdicts = WaitGraph(context, followed), []
+    for separate in _separate(context, followed, stalled):
+        verdicts.append(_what_it_ends_in(Stall(context, graph, separate)))
+        if isinstance(verdicts[-1], Finding):
+            return verdicts[-1]
+    return UNDECIDED if UNDECIDED in verdicts else None
+
+
+def _separate(
+    context: CheckContext, followed: dict[int, list[Wait]], stalled: list[Wait]
+) -> list[list[Wait]]:
+    """The oldest first. Those that began together at one line are one, as when a host's storage hangs."""
+    if context.job.is_past or len({wait.operation.channel for wait in stalled}) == 1:
+        return [stalled]
+    clusters = clusters_of(context, (wait for own in followed.values() for wait in own))
+    by_cluster: dict[frozenset[int], list[Wait]] = {}
+    for wait in sorted(stalled, key=lambda wait: wait.since):
+        by_cluster.setdefault(clusters[wait.operation.rank], []).append(wait)
+    stalls: list[list[Wait]] = []
+    for waits in by_cluster.values():
+        alike = (each for each in stalls if _began_alike(context, each[0], waits[0]))
+        if earlier := next(alike, None):
+            earlier += waits
+        elif len(stalls) < MAX_SEPARATE_STALLS:
+            stalls.append(waits)
+        else:
+            return [stalled]
+    return stalls
+
+
+def _began_alike(context: CheckContext, first: Wait, second: Wait) -> bool:
+    paths = {wait.operation.signature and wait.operation.signature.path for wait in (first, second)}
+    return len(paths) == 1 and second.since - first.since < context.job.stall_after
 
 
 def _worth_following(context: CheckContext, number: int, waits: list[Wait]) -> list[Wait]:
-    shortest = _SHORT_WAIT * context.job.stall_after
-    waits = [wait for wait in waits if wait.until is not None or wait.seconds(context.horizon) >= shortest]
+    waits = [wait for wait in waits if is_long(context, wait)]
     # Whatever it seems to wait in, a rank that is behind what its peers finished waits for nobody.
     if waits and (behind := left_behind(context.job.ranks[number])):
         return [Wait(behind, behind.started_at, until=waits[0].until)]
@@ -44,7 +77,11 @@ def _worth_following(context: CheckContext, number: int, waits: list[Wait]) -> l
 
 
 def _what_it_ends_in(stall: Stall) -> Verdict:
-    absent, stuck = find_absent(stall), find_stuck(stall)
+    absent, stuck, unreached = find_absent(stall), find_stuck(stall), find_unreached(stall)
+    if unreached and unreached.culprits and stuck and stuck.culprits:
+        stuck = _together(unreached, stuck)
+    elif unreached and not (stuck and stuck.culprits):
+        stuck = unreached
     if stuck and stuck.culprits:
         return _together(stuck, absent) if absent and absent.culprits else stuck
     if finding := absent or find_deadlock(stall) or stuck or find_unheard(stall):

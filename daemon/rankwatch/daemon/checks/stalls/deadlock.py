@@ -8,6 +8,7 @@ from rankwatch.daemon.checks.finding import Finding, Ranks, Side
 from rankwatch.daemon.checks.stalls.absent import ranks_that_may_not_wait
 from rankwatch.daemon.checks.stalls.stall import Stall, has_stalled
 from rankwatch.daemon.checks.stalls.wait_graph import Node, WaitPoint, points_among
+from rankwatch.daemon.model.classes import ranks_in
 from rankwatch.daemon.wording.stalls import deadlock
 
 
@@ -19,7 +20,7 @@ class _CycleSide:
     in_cycle: Ranks
 
     def size(self, more: int = 0) -> tuple[int, int]:
-        return len(self.in_cycle) + more, len(self.point.waits) + more
+        return len(self.in_cycle) + more, len(self.point.waiters) + more
 
 
 def find_deadlock(stall: Stall) -> Finding | None:
@@ -49,7 +50,10 @@ def find_deadlock(stall: Stall) -> Finding | None:
 
 def _sides_of(cycle: set[Node]) -> list[_CycleSide]:
     """The smallest first."""
-    sides = [_CycleSide(m, tuple(n for n in m.waiters if n in cycle)) for m in points_among(cycle)]
+    sides = [
+        _CycleSide(m, ranks_in(w.operation for n, w in m.waits.items() if n in cycle))
+        for m in points_among(cycle)
+    ]
     return sorted(sides, key=lambda side: (side.size(), side.in_cycle, side.point.order()))
 
 

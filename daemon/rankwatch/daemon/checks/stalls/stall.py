@@ -7,18 +7,38 @@ from typing import Any
 
 from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import Finding, Ranks
-from rankwatch.daemon.checks.stalls.wait_graph import Node, WaitGraph, ranks_among
-from rankwatch.daemon.checks.waits import Certainty, Wait, timeout_of
+from rankwatch.daemon.checks.stalls.wait_graph import Node, WaitGraph
+from rankwatch.daemon.checks.waits import Certainty, Wait, is_unreached, timeout_of
+from rankwatch.daemon.model.snapshot import NEVER
 from rankwatch.daemon.wording.stalls import ended_past_the_timeout
 
 # torch's default for NCCL, the shorter of its two.
 _ASSUMED_TIMEOUT = 600.0
+# In stall thresholds.
+START_UP_PATIENCE = 6
+# Relays look for ranks that are starting once a second.
+_STARTING_SEEN_SECONDS = 2.0
 
 
 def has_stalled(context: CheckContext, wait: Wait) -> bool:
-    if wait.certainty is Certainty.OVERTAKEN or context.is_cancelled(wait.until or context.now):
+    if is_unreached(wait.operation):  # so the rank computes, and waits for nobody
         return False
-    return wait.timed_out or wait.seconds(context.horizon) >= context.job.stall_after
+    if wait.certainty is Certainty.OVERTAKEN or wait.timed_out:
+        return wait.certainty is not Certainty.OVERTAKEN
+    if wait.until is not None and context.is_cancelled(wait.until):
+        return False
+    return wait.seconds(context.horizon) >= context.job.stall_after and not _is_starting_up(context, wait)
+
+
+def _is_starting_up(context: CheckContext, wait: Wait) -> bool:
+    job, operation = context.job, wait.operation
+    if operation.channel.group or operation.sequence > 1 or wait.until is not None or job.is_reinitialised:
+        return False
+    if context.horizon - (job.ranks[operation.rank].peers_starting_at or NEVER) < _STARTING_SEEN_SECONDS:
+        return True
+    # Nothing shows how far another host's ranks have got.
+    only_remote_ones_lack = len(job.ranks) < job.world_size and job.expected <= job.ranks.keys()
+    return only_remote_ones_lack and wait.seconds(context.horizon) < START_UP_PATIENCE * job.stall_after
 
 
 class Stall:
@@ -45,7 +65,7 @@ class Stall:
     def finding(
         self, targets: Collection[Node], *, culprits: Ranks = (), suspects: Ranks = (), **fields: Any
     ) -> Finding:
-        held = set(ranks_among(self.graph.upstream(targets)))
+        held = self.graph.held_by(targets)
         fields["notes"] = (*fields.get("notes", ()), *self._unseen_timeouts())
         return Finding(
             critical=fields.pop("critical", False) or self.gave_up or self.past_half_timeout,

@@ -18,28 +18,36 @@ def find_stuck(stall: Stall) -> Finding | None:
     if behind := [point for point in points if _finishers(point)]:
         sure = [point for point in behind if not _stopped_in_a_silence(stall, point)]
         return _left_behind(stall, sure or behind, certain=bool(sure))
-    everywhere = [point for point in points if not point.attendance.unheard]
+    everywhere = [point for point in points if not point.attendance.unheard and _lacks_nobody(point)]
     if not everywhere:
         return None
     first = everywhere[0]
     return stall.finding(
         everywhere,
         kind="stuck",
-        points_at="hardware",
         focus=first.operation,
         sides=(Side(first.waiters, first.operation),),
-        **nobody_finishes(first.operation),
+        **nobody_finishes(first.operation, _are_all_inside(first)),
     )
 
 
+def _lacks_nobody(point: WaitPoint) -> bool:
+    """Members that are not examined are known to be there only if they wait in it."""
+    channel = point.operation.channel
+    return channel.sample is None or len({*point.waiters, *point.attendance.present}) == len(channel.members)
+
+
+def _are_all_inside(point: WaitPoint) -> bool:
+    return all(operation and operation.reached for operation in point.attendance.present.values())
+
+
 def _left_behind(stall: Stall, points: list[WaitPoint], certain: bool) -> Finding:
-    named = tuple(sorted({number for point in points for number in point.waits}))
+    named = tuple(sorted({number for point in points for number in point.waiters}))
     first = points[0]
     finishers = _finishers(first)
     return stall.finding(
         points,
         kind="stuck",
-        points_at="hardware",
         culprits=named if certain else (),
         suspects=() if certain else named,
         focus=first.operation,
@@ -49,7 +57,7 @@ def _left_behind(stall: Stall, points: list[WaitPoint], certain: bool) -> Findin
 
 
 def _is_stuck(stall: Stall, point: WaitPoint) -> bool:
-    if point.attendance.missing or point.is_any_source:
+    if point.is_on_the_gpu or point.attendance.missing or point.is_any_source:
         return False
     return stall.judged_at - _last_moved_at(stall, point) >= stall.context.job.stall_after
 
@@ -57,7 +65,7 @@ def _is_stuck(stall: Stall, point: WaitPoint) -> bool:
 def _last_moved_at(stall: Stall, point: WaitPoint) -> float:
     """When the last member arrived, finished, or got through what it had queued before."""
     present, ranks = point.attendance.present, stall.context.job.ranks
-    times = [op.started_at for op in present.values() if op]
+    times = [max(op.started_at, op.reached_at or 0) for op in present.values() if op]
     if not stall.gave_up:
         times += [ranks[number].active_at[wait.operation.flow] for number, wait in point.waits.items()]
         times += [op.ended_at for op in present.values() if op and op.ended_at]

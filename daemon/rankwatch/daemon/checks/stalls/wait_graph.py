@@ -1,7 +1,8 @@
 """The graph of who waits for whom, over all groups, sends and receives.
 
 Its nodes are ranks and points. A rank points at the point it waits in, and a point at the members
-that hold it up, which keeps the graph linear in the size of the job.
+that hold it up, which keeps the graph linear in the size of the job. A rank whose GPU has not reached its
+operation has a point of its own, which leads nowhere.
 """
 
 from __future__ import annotations
@@ -9,12 +10,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import networkx
 
 from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import Ranks, WaitLink
-from rankwatch.daemon.checks.waits import Attendance, Certainty, Wait, attendance, is_finished_by_a_peer
+from rankwatch.daemon.checks.waits import (
+    Attendance,
+    Certainty,
+    Wait,
+    attendance,
+    is_finished_by_a_peer,
+    is_unreached,
+)
+from rankwatch.daemon.model.classes import ranks_in, with_followers
 from rankwatch.daemon.model.snapshot import ChannelKind, Operation, State
 from rankwatch.proto.failures import FailureCode
 
@@ -26,15 +36,17 @@ class WaitPoint:
     operation: Operation
     waits: dict[int, Wait] = field(default_factory=dict)
     attendance: Attendance = field(default_factory=Attendance)
+    is_on_the_gpu: bool = False  # its one rank waits for its own GPU to get there
 
-    @property
+    @cached_property
     def waiters(self) -> Ranks:
-        return tuple(sorted(self.waits))
+        """With those that they stand for."""
+        return ranks_in(wait.operation for wait in self.waits.values())
 
     def order(self) -> tuple[int, int, float]:
         """The most waited in first. Ties are broken, or a summary would name now one and now another."""
         first = min(self.waits)
-        return -len(self.waits), first, self.waits[first].operation.started_at
+        return -len(self.waiters), first, self.waits[first].operation.started_at
 
     @property
     def is_any_source(self) -> bool:
@@ -72,15 +84,22 @@ class WaitGraph:
             for wait in own:
                 operation = wait.operation
                 key = operation.channel, operation.sequence if operation.channel.aligned else 0
-                point = self._point_of[operation] = points.setdefault(key, WaitPoint(operation))
+                on_the_gpu = is_unreached(operation)
+                point = self._point_of[operation] = points.setdefault(
+                    rank if on_the_gpu else key, WaitPoint(operation, is_on_the_gpu=on_the_gpu)
+                )
                 point.waits[rank] = wait
                 self.graph.add_edge(rank, point)
-        for point in points.values():
+        for point in (each for each in points.values() if not each.is_on_the_gpu):
             gave_up_at = min(math.inf if wait.until is None else wait.until for wait in point.waits.values())
             point.attendance = attendance(context.job, point.operation, gave_up_at)
             self.graph.add_edges_from((point, member) for member in self._holding_up(point))
         for rank, own in waits.items():
             self._narrow_batch(rank, [wait for wait in own if wait.operation.batch])
+
+    def held_by(self, targets: Iterable[Node]) -> set[int]:
+        """The ranks among the targets, and all that wait for any target."""
+        return with_followers(self._moment.job, set(ranks_among(self.upstream(targets))))
 
     def point_of(self, wait: Wait) -> WaitPoint:
         return self._point_of[wait.operation]
@@ -124,6 +143,7 @@ class WaitGraph:
             WaitLink(point.waiters, self.awaited(point) or tuple(point.attendance.unheard), point.operation)
             for layer in reversed(layers)
             for point in sorted(points_among(layer), key=lambda point: (point.waiters, point.order()))
+            if not point.is_on_the_gpu
         )
 
     def _narrow_batch(self, rank: int, batch: list[Wait]) -> None:
@@ -155,6 +175,8 @@ class WaitGraph:
             return not self._moment.hears(rank) or any(track.has_unknown_pending for track in rank.tracks)
         if theirs.state in (State.FINISHED, State.UNOBSERVED):
             return False
+        if is_unreached(theirs):
+            return True
         earlier = not is_finished_by_a_peer(theirs) and any(
             wait.operation.queued_at < theirs.queued_at for wait in self.waits.get(member, ())
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from rankwatch.daemon.cluster.digests import bounds, differ
@@ -20,11 +21,13 @@ _PAUSE_SECONDS = 60.0
 
 
 class Comparison:
-    def __init__(self, channel: Channel, now: float) -> None:
+    def __init__(self, channel: Channel, now: float, is_of_a_sample: bool = False) -> None:
         self.channel = channel
+        self._is_of_a_sample = is_of_a_sample
         self.confirmed = 0
         self.differs_at: int | None = None
         self.differed_since = now
+        self.judged_at = math.inf  # when the checks first came to a verdict with the difference in view
         self.paused_until = NEVER
         self._positions: dict[Host, tuple[int, int]] = {}
         self._began_at = now
@@ -40,6 +43,9 @@ class Comparison:
         return self.differs_at is None and not self._range and not behind
 
     def moved(self, host: Host, members: int, sequence: int) -> None:
+        # A host that joins the sample may have differed long ago. Hosts are at unequal places, and forget.
+        if self._is_of_a_sample and host not in self._positions and self.differs_at is None:
+            self.confirmed, self._range = max(sequence - MAX_COMPARED * 3 // 4, 0), None
         self._positions[host] = members, sequence
 
     def forget(self, host: Host) -> None:
@@ -69,6 +75,7 @@ class Comparison:
         if until <= self.confirmed:
             return False
         assembled = sum(members for members, _ in live.values()) == len(self.channel.members)
+        assembled = assembled or self._is_of_a_sample
         if assembled or now - self._began_at >= _ASSEMBLY_SECONDS:
             self._ask(set(live), max(self.confirmed, until - MAX_COMPARED), until, 1)
         return assembled
@@ -103,13 +110,13 @@ class Comparison:
         if self.differs_at is not None:
             self._in_step = self._in_step + edges[-1] - edges[0] if bad is None else 0
             self.confirmed = edges[-1]
-            if self._in_step >= BACK_IN_STEP and now - self.differed_since > _ASSEMBLY_SECONDS:
+            if self._in_step >= BACK_IN_STEP and now - self.judged_at > _ASSEMBLY_SECONDS:
                 self.differs_at = None
         elif bad is None:
             self.confirmed = edges[-1]
         elif (length := edges[bad + 1] - edges[bad]) == 1:
             self.differs_at = self.confirmed = edges[bad + 1]
-            self.differed_since, self._in_step = now, 0
+            self.differed_since, self.judged_at, self._in_step = now, math.inf, 0
         else:
             self.confirmed = edges[bad]
             hosts = {host for host in self._positions if host.connected}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from rankwatch.daemon.cluster.status import HostStatus
 from rankwatch.daemon.model.snapshot import Channel
+from rankwatch.proto.v1.query_pb2 import Stacks
 
 
 @dataclass(eq=False)
@@ -21,20 +22,29 @@ class Host:
     digest_version: int = 0
     offset: float = math.inf  # from its clock to the lead's
     ranks: set[int] = field(default_factory=set)
+    rivals: set[int] = field(default_factory=set)  # ranks that it claims, and another host has
     channels: list[Channel] = field(default_factory=list)
     ids: dict[Channel, int] = field(default_factory=dict)
     disagreements: dict[Channel, int] = field(default_factory=dict)
+    operations: bytes = b""  # its latest HostOperations
     epoch: int = 0  # of the details that are wanted
     detailed_epoch: int = 0
     # Not yet sent.
     ranges: dict[int, tuple[int, int, int, int]] = field(default_factory=dict)  # after, until, parts, version
     inspect: list[int] = field(default_factory=list)
+    histories: list[tuple[int, int, int]] = field(default_factory=list)  # rank, channel, before
+    stacks: bytes = b""
+    attempt: bytes = b""
     incidents: dict[str, bytes] = field(default_factory=dict)
     urgent: bool = False
     ordered_at: float = -math.inf
 
     def is_live(self, now: float, patience: float) -> bool:
         return self.connected and now - self.heard_at <= patience
+
+    def give_stacks(self, stacks: Stacks) -> None:
+        self.stacks = stacks.SerializeToString()
+        self.wake()
 
     def ask_for_summary(self) -> None:
         self.urgent = True

@@ -10,10 +10,13 @@ import secrets
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.lead import Lead
 from rankwatch.daemon.cluster.lead.led_job import LedJob
+from rankwatch.daemon.cluster.lead.screened_job import ScreenedJob
+from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.settings import AUTO, Settings
 from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRuns
 from rankwatch.daemon.sources.validation import NotAllowed, require, within
+from rankwatch.proto import limits
 from rankwatch.proto.limits import MAX_WORLD_SIZE
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1.peer_pb2 import Introduction
@@ -25,12 +28,15 @@ log = logging.getLogger(__name__)
 
 
 class Leadership:
-    def __init__(self, settings: Settings, registry: IncidentRegistry, runs: HostRuns) -> None:
+    def __init__(
+        self, settings: Settings, registry: IncidentRegistry, runs: HostRuns, joints: JointGroups
+    ) -> None:
         self.sidecar_id = secrets.token_hex(8)
         self.leads: dict[str, Lead] = {}
         self._settings = settings
         self._registry = registry
         self._runs = runs
+        self._joints = joints
 
     def running(self) -> list[Lead]:
         return [lead for lead in self.leads.values() if lead.ended_at is None]
@@ -58,8 +64,11 @@ class Leadership:
             raise NotAllowed("this sidecar leads only jobs that have a rank on its host")
         require(told.world_size and told.job and told.member, "an Introduction needs a job, size and member")
         require(0 < told.stall_after_seconds < math.inf, "stall_after_seconds must be finite and above 0")
+        require(0 <= told.idle_after_seconds < math.inf, "idle_after_seconds must be finite and not negative")
         within(told.world_size, MAX_WORLD_SIZE, "ranks in a job")
         within(len(self.running()) + 1, MAX_LED_JOBS, "jobs with one lead")
-        led = LedJob(told, self._settings.host, now)
-        self.leads[told.run] = Lead(led, self._registry)
+        led = (ScreenedJob if told.world_size > limits.MAX_RANKS_UNSCREENED else LedJob)(
+            told, self._settings.host, now
+        )
+        self.leads[told.run] = Lead(led, self._registry, self._joints)
         log.info("leading %s, a job of %d ranks", led.name, told.world_size)

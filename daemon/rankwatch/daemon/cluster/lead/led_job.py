@@ -4,28 +4,39 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 
 from rankwatch.daemon.cluster import digests
 from rankwatch.daemon.cluster.lead.comparison import Comparison
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.publisher import Publisher
 from rankwatch.daemon.cluster.lead.state import LeadState, LeadStateMachine
-from rankwatch.daemon.cluster.member.reporter import MAX_INCIDENTS_IN_ORDERS, MAX_PARTS
+from rankwatch.daemon.cluster.member.reporter import (
+    MAX_HISTORIES_IN_ORDERS,
+    MAX_INCIDENTS_IN_ORDERS,
+    MAX_PARTS,
+)
 from rankwatch.daemon.cluster.status import HostStatus
-from rankwatch.daemon.model.snapshot import SILENT_AFTER, Channel, Job, Rank
+from rankwatch.daemon.model import snapshot
+from rankwatch.daemon.model.snapshot import SILENT_AFTER, Channel, Job, Rank, Track
 from rankwatch.daemon.sources.peers.channels import Channels
+from rankwatch.daemon.sources.peers.codec import hardware_events
 from rankwatch.daemon.sources.peers.reader import DetailReader
 from rankwatch.daemon.sources.peers.timings import read_timings
 from rankwatch.daemon.sources.relay.definitions import placement_from, short
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
-from rankwatch.daemon.sources.relay.runs import MAX_RANKS
+from rankwatch.daemon.sources.relay.runs import MAX_RANKS, MAX_RIVALS
 from rankwatch.daemon.sources.validation import require, require_ranks, within
 from rankwatch.daemon.timing.attribution import WaitAttribution
 from rankwatch.daemon.wording.phrases import group_label
 from rankwatch.proto.v1 import peer_pb2 as peer
+from rankwatch.proto.v1.process_pb2 import Placement
 
 MAX_CHANNELS_PER_HOST = 65_536
 MAX_SILENCES = 16
+# How long hosts get to find a lead that has just started.
+ASSEMBLY_SECONDS = 4.0
+MAX_TRACE_BYTES = 8 * 1024 * 1024
 # Operations after the oldest unfinished one that the details hold, and so can be compared.
 COMPARED_IN_DETAILS = 4
 
@@ -45,10 +56,11 @@ class LedJob:
         self.id = self.incident_key = told.run
         self.name, self.launch, self.lead = short(told.job), "", lead
         self.job = Job(told.world_size, told.stall_after_seconds, now, compare_limit=COMPARED_IN_DETAILS)
-        self.job.is_helper = told.helper
+        self.job.is_helper, self.job.idle_after = told.helper, told.idle_after_seconds or None
         self.is_huge = told.world_size > MAX_RANKS_WITH_FULL_DETAILS
-        self.attribution = WaitAttribution()
+        self.attribution = WaitAttribution(told.stall_after_seconds)
         self.hosts: dict[str, Host] = {}
+        self.examined = self.hosts  # those whose ranks the checks look at
         self.comparisons: dict[Channel, Comparison] = {}
         self.unsettled: set[Comparison] = set()  # those that have moved, or that differ
         self.details_received = 0
@@ -60,8 +72,14 @@ class LedJob:
         self.publisher = Publisher(self.hosts)
         self._channels = Channels(self.job)
         self._owners: dict[int, Host] = {}
+        self._rivals: dict[int, list[snapshot.Placement]] = defaultdict(list)
         self._epochs = itertools.count(1)
         self._most_ranks_on_a_host = 1
+
+    @property
+    def heartbeat(self) -> float:
+        """The longest that a host takes between summaries."""
+        return self.interval
 
     @property
     def expected_hosts(self) -> int:
@@ -79,10 +97,7 @@ class LedJob:
             self._note_silence(earlier, now)
             earlier.connected = False
             earlier.wake()
-            self._host_channels -= len(earlier.ids)
-            for channel in earlier.channels:
-                if channel in self.comparisons:
-                    self.comparisons[channel].forget(earlier)
+            self._forget(earlier)
         within(len(self.hosts) + 1, 2 * self.job.world_size, "hosts in a job")
         host = self.hosts[member] = Host(
             member, is_own, now, incidents={} if is_own else dict(self.publisher.latest)
@@ -96,10 +111,18 @@ class LedJob:
     def ask_anew(self, focuses: dict[Channel, int]) -> None:
         """For all details, or for none, as the state has it."""
         self.focuses = focuses
-        for host in self.hosts.values():
+        for host in self.examined.values():
             host.epoch = self._next_epoch()
             if host.epoch:
                 host.ask_for_summary()
+
+    def screen(self, now: float) -> None:
+        """Chooses the ranks to examine, in a job that is too large for all to be."""
+
+    def is_ready(self, now: float) -> bool:
+        """For the checks."""
+        job = self.job
+        return len(job.ranks) == job.world_size or now - job.first_heard_at >= ASSEMBLY_SECONDS
 
     def count_watched(self, live: set[Host], now: float) -> None:
         heard = (host for host in self.hosts.values() if host in live or host.status.has_ended)
@@ -127,25 +150,36 @@ class LedJob:
         host.disagreements = {
             self._channel(host, each.channel): each.sequence for each in summary.disagreements
         }
-        if summary.details:
-            self.details_received += 1
-            reader = DetailReader(self.job, self._channels, host.channels, summary, host.offset)
-            for detail in summary.details:
-                reader.read(self._rank(host, detail.rank), detail)
+        if summary.details or summary.histories:
+            self._take_details(host, summary)
         host.detailed_epoch = summary.epoch
+        self._take_hardware(host, summary)
+        # Its share of the job's, with room for long names.
+        if 0 < len(summary.operations) <= MAX_TRACE_BYTES * len(host.ranks) / self.job.world_size + 2_048:
+            host.operations = summary.operations
         for number, heard, polled in zip(summary.ranks, summary.heard_until, summary.polled_at, strict=False):
             require(heard == heard and polled == polled, "a time is not a number")
+            if number in host.rivals:
+                continue
             rank = self._rank(host, number)
             # A rank's end is believed only together with its last details.
             known = heard if summary.epoch else min(heard, summary.sent_at)
             rank.heard_until, rank.polled_at = known + host.offset, polled + host.offset
-        if summary.timings.ranks:
+        if summary.timings.ranks and not host.rivals:
             read_timings(summary.timings, host.channels, host.ranks, self.attribution.collector, now)
 
     def orders(self, host: Host, now: float) -> peer.SummarizeResponse | None:
         """None while there is nothing to say. The host must still hear that its lead is alive."""
         ended = self.machine.state is LeadState.ENDED
-        news = host.urgent or host.inspect or host.incidents or ended or (host.ranges and not self.is_huge)
+        news = (
+            host.urgent
+            or host.inspect
+            or host.incidents
+            or host.stacks
+            or (host.attempt and not self.is_huge)
+            or ended
+            or (host.ranges and not self.is_huge)
+        )
         if not news and now - host.ordered_at < self.job.stall_after / 4:
             return None
         orders = peer.SummarizeResponse(
@@ -159,7 +193,11 @@ class LedJob:
             positions_seconds=self._host_channels / _POSITIONS_PER_SECOND,
             terse=self.is_huge,
             blind_spots=self.blind_spots,
+            stacks=host.stacks,
+            attempt=host.attempt,
         )
+        for number, channel_id, before in host.histories:
+            orders.histories.add(rank=number, channel=channel_id, before=before)
         if host.ranges:
             orders.stretches.channels.extend(host.ranges)
             after, until, parts, versions = zip(*host.ranges.values(), strict=True)
@@ -178,6 +216,7 @@ class LedJob:
         orders.waited_seconds.extend(self.attribution.waited[number] for number in ranks)
         orders.caused_wait_seconds.extend(map(self.attribution.caused, ranks))
         host.urgent, host.ranges, host.inspect, host.ordered_at = False, {}, [], now
+        host.histories, host.stacks, host.attempt = [], b"", b""
         return orders
 
     def can_inspect(self, number: int) -> bool:
@@ -187,6 +226,54 @@ class LedJob:
     def ask_for_stacks(self, number: int) -> None:
         self._owners[number].inspect.append(number)
         self._owners[number].wake()
+
+    def ask_for_history(self, track: Track, before: int) -> None:
+        host = self._owners.get(track.rank.number)
+        if host and track.channel in host.ids and len(host.histories) < MAX_HISTORIES_IN_ORDERS:
+            host.histories.append((int(track.rank.number), host.ids[track.channel], before))
+            host.ask_for_summary()
+
+    def _forget(self, host: Host) -> None:
+        self._host_channels -= len(host.ids)
+        self._stop_comparing(host)
+
+    def _stop_comparing(self, host: Host) -> None:
+        for channel in host.channels:
+            if channel in self.comparisons:
+                self.comparisons[channel].forget(host)
+
+    def _take_details(self, host: Host, summary: peer.Summary) -> None:
+        self.details_received += 1
+        reader = DetailReader(self.job, self._channels, host.channels, summary, host.offset)
+        for detail in (each for each in summary.details if each.rank not in host.rivals):
+            rank = self._rank(host, detail.rank)
+            reader.read(rank, detail)
+            rank.rivals += self._rivals.get(rank.number, ())
+        for history in summary.histories[:MAX_HISTORIES_IN_ORDERS]:
+            self._rank(host, history.rank)
+            reader.read_history(history)
+
+    def _take_hardware(self, host: Host, summary: peer.Summary) -> None:
+        for told in (each for each in summary.hardware if each.rank not in host.rivals):
+            self._rank(host, told.rank).hardware[:] = hardware_events(told, host.offset)
+
+    def _is_rival(self, host: Host, told: Placement, now: float) -> bool:
+        """Another process, on a host that is still reporting, has that rank."""
+        owner, rank = self._owners.get(told.rank), self.job.ranks.get(told.rank)
+        if not owner or not rank or owner is host or not owner.is_live(now, self.job.silent_after):
+            return False
+        placement = placement_from(told)
+        if owner.status.has_ended or (placement.host, placement.pid) == (
+            rank.placement.host,
+            rank.placement.pid,
+        ):
+            return False
+        if told.rank not in host.rivals and len(self._rivals[told.rank]) < MAX_RIVALS:
+            self._rivals[told.rank].append(placement)
+            rank.rivals.append(placement)
+        within(len(host.rivals) + 1, MAX_RANKS, "ranks on one host")
+        host.rivals.add(told.rank)
+        return True
 
     def _next_epoch(self) -> int:
         return next(self._epochs) if self.machine.state.wants_details else 0
@@ -215,6 +302,8 @@ class LedJob:
         for told in summary.placements:
             require_ranks([told.rank], self.job.world_size, "a placement")
             within(len(host.ranks | {told.rank}), MAX_RANKS, "ranks on one host")
+            if told.rank in host.rivals or self._is_rival(host, told, now):
+                continue
             if (owner := self._owners.get(told.rank)) and owner is not host:
                 owner.ranks.discard(told.rank)
                 if not owner.ranks and not owner.connected and self.hosts.get(owner.member) is owner:
@@ -239,7 +328,9 @@ class LedJob:
             channel = self._channel(host, number)
             require(channel in host.ids, "a channel that was retired has moved")
             if channel not in self.comparisons:
-                self.comparisons[channel] = Comparison(channel, now)
+                self.comparisons[channel] = Comparison(
+                    channel, now, is_of_a_sample=self.examined is not self.hosts
+                )
             comparison = self.comparisons[channel]
             comparison.moved(host, members, sequence)
             self.unsettled.add(comparison)

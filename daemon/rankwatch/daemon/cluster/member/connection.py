@@ -15,7 +15,7 @@ import grpc
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.validation import Refusal
-from rankwatch.proto.limits import MAX_ANSWER_BYTES
+from rankwatch.proto.limits import MAX_ANSWER_BYTES, MAX_RANKS_UNSCREENED
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.peer_pb2_grpc import PeerServiceStub
 
@@ -40,6 +40,8 @@ async def keep_reporting(reporter: Reporter, credentials: grpc.ChannelCredential
     address = next(addresses)
     logged: set[type] = set()
     while not reporter.is_released:
+        if reporter.run.job.world_size > MAX_RANKS_UNSCREENED:  # or its hosts would all connect at once
+            await asyncio.sleep(random.uniform(0, reporter.interval))
         heard_before = reporter.lead_heard_at
         # The scheme is ours, so that a job cannot name a Unix socket or another resolver.
         target = f"dns:///{address}"

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
+from collections.abc import Callable
 
-from rankwatch.daemon.checks import UNDECIDED, Finding, Verdict
+from rankwatch.daemon.checks import UNDECIDED, Diagnosis, Finding
 from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.checks.unreachable import lead_unreachable
 from rankwatch.daemon.checks.waits import Certainty, may_have_waited, waits_of
 from rankwatch.daemon.clock import Now
+from rankwatch.daemon.cluster.member.accounting import Accounting
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.cluster.status import Alarm, HostStatus
 from rankwatch.daemon.evaluate.host import HostEvaluator
+from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.model.snapshot import Job
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun
-from rankwatch.proto.closing import CloseReason
+from rankwatch.proto.closing import CloseReason, was_closed_as
 from rankwatch.proto.v1.process_pb2 import Inspection
+from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest, Stacks
 
 # After its own ranks have ended, how long a host waits for the lead's verdict before it ends the run.
 _LAST_VERDICT_SECONDS = 3.0
@@ -32,12 +37,15 @@ class MemberState(enum.Enum):
 
 
 class Member:
-    def __init__(self, run: HostRun, registry: IncidentRegistry, sidecar_id: str) -> None:
+    def __init__(
+        self, run: HostRun, registry: IncidentRegistry, joints: JointGroups, sidecar_id: str
+    ) -> None:
         self.run = run
         self.reporter: Reporter | None = None
         self._registry = registry
         self._sidecar_id = sidecar_id
-        self._evaluator = HostEvaluator(run, run.attribution, registry)
+        self._evaluator = HostEvaluator(run, run.attribution, registry, joints)
+        self._accounting = Accounting(run, self._evaluator.account, registry.attempts)
         self._ranks_ended_at: float | None = None
 
     def state(self, now: float) -> MemberState:
@@ -55,6 +63,31 @@ class Member:
         self._evaluator.inspected(inspection)
         if self.reporter:
             self.reporter.add_inspection(inspection)
+
+    def request_stacks(self, asker: object, receive: Callable[[Stacks], None], now: float) -> None:
+        if (
+            self.reporter
+            and self.reporter.lead
+            and not self.reporter.problem
+            and self.state(now) is MemberState.LED
+        ):
+            self.reporter.request_stacks(asker, receive)
+        else:
+            self.request_own_stacks(asker, receive, now)
+
+    def withdraw_request(self, asker: object) -> None:
+        if self.reporter:
+            self.reporter.withdraw_request(asker)
+
+    def request_own_stacks(self, asker: object, receive: Callable[[Stacks], None], now: float) -> None:
+        self._evaluator.survey.request(asker, receive, now)
+
+    def check_after_the_end(self, now: Now) -> None:
+        """A job that a group joined to this one may miss it only later."""
+        faults, _ = self._evaluator.verdicts(self.run.incident_key, now.monotonic)
+        if faults.findings and not self.reporter and not self._evaluator.faults.findings:
+            self._evaluator.faults.update(faults, now)
+            self._evaluator.end(now)
 
     def reporting(self, now: float) -> Reporter | None:
         """It goes on after this host's ranks have ended, since the lead may still ask about them."""
@@ -75,34 +108,67 @@ class Member:
         self._ranks_ended_at = (self._ranks_ended_at or at) if run.is_over(at) else None
         if self.reporter:
             self.reporter.keep_operations_for_the_lead()
-        fault, straggler = self._evaluator.verdicts(at)
-        state = self.state(at)
+        self._accounting.take_progress(self.reporter, self._ranks_ended_at is not None, at)
+        self._accounting.record(self.reporter, now)
+        faults, pace = self._evaluator.verdicts(run.incident_key, at)
+        faults, state = self._less_known_ones(faults), self.state(at)
         if reporter := self.reporter:
-            reporter.report(HostStatus(_alarm(run.job, fault, at), self._ranks_ended_at is not None))
-            cut_off = state is MemberState.CUT_OFF
-            fault = self._while_cut_off(reporter, fault) if cut_off else self._while_led(reporter, now)
-            straggler = None
-        self._evaluator.faults.update(fault, now)
-        self._evaluator.stragglers.update(straggler, now)
+            reporter.report(HostStatus(_alarm(run.job, faults, at), self._ranks_ended_at is not None), at)
+            if cut_off := state is MemberState.CUT_OFF:
+                reporter.attempt = None  # this host's own account is then the more current
+            faults = self._while_cut_off(reporter, faults) if cut_off else self._while_led(reporter, now)
+            pace = Diagnosis(run.job)
+        self._evaluator.faults.update(faults, now)
+        self._evaluator.pace.update(pace, now)
+        self._evaluator.account.note_hangs(faults.findings, at)
+        self._evaluator.survey.advance(at)
         patience = _LAST_VERDICT_SECONDS if state in (MemberState.LED, MemberState.CUT_OFF) else 0
         if self._ranks_ended_at is not None and at - self._ranks_ended_at >= patience:
             run.ended_at = at
             self._evaluator.end(now)
+            self._accounting.record(self.reporter, now, at_once=True)
 
-    def _while_led(self, reporter: Reporter, now: Now) -> Verdict:
+    def update_attempt(self, now: Now, with_operations: bool = False) -> None:
+        """For a report that is asked for, and for what the lead says after this host's ranks have ended."""
+        if self.run.ended_at is None and with_operations:
+            self._accounting.take_operations(self.reporter, now.monotonic)
+        if self.run.ended_at is None or (self.reporter and self._accounting.has_news(self.reporter)):
+            self._accounting.record(self.reporter, now, at_once=True)
+
+    def _less_known_ones(self, faults: Diagnosis) -> Diagnosis:
+        """Less what another run of the same processes or address reports."""
+        if self.run.is_rival:
+            return Diagnosis(faults.job)
+        if not faults.findings or not self.run.earlier_run or self.run.has_communicated:
+            return faults
+        earlier = (each.incident for each in self._registry.select(ListIncidentsRequest()))
+        lasting = (each for each in earlier if each.run == self.run.earlier_run and _has_lasted(each))
+        named = {number for each in lasting for number in (*each.culprits, *each.suspects)}
+        return dataclasses.replace(
+            faults, findings=tuple(f for f in faults.findings if named.isdisjoint(f.named))
+        )
+
+    def _while_led(self, reporter: Reporter, now: Now) -> Diagnosis:
         faults = self._evaluator.faults
         if reporter.lead and reporter.lead_heard_at > faults.found_at:
             faults.withdraw(CloseReason.LEAD_TOOK_OVER, now)
-        return UNDECIDED
+        return Diagnosis.of(self.run.job, UNDECIDED)
 
-    def _while_cut_off(self, reporter: Reporter, own: Verdict) -> Verdict:
-        job, found = self.run.job, own if isinstance(own, Finding) else None
+    def _while_cut_off(self, reporter: Reporter, own: Diagnosis) -> Diagnosis:
+        job = self.run.job
         already_known = any(each.run == self.run.incident_key for each in self._registry.open_incidents())
-        if found and found.culprits and not already_known and not _may_be_due_to_the_cut(job, found):
-            return found
-        if not found and all(rank.departure or rank.stop_signal_at for rank in job.watched_ranks()):
-            return None
-        return lead_unreachable(reporter.membership.addresses[0], reporter.problem, found is not None)
+        sure = tuple(each for each in own.findings if each.culprits and not _may_be_due_to_the_cut(job, each))
+        if sure and not already_known:
+            return Diagnosis(own.job, sure)
+        if not own.findings and all(rank.departure or rank.stop_signal_at for rank in job.watched_ranks()):
+            return Diagnosis(job)
+        silence = lead_unreachable(reporter.membership.addresses[0], reporter.problem, bool(own.findings))
+        return Diagnosis.of(job, silence)
+
+
+def _has_lasted(incident: Incident) -> bool:
+    ended = incident.open or was_closed_as(incident, CloseReason.JOB_ENDED)
+    return ended and policy_of(incident.kind).is_departure
 
 
 def _may_be_due_to_the_cut(job: Job, own: Finding) -> bool:
@@ -111,10 +177,10 @@ def _may_be_due_to_the_cut(job: Job, own: Finding) -> bool:
     return policy_of(own.kind).is_partly_finished and not all_here
 
 
-def _alarm(job: Job, own: Verdict, now: float) -> Alarm:
+def _alarm(job: Job, own: Diagnosis, now: float) -> Alarm:
     context = CheckContext(job, now)
     waited = _longest_wait(context) / job.stall_after
-    if isinstance(own, Finding) or waited >= 1 or _has_lost_someone(context):
+    if own.findings or waited >= 1 or _has_lost_someone(context):
         return Alarm.FAULT
     return Alarm.EARLY if waited >= _EARLY_SHARE else Alarm.NONE
 

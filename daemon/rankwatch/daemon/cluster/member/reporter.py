@@ -6,31 +6,44 @@ import dataclasses
 import itertools
 from collections import deque
 from collections.abc import Callable
+from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
 from rankwatch.daemon.cluster.digests import VERSION, digest
+from rankwatch.daemon.cluster.member.screening import Screening
 from rankwatch.daemon.cluster.status import HostStatus
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.model import agreement
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Placement
+from rankwatch.daemon.model.hardware import HardwareEvent
+from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind, Placement
+from rankwatch.daemon.sources.peers import codec
 from rankwatch.daemon.sources.peers.channels import define_channel
 from rankwatch.daemon.sources.peers.timings import TimingSampler
 from rankwatch.daemon.sources.peers.writer import DetailWriter
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
-from rankwatch.daemon.sources.relay.runs import HostRun, Membership
+from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES
+from rankwatch.daemon.sources.relay.runs import MAX_RANKS, HostRun, Membership
 from rankwatch.daemon.sources.validation import Malformed, require, within
 from rankwatch.daemon.timing.collector import MAX_UNSETTLED, Timing
+from rankwatch.proto import limits
 from rankwatch.proto.documents import make_printable
 from rankwatch.proto.limits import MAX_TEXT_CHARS
+from rankwatch.proto.reports import is_sound
 from rankwatch.proto.v1 import peer_pb2 as peer
+from rankwatch.proto.v1.attempt_pb2 import Attempt, HostOperations
 from rankwatch.proto.v1.process_pb2 import Inspection
-from rankwatch.proto.v1.query_pb2 import Incident
+from rankwatch.proto.v1.query_pb2 import Incident, Stacks
 
 MAX_PARTS = 32
-MAX_INSPECTIONS_WAITING = 32
+_RANKS_PER_SECOND = 8_192
+MAX_INSPECTIONS_WAITING = MAX_RANKS
+MAX_INSPECTIONS_PER_SUMMARY = 32
+MAX_HISTORIES_IN_ORDERS = 16
 MAX_INCIDENTS_IN_ORDERS = 16
+
+_Message = TypeVar("_Message", Attempt, Incident, Stacks)
 
 
 class Reporter:
@@ -46,11 +59,22 @@ class Reporter:
         self.lead = ""
         self.problem = ""
         self.watched_ranks = 0
-        self.interval = 0.1
+        # So that a large job's hosts neither connect all at once, nor give up on a lead that admits them.
+        self.interval = (
+            0.1
+            if run.job.world_size <= limits.MAX_RANKS_UNSCREENED
+            else run.job.world_size / _RANKS_PER_SECOND
+        )
+        self._screening = Screening(run.job)
         self.waits: dict[int, tuple[float, float]] = {}
+        self.attempt: Attempt | None = None  # the lead's
+        self.operations: HostOperations | None = None  # not yet sent
+        self._progress: peer.Progress | None = None
+        self._progress_at = self._operations_at = NEVER
         self._inspections: deque[Inspection] = deque(maxlen=MAX_INSPECTIONS_WAITING)
         self.send_now: Callable[[], None] = lambda: None  # makes the connection send a summary at once
         self._registry = registry
+        self._stack_receivers: dict[object, Callable[[Stacks], None]] = {}
         self._sidecar_id = sidecar_id
         self._timings: deque[tuple[Channel, int, Timing]] = deque(maxlen=MAX_UNSETTLED)
         run.attribution.collector.copies = self._timings
@@ -60,13 +84,18 @@ class Reporter:
         self._ids: dict[Channel, int] = {}
         self._channels: list[Channel] = []
         self._placements: dict[int, Placement] = {}
+        self._hardware: dict[int, list[HardwareEvent]] = {}
         self._positions: dict[Channel, tuple[int, int]] = {}
         self._versions: dict[int, object] = {}
         self._ranges: dict[int, tuple[int, int, int, int]] = {}
         self._retired: list[int] = []
+        self._histories: list[tuple[int, Channel, int]] = []  # asked for: of which rank, and before what
+        self._wants_stacks = bool(self._stack_receivers)
         self._focuses: dict[Channel, int] = {}
         self._epoch = self._timings_per_second = 0
         self._brief_details = False
+        self._orders = peer.SummarizeResponse()
+        self._screening.begin_stream()
         self._positions_seconds = self._positions_at = 0.0
         self._sampler, self._summarised_at = TimingSampler(), now
         run = self.run
@@ -77,6 +106,7 @@ class Reporter:
             job=run.wanted_name,
             world_size=run.job.world_size,
             stall_after_seconds=run.job.stall_after,
+            idle_after_seconds=run.job.idle_after or 0,
             helper=run.job.is_helper,
             sidecar=self._sidecar_id,
             launch=run.launch,
@@ -89,14 +119,35 @@ class Reporter:
             if channel.confirmed is None and self._spans_hosts(channel):
                 channel.confirmed = channel.agreed
 
-    def report(self, status: HostStatus) -> None:
-        if status != self.status:
-            self.status = status
+    def report(self, status: HostStatus, now: float) -> None:
+        before, self.status, orders = self.status, status, self._orders
+        if orders.screening_seconds:
+            spanning = (each for each in self.run.job.channels.values() if each.confirmed is not None)
+            self._screening.look(spanning, bool(status.alarm), orders, now)
+            if status.has_ended > before.has_ended:
+                self._screening.send_soon(orders.screening_seconds, now)
+        if (status != before and not self._is_screened_out) or now >= self._screening.due_at:
             self.send_now()
+
+    @property
+    def _is_screened_out(self) -> bool:
+        return bool(self._orders.screening_seconds) and not self._orders.examined
+
+    def add_progress(self, told: peer.Progress) -> None:
+        progress = self._progress = self._progress or peer.Progress()
+        progress.MergeFrom(told)
+        del progress.marked_steps[:-MAX_MARKS], progress.marked_at[:-MAX_MARKS], progress.pauses[:-MAX_PAUSES]
 
     def add_inspection(self, inspection: Inspection) -> None:
         self._inspections.append(inspection)
         self.send_now()
+
+    def request_stacks(self, asker: object, receive: Callable[[Stacks], None]) -> None:
+        self._stack_receivers[asker], self._wants_stacks = receive, True
+        self.send_now()
+
+    def withdraw_request(self, asker: object) -> None:
+        self._stack_receivers.pop(asker, None)
 
     def retire(self, channels: set[Channel]) -> None:
         """Their numbers stay taken, since the lead may be asking about them."""
@@ -108,6 +159,7 @@ class Reporter:
         job, summary = self.run.job, peer.Summary(sent_at=now, retired_channels=self._retired)
         self._retired = []
         self.status.write(summary)
+        summary.wants_stacks, self._wants_stacks = self._wants_stacks, False
         for number, rank in job.ranks.items():
             summary.ranks.append(number)
             summary.heard_until.append(rank.heard_until if rank.watched else float("inf"))
@@ -115,7 +167,11 @@ class Reporter:
             if self._placements.get(number) != rank.placement:
                 self._placements[number] = dataclasses.replace(rank.placement)
                 summary.placements.add(rank=number, **dataclasses.asdict(rank.placement))
-        with_positions = (
+            if self._hardware.get(number, []) != rank.hardware:
+                self._hardware[number] = list(rank.hardware)
+                summary.hardware.add(rank=number, events=list(map(codec.HARDWARE.encode, rank.hardware)))
+        self._screening.write(summary)
+        with_positions = not self._is_screened_out and (
             self.status.has_ended
             or (self.status.alarm and not self._brief_details)
             or now >= self._positions_at + self._positions_seconds
@@ -124,25 +180,28 @@ class Reporter:
         for channel in job.channels.values():
             self._add_channel(summary, channel, with_positions)
         self._add_digests(summary.digests)
+        self._add_progress(summary, now)
         if self._epoch:
             self._add_details(summary)
-        while self._inspections:
+        while self._inspections and len(summary.inspections) < MAX_INSPECTIONS_PER_SUMMARY:
             summary.inspections.append(self._inspections.popleft())
         seconds, self._summarised_at = now - self._summarised_at, now
-        self._sampler.write(summary.timings, self._timings, self._ids, seconds, self._timings_per_second)
+        if not self._orders.screening_seconds:
+            self._sampler.write(summary.timings, self._timings, self._ids, seconds, self._timings_per_second)
         self._timings.clear()
         return summary
 
     def take_orders(self, orders: peer.SummarizeResponse, now: float) -> None:
         """Raises Refusal."""
         self.lead_heard_at, self.lead, self.problem = now, short(orders.lead), ""
-        self.interval = min(orders.interval_seconds, 10.0) if orders.interval_seconds > 0.05 else 0.05
+        self.interval = min(orders.interval_seconds, 30.0) if orders.interval_seconds > 0.05 else 0.05
         self.watched_ranks, self._timings_per_second = orders.watched_ranks, orders.timings_per_second
         self.is_released, self._brief_details = orders.finished, orders.terse
         self.blind_spots = list(map(short, orders.blind_spots[:MAX_BLIND_SPOTS]))
         self._positions_seconds = min(orders.positions_seconds, 60.0) if orders.positions_seconds > 0 else 0.0
+        self._take_screening(orders)
         if orders.epoch != self._epoch:
-            self._epoch, self._versions = orders.epoch, {}
+            self._epoch, self._versions, self._hardware = orders.epoch, {}, {}
         self._focuses = {self._channel(focus.channel): focus.sequence for focus in orders.focuses}
         self._take_ranges(orders.stretches)
         for number, waited, caused in zip(
@@ -156,6 +215,42 @@ class Reporter:
         within(len(orders.incidents), MAX_INCIDENTS_IN_ORDERS, "incidents in one message")
         for data in orders.incidents:
             self._mirror(data)
+        asked = orders.histories[:MAX_HISTORIES_IN_ORDERS]
+        self._histories += [(each.rank, self._channel(each.channel), each.before) for each in asked]
+        del self._histories[:-MAX_HISTORIES_IN_ORDERS]
+        if orders.attempt:
+            attempt = _parsed(Attempt, orders.attempt)
+            require(is_sound(attempt), "the lead's account of the job is malformed")
+            self.attempt = attempt
+        if orders.stacks:
+            stacks, receivers, self._stack_receivers = (
+                _parsed(Stacks, orders.stacks),
+                self._stack_receivers,
+                {},
+            )
+            for receive in receivers.values():
+                receive(stacks)
+
+    def _take_screening(self, orders: peer.SummarizeResponse) -> None:
+        require(
+            0 <= orders.screening_seconds <= 60 and 0 <= orders.cut_seconds <= 60, "a time is out of range"
+        )
+        if orders.examined and not self._orders.examined:
+            self._positions = {}
+        self._orders = orders
+
+    def _add_progress(self, summary: peer.Summary, now: float) -> None:
+        """Less often to a lead that has more hosts."""
+        if self._progress and (self.status.has_ended or now - self._progress_at >= max(1.0, self.interval)):
+            summary.progress.CopyFrom(self._progress)
+            self._progress, self._progress_at = None, now
+        if (
+            self.operations
+            and not self._is_screened_out
+            and (self.status.has_ended or now - self._operations_at >= 20 * self.interval)
+        ):
+            summary.operations = self.operations.SerializeToString()
+            self.operations, self._operations_at = None, now
 
     def _take_ranges(self, asked: peer.Stretches) -> None:
         versions = itertools.chain(asked.digest_versions, itertools.repeat(0))
@@ -167,8 +262,9 @@ class Reporter:
                 0 < parts <= MAX_PARTS and 0 < until - after <= agreement.MAX_COMPARED, "a range is malformed"
             )
             self._ranges[number] = after, until, parts, version
-            channel.started_everywhere = max(channel.started_everywhere, until)
-            channel.confirmed = min(after, self._focuses.get(channel, until) - 1)
+            if not self._orders.screening_seconds:
+                channel.started_everywhere = max(channel.started_everywhere, until)
+                channel.confirmed = min(after, self._focuses.get(channel, until) - 1)
 
     def _channel(self, number: int) -> Channel:
         require(number < len(self._channels), "the lead names an undefined channel")
@@ -214,21 +310,31 @@ class Reporter:
         )
         for number, feed in self.run.feeds.items():
             rank = feed.rank
-            version = feed, feed.changes, rank.watched, rank.stopped, rank.failed, rank.stop_signal_at
+            state = rank.watched, rank.stopped, rank.failed, rank.stop_signal_at, len(rank.rivals)
+            version = feed, feed.changes, state, rank.worked_at, rank.peers_starting_at
             unseen = [track.first_not_started_everywhere for track in rank.tracks]
             if self._versions.get(number) != (version, unseen):
                 self._versions[number] = version, unseen
                 writer.add(rank)
+        asked, self._histories = self._histories, []
+        for number, channel, before in asked:
+            if number in channel.tracks and channel in self._ids:
+                writer.add_history(channel.tracks[number], before)
 
     def _mirror(self, data: bytes) -> None:
-        try:
-            incident = Incident.FromString(data)
-        except DecodeError:
-            raise Malformed("the lead sent something that is no incident") from None
-        make_printable(incident, MAX_TEXT_CHARS)
+        incident = _parsed(Incident, data)
         known = self._registry.get(incident.id)
         # A lead may speak of its own job only.
         if incident.id and incident.kind and (known is None or known.incident.run == self.membership.run):
             incident.run, incident.launch, incident.job = self.membership.run, self.run.launch, self.run.name
             incident.lead, incident.mirrored = self.lead, True
             self._registry.put(incident)
+
+
+def _parsed(kind: type[_Message], data: bytes) -> _Message:
+    try:
+        message = kind.FromString(data)
+    except DecodeError:
+        raise Malformed(f"the lead sent something that is no {kind.__name__.lower()}") from None
+    make_printable(message, MAX_TEXT_CHARS)
+    return message

@@ -1,20 +1,21 @@
-"""The incidents on disk: one SQLite file in the state folder, with one JSON document in each row."""
+"""Incidents and attempts on disk: one SQLite file in the state folder, with one JSON document in each row."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rankwatch.daemon.incidents.sinks import NO_SPACE, Changes, SinkError
 from rankwatch.daemon.settings import Settings
-from rankwatch.proto.documents import incident_from_document
+from rankwatch.proto.documents import from_document, incident_from_document, to_document
+from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 
 FILE_NAME = "incidents.sqlite"
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 
 _BUSY_SECONDS = 5.0
 
@@ -61,12 +62,33 @@ class Store:
     def write(self, changes: Changes) -> None:
         """All or nothing."""
         with self._connection("rwc") as connection:
-            if not _schema_version(connection):
+            if _schema_version(connection) < SCHEMA_VERSION:
                 _create(connection)
             for incident_id, entry in changes.items():
                 connection.execute("DELETE FROM incidents WHERE id = ?", (incident_id,))
                 if entry is not None:
                     connection.execute("INSERT INTO incidents VALUES (?, ?)", (incident_id, entry.document))
+
+    def load_attempts(self) -> list[Attempt]:
+        """Less the rows that cannot be read."""
+        attempts: list[Attempt] = []
+        if self.exists():
+            with self._connection("rw") as connection:
+                has_them = _schema_version(connection) >= 2
+                for (text,) in connection.execute("SELECT document FROM attempts") if has_them else ():
+                    with contextlib.suppress(ValueError, TypeError):
+                        attempts.append(from_document(json.loads(text), Attempt()))
+        return attempts
+
+    def write_attempts(self, changes: Mapping[str, Attempt | None]) -> None:
+        with self._connection("rwc") as connection:
+            if _schema_version(connection) < SCHEMA_VERSION:
+                _create(connection)
+            for run, attempt in changes.items():
+                connection.execute("DELETE FROM attempts WHERE run = ?", (run,))
+                if attempt is not None:
+                    document = json.dumps(to_document(attempt), separators=(",", ":"))
+                    connection.execute("INSERT INTO attempts VALUES (?, ?)", (run, document))
 
     def exists(self) -> bool:
         try:
@@ -100,8 +122,10 @@ class Store:
 
 
 def _create(connection: sqlite3.Connection) -> None:
+    """Also migrates version 1, which lacks only the attempts."""
     connection.execute("PRAGMA auto_vacuum = FULL")
     connection.execute("CREATE TABLE IF NOT EXISTS incidents (id TEXT PRIMARY KEY, document TEXT NOT NULL)")
+    connection.execute("CREATE TABLE IF NOT EXISTS attempts (run TEXT PRIMARY KEY, document TEXT NOT NULL)")
     connection.execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
 
 

@@ -35,6 +35,7 @@ class Row:
 class Grid:
     columns: list[Column]
     rows: list[Row]
+    essential: set[Column]  # a narrow screen leaves out the others
 
 
 def sequence_grid(incident: Incident) -> Grid | None:
@@ -50,7 +51,7 @@ def sequence_grid(incident: Incident) -> Grid | None:
     if not columns:
         return None
     blamed = {*incident.culprits, *incident.suspects}
-    named = [blamed.issuperset(side.ranks) for side in sides]
+    named = [blamed.issuperset(side.ranks) and side.job in ("", incident.job) for side in sides]
     rows = []
     for side, own, is_named in zip(sides, calls, named, strict=True):
         # Where every side is named, as in a tie, each is compared with all the others.
@@ -62,7 +63,8 @@ def sequence_grid(incident: Incident) -> Grid | None:
             differs = call is not None and _differs(call, [c[column] for c in others if column in c])
             cells.append(Cell(call, awaited, odd=is_named and (awaited or differs)))
         rows.append(Row(side, is_named, cells))
-    return Grid(columns, rows)
+    odd = {column for row in rows for column, cell in zip(columns, row.cells, strict=True) if cell.odd}
+    return Grid(columns, rows, odd | (at_fault or {columns[-1]}))
 
 
 def _column(call: Call) -> Column:

@@ -2,67 +2,53 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from rankwatch.daemon.model.calls import MAIN
 from rankwatch.daemon.model.reconcile import compare_after
-from rankwatch.daemon.model.snapshot import (
-    MAIN,
-    Channel,
-    ChannelKind,
-    Group,
-    Job,
-    Operation,
-    Rank,
-    Signature,
-    State,
-    Track,
-)
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Group, Job, Operation, Rank, State, Track
 from rankwatch.daemon.sources.dumps.batches import steps_of
-from rankwatch.daemon.sources.dumps.positions import has_whole_history, position_in, statuses_by_group
-from rankwatch.daemon.sources.dumps.records import Dump, Entry
+from rankwatch.daemon.sources.dumps.groups import GroupKey, GroupTable
+from rankwatch.daemon.sources.dumps.loading import without_collection
+from rankwatch.daemon.sources.dumps.positions import (
+    ROOTED_SLACK,
+    has_whole_history,
+    position_in,
+    statuses_by_group,
+)
+from rankwatch.daemon.sources.dumps.records import Dump, Entry, signature_of
 
 # Times are seconds before the newest entry. They only order things, so hosts' clocks may differ.
 NOW = 1e6
 
 _TICK = 1e-6
-# A member can be this many rooted collectives behind what its peers have finished.
-_ROOTED_SLACK = 8
-_OPS = (
-    ("barrier", "barrier"),
-    ("reduce_?scatter", "reduce_scatter"),
-    ("all_?reduce", "all_reduce"),
-    ("all_?gather", "all_gather"),
-    ("all_?to_?all", "all_to_all"),
-    ("broadcast", "broadcast"),
-    ("^_?reduce", "reduce"),
-    ("^gather", "gather"),
-)
 
 
 def build_job(dumps: Mapping[int, Dump], unreadable_ranks: Iterable[int]) -> Job:
-    return _Builder(dumps, unreadable_ranks).job
+    with without_collection():
+        return _Builder(dumps, unreadable_ranks).job
 
 
 class _Builder:
     def __init__(self, dumps: Mapping[int, Dump], unreadable_ranks: Iterable[int]) -> None:
         self._dumps = dumps
-        self._configs = {
-            name: config for d in dumps.values() for name, config in d.groups.items() if config[1]
-        }
-        highest = max([*dumps, *unreadable_ranks, *(max(members) for _, members in self._configs.values())])
-        self.job = Job(highest + 1, stall_after=1.0)
+        self._table = GroupTable(dumps.values())
+        highest = max([*dumps, *unreadable_ranks, self._table.highest_member()])
+        self.job = Job(highest + 1, stall_after=1.0, is_past=True)
         self._newest_ns = max((d.entries[-1].created_ns for d in dumps.values() if d.entries), default=0)
-        self._users: dict[str, set[int]] = defaultdict(set)
-        self._with_messages: set[str] = set()
+        self._users: dict[GroupKey, set[int]] = defaultdict(set)
+        self._with_messages: set[GroupKey] = set()
         for dump in dumps.values():
             self.job.ranks[dump.rank] = Rank(dump.rank, heard_until=NOW, polled_at=NOW)
             for entry in dump.entries:
-                self._users[entry.group].add(dump.rank)
+                key = self._table.key(dump, entry.group)
+                self._users[key].add(dump.rank)
                 if entry.is_message:
-                    self._with_messages.add(entry.group)
+                    self._with_messages.add(key)
         self._places: dict[Group, set[int]] = {}
+        self._groups: dict[GroupKey, Group] = {}
+        self._mixed: set[Group] = set()
         last_operations = [self._add_rank(dump) for dump in dumps.values()]
         self._place_the_others()
         for operation in filter(None, last_operations):
@@ -85,7 +71,7 @@ class _Builder:
         return operation
 
     def _add_operation(self, dump: Dump, rank: Rank, entry: Entry, at: float) -> Operation | None:
-        group = self._group(entry)
+        group = self._group(dump, entry)
         if rank.number not in self._places[group]:
             return None
         kind, members = ChannelKind.COLLECTIVE, group.members
@@ -99,8 +85,8 @@ class _Builder:
             self.job.channels[key] = Channel(kind, group, entry.backend, members)
         channel = self.job.channels[key]
         track = channel.tracks.get(rank.number) or _add_track(rank, channel)
-        sequence = track.started + 1 if entry.is_message else entry.sequence
-        operation = Operation(track, sequence, _signature(entry), at, taken=True)
+        sequence = (entry.ordinal or track.started + 1) if entry.is_message else entry.sequence
+        operation = Operation(track, sequence, signature_of(entry), at, taken=True)
         operation.backend_sequence = entry.message_sequence if entry.is_message else entry.sequence
         track.recent[sequence], track.started = operation, max(track.started, sequence)
         if entry.finished:
@@ -109,17 +95,19 @@ class _Builder:
             track.pending[sequence] = operation
         return operation
 
-    def _group(self, entry: Entry) -> Group:
-        if entry.group not in self.job.groups:
-            description, members = self._configs.get(entry.group, (entry.description, ()))
+    def _group(self, dump: Dump, entry: Entry) -> Group:
+        key = self._table.key(dump, entry.group)
+        if key not in self._groups:
+            description, members = self._table.configs.get(key, (entry.description, ()))
             if not members:  # Gloo records none
                 everyone = entry.description == "default_pg"
-                members = tuple(range(self.job.world_size) if everyone else sorted(self._users[entry.group]))
-            group = self.job.groups[entry.group] = Group(
-                entry.group, description, members, entry.timeout or None
-            )
+                members = tuple(range(self.job.world_size) if everyone else sorted(self._users[key]))
+            group = self._groups[key] = Group(entry.group, description, members, entry.timeout or None)
+            self.job.groups[key if entry.group in self.job.groups else entry.group] = group
             self._places[group] = set(members)
-        return self.job.groups[entry.group]
+            if key in self._with_messages:
+                self._mixed.add(group)
+        return self._groups[key]
 
     def _place_the_others(self) -> None:
         """Members with no collective of a group among their entries, and the ends that entries leave out."""
@@ -129,17 +117,13 @@ class _Builder:
                 continue
             name, known = channel.group.name, list(channel.tracks.values())
             done = max(min(track.pending, default=track.started + 1) - 1 for track in known)
-            plausible = range(max(done - _ROOTED_SLACK, 0), max(track.started for track in known) + 1)
+            plausible = range(max(done - ROOTED_SLACK, 0), max(track.started for track in known) + 1)
             for number in (number for number in channel.members if number in self._dumps):
                 dump, track = self._dumps[number], channel.tracks.get(number)
-                told = (
-                    [e.sequence for e in dump.entries if e.group == name]
-                    if name in self._with_messages
-                    else []
-                )
                 if track is None:
                     track = _add_track(self.job.ranks[number], channel)
-                    status, mixed = statuses[number].get(name), name in self._with_messages
+                    status, mixed = statuses[number].get(name), channel.group in self._mixed
+                    told = [entry.sequence for entry in dump.entries if mixed and entry.group == name]
                     position = max(told) if told else position_in(dump, status, plausible, mixed)
                     track.started, track.position_unknown = position or 0, position is None
                 track.finished = max(track.finished, min(track.pending, default=track.started + 1) - 1)
@@ -175,18 +159,3 @@ def _reopen_if_failed(last: Operation) -> None:
         others = (other for other in last.channel.tracks.values() if not other.position_unknown)
         if any(other.started == last.sequence - 1 for other in others):
             last.state, track.pending[last.sequence], track.finished = State.PENDING, last, last.sequence - 1
-
-
-def _signature(entry: Entry) -> Signature:
-    op = next((op for pattern, op in _OPS if re.search(pattern, entry.name.lower())), entry.name)
-    # What a root passes to gather and scatter is not what the others do.
-    elements = {"all_gather": entry.elements_out, "gather": 0, "scatter": 0, "barrier": 0, "coalesced": 0}
-    call_site, caller = (*entry.sites, "", "")[:2]
-    return Signature(
-        op,
-        dtype="" if op in ("barrier", "gather", "scatter") else entry.dtype,
-        elements=elements.get(op, entry.elements_in),
-        thread="" if entry.thread in ("python", "python3", "pt_main_thread") else entry.thread,
-        call_site=call_site,
-        caller=caller,
-    )

@@ -1,41 +1,35 @@
-"""Finds and reads the dumps in a folder. A pickle may hold plain data only, so no code in it can run."""
+"""Reads the dumps among the inputs: one for each rank, all of the latest attempt."""
 
 from __future__ import annotations
 
 import contextlib
-import io
-import json
-import os
-import pickle
-import re
-import resource
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NoReturn
 
-import psutil
+from rankwatch.daemon.sources.dumps.attempts import latest_attempt
+from rankwatch.daemon.sources.dumps.groups import GroupKey, GroupTable
+from rankwatch.daemon.sources.dumps.history import Checksums, Stream, first_disagreement
+from rankwatch.daemon.sources.dumps.loading import MAX_FILE_BYTES, load_all, without_collection
+from rankwatch.daemon.sources.dumps.numbering import find_ranks, pattern
+from rankwatch.daemon.sources.dumps.positions import has_whole_history
+from rankwatch.daemon.sources.dumps.records import Dump, NotADump
+from rankwatch.daemon.sources.inputs import (
+    MAX_FILES,
+    READ_ERRORS,
+    Input,
+    InputError,
+    Inputs,
+    Problem,
+    find_inputs,
+)
+from rankwatch.proto.limits import MAX_NAME_CHARS
+from rankwatch.proto.text import count, name_ranks, printable
 
-from rankwatch.daemon.sources.dumps.records import Dump, NotADump, parse_dump
-from rankwatch.proto.limits import MAX_WORLD_SIZE
+__all__ = ["MAX_FILES", "MAX_FILE_BYTES", "DumpError", "Folder", "Problem", "read_dumps", "read_folder"]
 
-MAX_FILE_BYTES = 256 * 1024 * 1024
-MAX_FILES = 4 * MAX_WORLD_SIZE
-
-# Memory that parsing a file may take, beyond a fixed allowance, for each of its bytes.
-_GROWTH = 64
-_ALLOWANCE_BYTES = 512 * 1024 * 1024
-_SUFFIX = re.compile(r"\.(json|pkl|pickle|bin|dump|txt)$", re.IGNORECASE)
-
-
-class DumpError(Exception):
-    """There is nothing to analyse. The text is one line for the user."""
-
-
-@dataclass(frozen=True)
-class Problem:
-    file: str
-    problem: str
+DumpError = InputError
 
 
 @dataclass
@@ -45,103 +39,149 @@ class Folder:
     problems: list[Problem] = field(default_factory=list)
     unreadable_ranks: set[int] = field(default_factory=set)
     stray_files: int = 0
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        raise pickle.UnpicklingError(f"it asks for the code {module}.{name}, which a dump never does")
+    notes: list[str] = field(default_factory=list)  # what was left out and why, as sentences
+    is_partial: bool = False  # no all-clear may be given
 
 
 def read_folder(root: Path) -> Folder:
-    folder, members = Folder(), dict[str, tuple[int, ...]]()
-    failed: list[tuple[Path, int, Exception]] = []
-    for path in _files(root, folder):
-        rank = _rank_in(path.name)
-        if rank is None:
-            folder.stray_files += 1
-            continue
-        try:
-            _keep(folder, parse_dump(rank, _load(path), members), path)
-        except (OSError, ValueError) as error:
-            failed.append((path, rank, error))
-    patterns = {_pattern(path) for path in folder.files.values()}
-    for path, rank, why in failed:
-        like_a_dump = _pattern(path) in patterns
-        if isinstance(why, NotADump) and not like_a_dump:
-            folder.stray_files += 1
-            continue
-        folder.problems.append(Problem(str(path), getattr(why, "strerror", None) or str(why)))
-        if like_a_dump and rank not in folder.dumps:
-            folder.unreadable_ranks.add(rank)
+    return read_dumps(find_inputs([root]), lambda done: None)
+
+
+def read_dumps(inputs: Inputs, on_progress: Callable[[int], None]) -> Folder:
+    """`on_progress` gets the bytes done since its last call, of `inputs.dump_bytes`. Raises InputError."""
+    folder = Folder(problems=list(inputs.problems), is_partial=bool(inputs.problems))
+    with without_collection():
+        sources, failed = _load(inputs, on_progress)
+        damaged = _report_failures(folder, inputs, sources, failed)
+        if sources:
+            _choose(folder, _number(folder, sources, damaged), sources)
+            _look_again(folder, sources)
+    folder.unreadable_ranks -= folder.dumps.keys()
+    highest = max(GroupTable(folder.dumps.values()).highest_member(), *folder.dumps, -1)
+    # Where no dump lists members, as with Gloo, one alone cannot be the whole job.
+    is_alone = len(folder.dumps) == 1 and not any(dump.groups for dump in folder.dumps.values())
+    folder.is_partial |= len(folder.dumps) <= highest or bool(folder.unreadable_ranks) or is_alone
     return folder
 
 
-def _files(root: Path, folder: Folder) -> Iterator[Path]:
-    if not os.path.isdir(root):
-        raise DumpError(f"{root} is not a folder")
-
-    def unreadable(error: OSError) -> None:
-        folder.problems.append(Problem(str(error.filename), str(error.strerror)))
-
-    seen = 0
-    for parent, subfolders, names in os.walk(root, onerror=unreadable):
-        subfolders.sort()
-        if (seen := seen + len(names)) > MAX_FILES:
-            raise DumpError(f"{root} holds more than {MAX_FILES:,} files")
-        # Opening a pipe would wait for ever.
-        yield from (path for name in sorted(names) if os.path.isfile(path := Path(parent, name)))
-
-
-def _rank_in(name: str) -> int | None:
-    """torch puts the rank last. A name that says `rank` outright is believed first."""
-    stem = _SUFFIX.sub("", name)
-    found = re.findall(r"rank[_-]?([0-9]+)", stem, re.IGNORECASE) or re.findall(r"[0-9]+", stem)
-    return int(found[-1]) if found and int(found[-1]) < MAX_WORLD_SIZE else None
+def _load(
+    inputs: Inputs, on_progress: Callable[[int], None]
+) -> tuple[dict[Dump, Input], dict[str, Exception]]:
+    sources, failed = dict[Dump, Input](), dict[str, Exception]()
+    members: dict[tuple[int, ...], tuple[int, ...]] = {}
+    for source, loaded in zip(inputs.dumps, load_all([(each, {}) for each in inputs.dumps]), strict=True):
+        if isinstance(loaded, Dump):
+            # One tuple for each group, whichever process read it.
+            loaded.groups = {n: (d, members.setdefault(m, m)) for n, (d, m) in loaded.groups.items()}
+            sources[loaded], loaded.written_at = source, source.modified_at
+        else:
+            failed[source.name] = loaded
+        on_progress(source.size)
+    return sources, failed
 
 
-def _pattern(path: Path) -> str:
-    return re.sub(r"[0-9]+", "", path.name)
+def _report_failures(
+    folder: Folder, inputs: Inputs, sources: dict[Dump, Input], failed: dict[str, Exception]
+) -> list[str]:
+    """Return the files that are named like the dumps but cannot be read."""
+    patterns = {pattern(source.name) for source in sources.values()}
+    damaged = [each.file for each in inputs.problems if pattern(each.file) in patterns]
+    for each in inputs.logs:
+        if pattern(each.name) in patterns:
+            failed[each.name] = ValueError(_why_no_dump(each))
+        else:
+            folder.stray_files += 1
+    for name, error in failed.items():
+        if pattern(name) in patterns:
+            damaged.append(name)
+        elif isinstance(error, NotADump):
+            folder.stray_files += 1
+            continue
+        folder.problems.append(Problem(name, str(error)))
+    return damaged
 
 
-def _load(path: Path) -> object:
-    with path.open("rb") as file:
-        start = file.read(64)
-        is_pickle = start.startswith(pickle.PROTO)
-        if not is_pickle and not start.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{"):
-            raise NotADump("it is neither a pickle nor JSON" if start else "it is empty")
-        if (size := os.fstat(file.fileno()).st_size) > MAX_FILE_BYTES:
-            raise ValueError(f"it is larger than the {MAX_FILE_BYTES >> 20} MiB that a dump may be")
-        data = start + file.read(MAX_FILE_BYTES)
-    try:
-        with _memory_limit(_ALLOWANCE_BYTES + _GROWTH * size):
-            return _PlainUnpickler(io.BytesIO(data)).load() if is_pickle else json.loads(data)
-    except Exception as error:  # a damaged pickle can raise anything
-        raise ValueError(f"it is truncated or damaged: {str(error) or type(error).__name__}") from error
+def _why_no_dump(source: Input) -> str:
+    with contextlib.suppress(*READ_ERRORS), source.open() as file:
+        if not (start := file.read(1)):
+            return "it is empty"
+        if start in b"{\x80":
+            return "it is truncated or damaged"
+    return "it is neither a pickle nor JSON"
 
 
-@contextlib.contextmanager
-def _memory_limit(more_bytes: int) -> Iterator[None]:
-    """A few bytes of a damaged pickle can ask for tens of gigabytes."""
-    before = resource.getrlimit(resource.RLIMIT_AS)
-    limit = psutil.Process().memory_info().vms + more_bytes
-    if before[0] == resource.RLIM_INFINITY or limit < before[0]:
-        resource.setrlimit(resource.RLIMIT_AS, (limit, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_AS, before)
+def _number(folder: Folder, sources: dict[Dump, Input], damaged: list[str]) -> list[Dump]:
+    ranks = find_ranks([source.name for source in sources.values()], list(sources), damaged)
+    folder.unreadable_ranks = {rank for rank in ranks[len(sources) :] if isinstance(rank, int)}
+    folder.is_partial |= any(isinstance(rank, str) for rank in ranks)
+    refused = defaultdict(list)
+    for (dump, source), rank in zip(sources.items(), ranks, strict=False):
+        if isinstance(rank, int):
+            dump.rank = rank
+        else:
+            refused[rank].append(source.name)
+            folder.problems.append(Problem(source.name, rank))
+    folder.notes += (f"Left out {_name_files(names)}: {why}." for why, names in refused.items())
+    return [dump for dump in sources if dump.rank >= 0]
 
 
-def _keep(folder: Folder, dump: Dump, path: Path) -> None:
-    if earlier := folder.dumps.get(dump.rank):
-        (_, older), (dump, path) = sorted(
-            [(earlier, folder.files[dump.rank]), (dump, path)], key=lambda each: _freshness(each[0])
+def _choose(folder: Folder, dumps: list[Dump], sources: dict[Dump, Input]) -> None:
+    # A job with both backends writes a file for each, and NCCL's is the one about training.
+    with_nccl = {dump.rank for dump in dumps if not dump.is_gloo and (dump.entries or dump.groups)}
+    spare = {dump for dump in dumps if dump.is_gloo and dump.rank in with_nccl}
+    attempt = latest_attempt([dump for dump in dumps if dump not in spare])
+    spare.update(attempt.superseded)
+    for dump in sorted(attempt.dumps, key=lambda dump: (dump.rank, dump.newest_ns, dump.written_at)):
+        if earlier := folder.dumps.get(dump.rank):
+            spare.add(earlier)
+        folder.dumps[dump.rank], folder.files[dump.rank] = dump, Path(sources[dump].name)
+    for dump in (dump for dump in dumps if dump in spare and dump.rank in folder.files):
+        used = f"rank {dump.rank} also has {folder.files[dump.rank]}, which is used"
+        folder.problems.append(Problem(sources[dump].name, used))
+    for stale, why in attempt.left_out:
+        names, ranks = sorted(sources[dump].name for dump in stale), {dump.rank for dump in stale}
+        folder.problems += (Problem(name, why) for name in names)
+        folder.notes.append(f"Left out {_name_files(names)}, of {name_ranks(ranks)}: {why}.")
+        if not any(dump.groups for dump in folder.dumps.values()):  # nothing else tells the job's size
+            folder.unreadable_ranks |= ranks
+    if len({dump.rank for stale, _ in attempt.left_out for dump in stale}) > len(folder.dumps):
+        folder.notes.append(
+            "Most ranks have no dump of the latest attempt. To judge another, give its files alone."
         )
-        folder.problems.append(Problem(str(older), f"rank {dump.rank} also has {path}, which is used"))
-    folder.dumps[dump.rank], folder.files[dump.rank] = dump, path
+    for others, apart in attempt.other_times:
+        folder.is_partial = True
+        folder.notes.append(
+            f"The dumps of {name_ranks(dump.rank for dump in others)} end {apart}. They fit the others, so "
+            "this is taken for a wrong clock. If they are of another attempt, remove them."
+        )
+    if not attempt.is_consistent:
+        folder.is_partial = True
+        folder.notes.append("The counters of the dumps without entries do not fit one moment of one attempt.")
 
 
-def _freshness(dump: Dump) -> tuple[bool, int]:
-    """A job with both backends writes a file for each, and NCCL's is the one about training."""
-    is_gloo = any(entry.backend == "gloo" for entry in dump.entries)
-    return not is_gloo, max((entry.created_ns for entry in dump.entries), default=0)
+def _look_again(folder: Folder, sources: dict[Dump, Input]) -> None:
+    """Reads the entries where the ranks first disagree, if they were left out."""
+    table = GroupTable(folder.dumps.values())
+    streams: dict[tuple[GroupKey, Stream], list[tuple[Dump, Checksums]]] = defaultdict(list)
+    for dump in folder.dumps.values():
+        for stream, part in dump.checksums:
+            if not stream.pair or has_whole_history(dump):
+                streams[table.key(dump, stream.group), stream].append((dump, part))
+    around: dict[Dump, dict[Stream, int]] = defaultdict(dict)
+    for (_, stream), parts in streams.items():
+        if (number := first_disagreement(part for _, part in parts)) is not None:
+            for dump, part in parts:
+                if part.first <= number <= part.left_out_until:
+                    around[dump][stream] = number
+    dumps = [dump for dump in sources if dump in around]
+    for dump, loaded in zip(dumps, load_all([(sources[d], around[d]) for d in dumps]), strict=True):
+        if isinstance(loaded, Dump) and loaded.newest_ns == dump.newest_ns:
+            dump.entries = loaded.entries
+        else:
+            folder.is_partial = True
+            folder.problems.append(Problem(sources[dump].name, "it changed while it was read"))
+
+
+def _name_files(names: list[str]) -> str:
+    first = printable(names[0], 2 * MAX_NAME_CHARS)
+    return f"{first} and {count(len(names) - 1, 'more file')}" if names[1:] else first

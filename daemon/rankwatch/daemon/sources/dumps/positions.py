@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from rankwatch.daemon.sources.dumps.records import Dump, Status
 
+# A member can be this many rooted collectives behind what its peers have finished.
+ROOTED_SLACK = 8
+
 
 def statuses_by_group(dump: Dump) -> dict[str, Status]:
     """`pg_status` is keyed by the rank's own numbers for its groups, which only entries tie to names."""
@@ -33,4 +36,4 @@ def position_in(dump: Dump, status: Status | None, plausible: range, has_message
 
 
 def has_whole_history(dump: Dump) -> bool:
-    return bool(dump.entries) and dump.entries[-1].record == len(dump.entries) - 1
+    return bool(dump.entries) and dump.entries[-1].record == len(dump.entries) + dump.left_out - 1

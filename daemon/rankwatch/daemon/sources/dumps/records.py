@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import json
 import math
 import re
-from dataclasses import dataclass
-from typing import Any, TypeVar
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter, itemgetter
+from typing import Any, TypeVar, cast
 
+from rankwatch.daemon.model.calls import Signature
+from rankwatch.daemon.sources.dumps.history import Call, Checksums, Selection, Selector, Stream
 from rankwatch.proto import frames
 from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_WORLD_SIZE
 from rankwatch.proto.text import printable
@@ -16,9 +24,22 @@ MAX_ENTRIES = 1_000_000
 MAX_TENSORS = 4_096
 MAX_DIMENSIONS = 64
 MAX_FRAMES = 256
+# Of a longer dump, only the entries that matter are parsed.
+SHORT_DUMP_ENTRIES = 64
 
 _T = TypeVar("_T")
 _NAME = re.compile(r"(?:(\w+):)?(\w*)(?: (\d{1,9})(?:->|<-)(\d{1,9}))?")
+_FRAME = itemgetter("filename", "line", "name")
+_OPS = (
+    ("barrier", "barrier"),
+    ("reduce_?scatter", "reduce_scatter"),
+    ("all_?reduce", "all_reduce"),
+    ("all_?gather", "all_gather"),
+    ("all_?to_?all", "all_to_all"),
+    ("broadcast", "broadcast"),
+    ("^_?reduce", "reduce"),
+    ("^gather", "gather"),
+)
 _DTYPES = {
     "Float": "float32",
     "Double": "float64",
@@ -56,6 +77,15 @@ class Entry:
     elements_out: int
     thread: str
     sites: tuple[str, ...]
+    place: int | None = None  # the rank's own within the group, on a message
+    ordinal: int = 0  # among the dump's messages to or from that peer, if some were left out
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Several times quicker than the default, on the way back from a worker."""
+        return Entry, _ENTRY_FIELDS(self)
+
+
+_ENTRY_FIELDS = attrgetter(*Entry.__annotations__)
 
 
 @dataclass(frozen=True)
@@ -64,15 +94,31 @@ class Status:
     completed: int
 
 
-@dataclass
+@dataclass(eq=False)
 class Dump:
     rank: int
     entries: list[Entry]
     groups: dict[str, tuple[str, tuple[int, ...]]]  # description and members, by name
     statuses: dict[int, Status] | None
+    left_out: int = 0  # finished entries that are in the file but not in `entries`
+    checksums: list[tuple[Stream, Checksums]] = field(default_factory=list)
+    written_at: float = 0.0
+
+    @functools.cached_property
+    def newest_ns(self) -> int:
+        return max((entry.created_ns for entry in self.entries), default=0)
+
+    @functools.cached_property
+    def is_gloo(self) -> bool:
+        return any(entry.backend == "gloo" for entry in self.entries)
 
 
-def parse_dump(rank: int, document: object, known_members: dict[str, tuple[int, ...]]) -> Dump:
+def parse_dump(
+    rank: int,
+    document: object,
+    known_members: dict[str, tuple[int, ...]],
+    around: Mapping[Stream, int] | None = None,
+) -> Dump:
     """Raises ValueError. `known_members` lets the ranks of a job share one tuple for each group."""
     if not isinstance(document, dict) or not document.keys() & {"entries", "pg_status", "pg_config"}:
         raise NotADump("it is no Flight Recorder dump")
@@ -91,12 +137,70 @@ def parse_dump(rank: int, document: object, known_members: dict[str, tuple[int, 
             )
             for key, each in document.get("pg_status", {}).items()
         }
-        parsed = sorted((_entry(index, each) for index, each in enumerate(entries)), key=lambda e: e.record)
+        selection = _select(entries, around or {})
+        parsed = [_entry(index, entries[index]) for index in selection.indexes]
+        for index, entry in zip(selection.indexes, parsed, strict=True):
+            entry.ordinal = selection.ordinals.get(index, 0)
+        parsed.sort(key=attrgetter("record"))
     except KeyError as error:
         raise ValueError(f"the field {error} is missing") from error
     except (AttributeError, IndexError, TypeError, OverflowError) as error:
         raise ValueError(f"a field has the wrong form ({error})") from error
-    return Dump(rank, parsed, groups, statuses if "pg_status" in document else None)
+    known = statuses if "pg_status" in document else None
+    return Dump(rank, parsed, groups, known, len(entries) - len(parsed), selection.checksums)
+
+
+def signature_of(entry: Entry) -> Signature:
+    """Equal calls share one."""
+    return _signature(
+        entry.name, entry.dtype, entry.elements_in, entry.elements_out, entry.thread, entry.sites
+    )
+
+
+@functools.lru_cache(4_096)
+def _signature(
+    name: str, dtype: str, elements_in: int, elements_out: int, thread: str, sites: tuple[str, ...]
+) -> Signature:
+    op = _op(name)
+    # What a root passes to gather and scatter is not what the others do.
+    elements = {"all_gather": elements_out, "gather": 0, "scatter": 0, "barrier": 0, "coalesced": 0}
+    call_site, caller = (*sites, "", "")[:2]
+    return Signature(
+        op,
+        dtype="" if op in ("barrier", "gather", "scatter") else dtype,
+        elements=elements.get(op, elements_in),
+        thread="" if thread in ("python", "python3", "pt_main_thread") else thread,
+        call_site=call_site,
+        caller=caller,
+    )
+
+
+@functools.lru_cache(256)
+def _op(name: str) -> str:
+    return next((op for pattern, op in _OPS if re.search(pattern, name.lower())), name)
+
+
+def _select(entries: list[Any], around: Mapping[Stream, int]) -> Selection:
+    # Entries of an old or odd form are parsed one by one, which also finds what is wrong with them.
+    with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError, OverflowError):
+        records = list(map(itemgetter("record_id"), entries))
+        if records != sorted(records):
+            entries.sort(key=itemgetter("record_id"))
+        return _SELECTOR.select(entries, around, keep_all=len(entries) <= SHORT_DUMP_ENTRIES)
+    return Selection(list(range(len(entries))))
+
+
+def _call(fields: dict[str, Any]) -> Call:
+    entry = _entry(0, fields | {"frames": None})
+    agreement = signature_of(entry).agreement
+    if not entry.is_message:
+        return Call(entry.backend, False, (), 0 if entry.name == "coalesced" else _checksum(agreement))
+    pair = () if entry.place is None or entry.peer is None else (entry.place, entry.peer)
+    return Call(entry.backend, True, pair if entry.name == "send" else pair[::-1], _checksum(agreement[1:]))
+
+
+def _checksum(agreement: tuple[object, ...]) -> int:
+    return zlib.crc32(repr(agreement).encode()) or 1
 
 
 def _entry(index: int, fields: dict[str, Any]) -> Entry:
@@ -125,7 +229,8 @@ def _entry(index: int, fields: dict[str, Any]) -> Entry:
         elements_in=_elements(fields.get("input_sizes")),
         elements_out=_elements(fields.get("output_sizes")),
         thread=_text(fields.get("thread_name", "")),
-        sites=_sites(fields.get("frames") or []),
+        sites=_sites(tuple(map(_FRAME, (fields.get("frames") or [])[:MAX_FRAMES]))),
+        place=int(name[3]) if name[3] else None,
     )
 
 
@@ -135,6 +240,7 @@ def _of(kind: type[_T], value: object) -> _T:
     return value
 
 
+@functools.lru_cache(4_096)
 def _text(value: object) -> str:
     return printable(_of(str, value), MAX_NAME_CHARS)
 
@@ -144,8 +250,9 @@ def _description(value: object) -> str:
 
 
 def _number(value: object) -> int:
-    """The JSON form has some numbers as strings."""
-    number = int(value) if isinstance(value, str) else _of(int, value)
+    """The JSON form has some numbers as strings, and some tools rewrite 5 as 5.0."""
+    is_spelled = isinstance(value, str) or (isinstance(value, float) and value.is_integer())
+    number = int(cast(str, value)) if is_spelled else _of(int, value)
     if abs(number) >= 2**63:
         raise OverflowError("a number is too large")
     return number
@@ -167,12 +274,14 @@ def _members(ranks: object, known: dict[str, tuple[int, ...]]) -> tuple[int, ...
     return members
 
 
-def _sites(stack: list[dict[str, Any]]) -> tuple[str, ...]:
-    sites = []
-    for frame in stack[:MAX_FRAMES]:
-        file = _of(str, frame["filename"])
-        if file.endswith(".py") and not frames.is_library(file):
-            sites.append(frames.call_site(file, _number(frame["line"]), _text(frame["name"])))
-            if len(sites) == 2:
-                break
-    return tuple(sites)
+@functools.lru_cache(1_024)
+def _sites(stack: tuple[tuple[Any, Any, Any], ...]) -> tuple[str, ...]:
+    python = [frame for frame in stack if _of(str, frame[0]).endswith(".py")]
+    own = itertools.compress(python, frames.are_own([file for file, _, _ in python]))
+    return tuple(
+        frames.call_site(frames.short_file(file, ()), _number(line), _text(function))
+        for file, line, function in itertools.islice(own, 2)
+    )
+
+
+_SELECTOR = Selector(_call, _text, _checksum(Signature("coalesced").agreement))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections import defaultdict
@@ -9,10 +10,11 @@ from collections.abc import Iterable
 
 from rankwatch.daemon.model.prune import remove_channels
 from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Group, Job
-from rankwatch.daemon.sources.relay.definitions import MAX_MEMBERSHIPS_PER_JOB, short
+from rankwatch.daemon.sources.relay.definitions import MAX_MEMBERSHIPS_PER_JOB, joint_from, short
 from rankwatch.daemon.sources.validation import require, require_ranks, within
 from rankwatch.proto import ring as layout
 from rankwatch.proto.v1 import peer_pb2 as peer
+from rankwatch.proto.v1.ingest_pb2 import JointMembership
 
 MAX_CHANNELS_PER_JOB = 1_000_000
 
@@ -31,6 +33,8 @@ def define_channel(number: int, channel: Channel) -> peer.ChannelDefinition:
         )
         message.member_runs.extend(itertools.chain.from_iterable(layout.pack_ranks(group.members)))
         message.timeout_seconds = group.timeout or 0
+        if group.joint:
+            message.joint.CopyFrom(JointMembership(**dataclasses.asdict(group.joint)))
     if channel.kind is ChannelKind.PAIR:
         message.pair.extend(channel.members)
     return message
@@ -97,12 +101,14 @@ class Channels:
             require_ranks(members, job.world_size, "a group")
             require(0 <= message.timeout_seconds < math.inf, "a group's timeout must be finite")
             self._memberships += len(members)
+            job.has_joint_groups |= message.HasField("joint")
             job.groups[key] = Group(
                 key[0],
                 short(message.description),
                 members,
                 message.timeout_seconds or None,
                 message.incarnation,
+                joint_from(message),
             )
             self._members[job.groups[key]] = frozenset(members)
         return job.groups[key]

@@ -6,19 +6,31 @@ A new fact needs a field in the model, one in peer.proto, and a line here.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
+from rankwatch.daemon.model.hardware import HardwareEvent
+from rankwatch.daemon.model.pace import Expectation
 from rankwatch.daemon.model.snapshot import Checkpoint, Departure, State
 from rankwatch.daemon.sources.relay.checkpoints import MAX_CHECKPOINTS_AT_ONCE
-from rankwatch.daemon.sources.relay.definitions import MAX_DEVICES_PER_RANK, failure_code, failure_of, short
+from rankwatch.daemon.sources.relay.definitions import (
+    MAX_DEVICES_PER_RANK,
+    failure_code,
+    failure_of,
+    placement_from,
+    short,
+)
 from rankwatch.daemon.sources.relay.departures import raised_exception
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
-from rankwatch.daemon.sources.validation import Malformed, require
+from rankwatch.daemon.sources.relay.hardware import KINDS_BY_NAME
+from rankwatch.daemon.sources.relay.runs import MAX_RIVALS
+from rankwatch.daemon.sources.validation import Malformed, require, within
 from rankwatch.proto import ring as layout
+from rankwatch.proto.limits import MAX_HARDWARE_EVENTS
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
 
@@ -126,6 +138,7 @@ _CHECKPOINT = Codec(
 CHECKPOINT_FAILURE = Codec(
     ingest.CheckpointStep, operation=_TEXT, phase=_TEXT._replace(wire_name="failed_in"), exception=_EXCEPTION
 )
+_EXPECTATION = Codec(peer.ExpectationDetail, label=_TEXT, since=_TIME, limit_at=_TIME, ended_at=_TIME)
 RANK = Codec(
     peer.RankDetail,
     watched=_AS_IT_IS,
@@ -135,9 +148,20 @@ RANK = Codec(
     overtaken_before=Field(decode=_times_of_flows),
     recovered=_AS_IT_IS,
     stop_signal_at=_TIME,
+    survived_signal_at=_TIME,
+    worked_at=_TIME,
+    longest_pause=Field(decode=lambda seconds, _: seconds if seconds > 0 else 0.0),
+    peers_starting_at=_TIME,
+    rivals=Field(
+        lambda rivals: list(map(dataclasses.asdict, rivals)),
+        lambda told, _: list(map(placement_from, told[:MAX_RIVALS])),
+    ),
     blind_spots=Field(decode=lambda texts, _: list(map(short, texts[:MAX_BLIND_SPOTS]))),
     departure=Field(
         _DEPARTURE.encode, lambda message, offset: Departure(**_DEPARTURE.decode(message, offset))
+    ),
+    expectation=Field(
+        _EXPECTATION.encode, lambda message, offset: Expectation(**_EXPECTATION.decode(message, offset))
     ),
     checkpoints=Field(
         lambda by_thread: [
@@ -175,6 +199,8 @@ OPERATION = Codec(
     taken=_AS_IT_IS,
     ended_at=_TIME,
     waited_at=_TIME,
+    reached=_AS_IT_IS,
+    reached_at=_TIME,
     backend_sequence=_AS_IT_IS,
     failure=Field(
         lambda each: {"code": int(each.code), "text": each.text}, lambda message, _: failure_of(message)
@@ -184,3 +210,22 @@ OPERATION = Codec(
     posted=_flag(layout.POSTED),
     end_hidden=_flag(layout.END_HIDDEN),
 )
+HARDWARE = Codec(
+    peer.HardwareDetail,
+    kind=Field(lambda kind: kind.value, lambda name, _: KINDS_BY_NAME.get(name)),
+    device=_TEXT,
+    began_at=_TIME,
+    last_at=_TIME,
+    ongoing=_AS_IT_IS,
+    gpu_index=_AS_IT_IS,
+    xid=_AS_IT_IS,
+    detail=_TEXT,
+    count=_AS_IT_IS,
+)
+
+
+def hardware_events(told: peer.RankHardware, offset: float) -> list[HardwareEvent]:
+    """Kinds of a later release are skipped."""
+    within(len(told.events), MAX_HARDWARE_EVENTS, "hardware events of one rank")
+    require(all(math.isfinite(e.began_at + e.last_at) for e in told.events), "an event's time is not finite")
+    return [HardwareEvent(**HARDWARE.decode(e, offset)) for e in told.events if e.kind in KINDS_BY_NAME]

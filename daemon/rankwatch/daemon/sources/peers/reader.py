@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
+from rankwatch.daemon.model.calls import CallHistory, CallPath, PathUse
 from rankwatch.daemon.model.divergences import MAX_DIVERGENCES
+from rankwatch.daemon.model.history import MAX_PATHS
 from rankwatch.daemon.model.snapshot import (
     Channel,
     CheckpointFailure,
@@ -19,6 +21,7 @@ from rankwatch.daemon.model.snapshot import (
 from rankwatch.daemon.sources.peers import codec
 from rankwatch.daemon.sources.peers.channels import Channels
 from rankwatch.daemon.sources.relay.definitions import (
+    path_of,
     short,
     signature_of,
 )
@@ -38,9 +41,12 @@ class DetailReader:
         self._known, self._ids, self._offset = known, ids, offset
         self._world_size = job.world_size
         for each in summary.signatures:
-            require_ranks([*each.members, each.root], job.world_size, "a signature")
+            require_ranks(each.members, job.world_size, "a signature")
+        self._paths = {each.id: path_of(each) for each in summary.paths}
         # A host of an earlier release has no name for some ops, which must not pass for a mismatch.
-        self._signatures = {each.id: signature_of(each) for each in summary.signatures if each.op}
+        self._signatures = {
+            each.id: signature_of(each, self._paths) for each in summary.signatures if each.op
+        }
 
     def read(self, rank: Rank, detail: peer.RankDetail) -> None:
         within(len(detail.tracks) + len(detail.idle_channels), MAX_LANES_PER_RANK, "tracks of one rank")
@@ -61,6 +67,12 @@ class DetailReader:
             idle.started = idle.finished = sequence
             channel.finished = max(channel.finished, sequence)
             rank.tracks.append(idle)
+
+    def read_history(self, told: peer.CallHistory) -> None:
+        require(told.channel < len(self._ids), "a history names an undefined channel")
+        rows = zip(told.paths[: 2 * MAX_PATHS], told.counts, told.firsts, told.lasts, strict=False)
+        uses = {self._paths.get(path, CallPath()): PathUse(*use) for path, *use in rows}
+        self._ids[told.channel].histories[told.rank] = CallHistory(told.first, told.before, uses)
 
     def _channel(self, rank: Rank, number: int) -> Channel:
         if number < len(self._ids):

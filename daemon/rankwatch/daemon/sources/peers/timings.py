@@ -8,7 +8,8 @@ import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from rankwatch.daemon.model.snapshot import Channel, Signature
+from rankwatch.daemon.model.calls import BACKGROUND, MAIN, Signature
+from rankwatch.daemon.model.snapshot import Channel
 from rankwatch.daemon.sources.peers.writer import OP_NUMBERS
 from rankwatch.daemon.sources.relay.definitions import OP_NAMES
 from rankwatch.daemon.sources.validation import require, within
@@ -18,7 +19,7 @@ from rankwatch.proto.v1.peer_pb2 import Timings
 
 MAX_TIMINGS_PER_SUMMARY = 4_096
 
-_BLOCKING, _POLLED = 1, 2
+_BLOCKING, _POLLED, _IN_BACKGROUND, _EXCUSED = 1, 2, 4, 8
 _RATE_SECONDS = 2.0
 # Another sample than that of device timing, so that the two multiply.
 _SALT = 0x5BD1E995
@@ -59,7 +60,8 @@ def _append(columns: Timings, channel: int, sequence: int, timing: Timing, perio
     columns.ranks.append(timing.rank)
     columns.seconds.append(timing.seconds)
     columns.elsewhere.append(timing.elsewhere)
-    columns.flags.append(_BLOCKING * timing.blocking | _POLLED * timing.polled)
+    aside = _IN_BACKGROUND * (signature.flow == BACKGROUND) | _EXCUSED * timing.excused
+    columns.flags.append(_BLOCKING * timing.blocking | _POLLED * timing.polled | aside)
     columns.steps.append(timing.step)
     columns.weights.append(min(timing.weight * period, 2**31))
     columns.ops.append(OP_NUMBERS[signature.op])
@@ -78,13 +80,15 @@ def read_timings(
         valid = channel < len(ids) and rank in own and 0 <= seconds < math.inf and 0 <= elsewhere < math.inf
         require(valid and weight, "a timing is malformed")
         blocking, polled = bool(flags & _BLOCKING), bool(flags & _POLLED)
-        timing = Timing(rank, seconds, elsewhere, blocking, step, _signature(*call), polled, weight)
+        signature = _signature(BACKGROUND if flags & _IN_BACKGROUND else MAIN, *call)
+        excused = bool(flags & _EXCUSED)
+        timing = Timing(rank, seconds, elsewhere, blocking, step, signature, polled, weight, excused)
         collector.add(ids[channel], sequence, timing, now)
 
 
 @functools.lru_cache(maxsize=4_096)
-def _signature(op: int, size: int, root: int, site: int) -> Signature:
+def _signature(flow: int, op: int, size: int, root: int, site: int) -> Signature:
     name = OP_NAMES.get(op, "unspecified")
     return Signature(
-        name, element_size=1, elements=size, root=None if root < 0 else root, call_site=str(site)
+        name, element_size=1, elements=size, root=None if root < 0 else root, call_site=str(site), flow=flow
     )

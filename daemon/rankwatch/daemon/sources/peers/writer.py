@@ -6,14 +6,9 @@ import dataclasses
 import itertools
 from collections.abc import Mapping
 
-from rankwatch.daemon.model.snapshot import (
-    BACKGROUND,
-    Channel,
-    Operation,
-    Rank,
-    Signature,
-    Track,
-)
+from rankwatch.daemon.model.calls import BACKGROUND, CallHistory, CallPath, Signature
+from rankwatch.daemon.model.history import history_before
+from rankwatch.daemon.model.snapshot import Channel, Operation, Rank, Track
 from rankwatch.daemon.sources.peers import codec
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
@@ -36,6 +31,7 @@ class DetailWriter:
         self._focuses = focuses
         self._recent = 0 if brief else RECENT_SENT
         self._signatures: dict[Signature, int] = {}
+        self._paths: dict[CallPath, int] = {}
 
     def add(self, rank: Rank) -> None:
         detail = self._summary.details.add(rank=rank.number, **codec.RANK.encode(rank))
@@ -50,6 +46,24 @@ class DetailWriter:
                 detail.idle_sequences.append(track.finished)
             else:
                 self._add_track(detail, track)
+
+    def add_history(self, track: Track, before: int) -> None:
+        """An empty one where it is not known, since the lead waits for an answer."""
+        history = history_before(track, before) or CallHistory(before, before)
+        message = self._summary.histories.add(
+            rank=track.rank.number, channel=self._ids[track.channel], first=history.first, before=before
+        )
+        for path, use in history.uses.items():
+            message.paths.append(self._path_id(path))
+            message.counts.append(use.calls)
+            message.firsts.append(use.first)
+            message.lasts.append(use.last)
+
+    def _path_id(self, path: CallPath) -> int:
+        if path not in self._paths:
+            self._paths[path] = len(self._paths) + 1
+            self._summary.paths.add(id=self._paths[path], own=path.own, installed=path.installed)
+        return self._paths[path]
 
     def _add_track(self, detail: peer.RankDetail, track: Track) -> None:
         message = detail.tracks.add(channel=self._ids[track.channel], **codec.TRACK.encode(track))
@@ -72,6 +86,9 @@ class DetailWriter:
             if op.blocking or (op.batch and first and op.batch is first.batch)
         )
         chosen += itertools.islice(held, MAX_BATCH_SENT)
+        # Where its GPU is, among operations whose ends may not show.
+        chosen += itertools.islice((op for op in track.pending.values() if op.reached is False), 1)
+        chosen += itertools.islice((op for op in reversed(track.pending.values()) if op.reached), 1)
         if failed and failed.track is track:
             chosen.append(failed)
         before = first.sequence if first else track.started + 1
@@ -97,13 +114,19 @@ class DetailWriter:
             fields = {name: getattr(signature, name) for name in _COPIED}
             background = signature.flow == BACKGROUND
             self._summary.signatures.add(
-                id=number, op=OP_NUMBERS[signature.op], background=background, **fields
+                id=number,
+                op=OP_NUMBERS[signature.op],
+                background=background,
+                path=self._path_id(signature.path),
+                **fields,
             )
         return self._signatures[signature]
 
 
 _COPIED = [
-    field.name for field in dataclasses.fields(Signature) if field.init and field.name not in ("op", "flow")
+    field.name
+    for field in dataclasses.fields(Signature)
+    if field.init and field.name not in ("op", "flow", "path")
 ]
 
 

@@ -11,14 +11,15 @@ from collections.abc import Sequence
 from operator import gt, itemgetter, sub
 from typing import NamedTuple
 
-from rankwatch.daemon.model.snapshot import BACKGROUND, LONG_WAIT_SECONDS, MAIN, OperationBlock
+from rankwatch.daemon.model.calls import BACKGROUND, MAIN
+from rankwatch.daemon.model.snapshot import LONG_WAIT_SECONDS, OperationBlock
 from rankwatch.daemon.sources.relay.definitions import Definitions, LaneState
 from rankwatch.daemon.timing.collector import TimedBlock
-from rankwatch.proto.ring import COARSE, END, FAILED, PENDING, START
+from rankwatch.proto.ring import COARSE, END, FAILED, PENDING, START, TIMED
 
 SHORTEST_STRETCH = 16
 
-_KINDS = 8
+_KINDS = 16
 
 
 class Columns(NamedTuple):
@@ -42,7 +43,7 @@ def take_blocks(events: Columns, offset: float, definitions: Definitions, timed:
     eventful = {
         definitions.lanes[key // _KINDS].track.channel.group
         for key, at in places.items()
-        if key % _KINDS != END
+        if key % _KINDS not in (END, TIMED)
         and (key % _KINDS not in (START, PENDING) or any(map(events.flags.__getitem__, at)))
     }
     for lane_id in {key // _KINDS for key in places}:
@@ -111,6 +112,6 @@ def _take(
         lane.totals_by_op[op].durations["coarse" if COARSE in coarseness else "host"].add_all(durations)
     for signature, uses in Counter(signatures).items():
         lane.totals_by_op[signature.op].bytes += uses * signature.bytes
-    if COARSE not in coarseness and lane.involves_others and track.channel.group:
+    if COARSE not in coarseness and lane.is_timed:
         timed.append(TimedBlock(track, block, seconds, flags, range(first, block.last + 1)))
     return True

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from rankwatch.daemon.model import joint_view
+from rankwatch.daemon.model.calls import BACKGROUND, MAIN, CallPath, Signature
 from rankwatch.daemon.model.reconcile import add_track, compare_after
 from rankwatch.daemon.model.snapshot import (
-    BACKGROUND,
-    MAIN,
     Channel,
     ChannelKind,
     Failure,
     Group,
     Job,
-    Operation,
+    Joint,
     Placement,
     Rank,
-    Signature,
     Track,
 )
 from rankwatch.daemon.sources.relay.totals import OpTotals
@@ -27,6 +27,7 @@ from rankwatch.proto import limits
 from rankwatch.proto.failures import FailureCode
 from rankwatch.proto.text import printable
 from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1 import process_pb2 as process
 
 # The hooks define a signature again before they have used up this much, so none in use is lost.
@@ -36,7 +37,23 @@ MAX_MEMBERSHIPS_PER_JOB = 4 * 1024 * 1024
 
 _SMALLEST_DEFINITION_BYTES = 128
 OP_NAMES: dict[int, str] = {number: name.removeprefix("OP_").lower() for name, number in ingest.Op.items()}
+_JOINT_ROLES = {
+    ingest.LANE_KIND_SEND: joint_view.SEND,
+    ingest.LANE_KIND_RECEIVE: joint_view.RECEIVE,
+    ingest.LANE_KIND_RECEIVE_ANY: joint_view.RECEIVE_ANY,
+}
 _FAILURE_CODES = {int(code): code for code in FailureCode}
+
+
+class GraphPart(NamedTuple):
+    signatures: Sequence[int]
+    places: Sequence[int]
+
+
+class TimedStart(NamedTuple):
+    signature: Signature
+    at: float
+    step: int
 
 
 @dataclass(slots=True, eq=False)
@@ -44,8 +61,10 @@ class LaneState:
     track: Track
     involves_others: bool
     is_setup: bool
+    is_timed: bool  # its durations can be compared with the other members'
     totals_by_op: defaultdict[str, OpTotals] = field(default_factory=lambda: defaultdict(OpTotals))
-    being_timed: dict[int, Operation] = field(default_factory=dict)
+    being_timed: dict[int, TimedStart] = field(default_factory=dict)
+    replays: dict[int, int] = field(default_factory=dict)  # unfinished: how many operations, by the last
 
 
 class Definitions:
@@ -54,6 +73,8 @@ class Definitions:
         self.groups: dict[int, Group] = {}
         self.signatures: dict[int, Signature] = {}
         self.failures: dict[int, Failure] = {}
+        self.graph_parts: dict[int, GraphPart] = {}
+        self._paths: dict[int, CallPath] = {}
         self._devices: set[str] = set()
         self._job = job
         self._rank = rank
@@ -71,10 +92,21 @@ class Definitions:
         within(len(self._devices) + len(batch.devices), MAX_DEVICES_PER_RANK, "GPUs of one rank")
         for device in batch.devices:
             self._add_device(device)
+        for path in batch.paths:
+            self._make_room(path.id, path.ByteSize())
+            self._paths[path.id] = path_of(path)
         for signature in batch.signatures:
             self._make_room(signature.id, signature.ByteSize())
-            self.signatures[signature.id] = signature_of(signature)
+            self.signatures[signature.id] = signature_of(signature, self._paths)
             self._note_device(self.signatures[signature.id])
+        for part in batch.graph_parts:
+            require(
+                0 < len(part.places) == len(part.signatures),
+                "a graph's columns are empty or differ in length",
+            )
+            within(len(part.places), limits.MAX_OPERATIONS_PER_GRAPH, "operations in a graph")
+            self._make_room(part.id, part.ByteSize())
+            self.graph_parts[part.id] = GraphPart(part.signatures[:], part.places[:])
         for failure in batch.failures:
             self._make_room(failure.id, failure.ByteSize())
             self.failures[failure.id] = failure_of(failure)
@@ -82,6 +114,8 @@ class Definitions:
     def forget_signatures(self) -> None:
         self.signatures.clear()
         self.failures.clear()
+        self.graph_parts.clear()
+        self._paths.clear()
         self._sizes.clear()
         self._bytes = 0
 
@@ -94,6 +128,8 @@ class Definitions:
             self._bytes -= freed
             self.signatures.pop(oldest, None)
             self.failures.pop(oldest, None)
+            self.graph_parts.pop(oldest, None)
+            self._paths.pop(oldest, None)
 
     def _add_device(self, message: ingest.Device) -> None:
         device, uuid, placement = short(message.device), short(message.uuid), self._rank.placement
@@ -119,12 +155,14 @@ class Definitions:
             message.incarnation if message.HasField("incarnation") else self._times_defined[name],
         )
         self._times_defined[name] += 1
-        groups = self._job.groups
+        groups, joint = self._job.groups, joint_from(message)
+        require(not joint or len(members) == 1, "a joint group names other members than its rank")
+        self._job.has_joint_groups |= joint is not None
         if key not in groups:
             memberships = len(members) + sum(len(group.members) for group in groups.values())
             within(memberships, MAX_MEMBERSHIPS_PER_JOB, "memberships in the groups of a job")
             groups[key] = Group(
-                name, short(message.description), members, message.timeout_seconds or None, key[2]
+                name, short(message.description), members, message.timeout_seconds or None, key[2], joint
             )
         self.groups[message.id] = groups[key]
 
@@ -143,8 +181,10 @@ class Definitions:
             finished=message.base,
         )
         add_track(track)
+        joint, in_job = joint_view.joint_of(channel), len(channel.members) > 1 and not to_itself
+        involves_others = joint.size > 1 if joint else in_job
         self.lanes[message.id] = LaneState(
-            track, len(channel.members) > 1 and not to_itself, channel.is_setup
+            track, involves_others, channel.is_setup, in_job and bool(channel.group)
         )
 
     def _channel(self, lane: ingest.Lane) -> Channel:
@@ -156,7 +196,15 @@ class Definitions:
         else:
             require(lane.group in self.groups, f"lane {lane.id} names the undefined group {lane.group}")
             group = self.groups[lane.group]
-            if lane.kind == ingest.LANE_KIND_COLLECTIVE:
+            if group.joint:
+                require(lane.peer < group.joint.size, f"the peer of lane {lane.id} is not in its group")
+                role = _JOINT_ROLES.get(lane.kind)
+                kind, members, detail = (
+                    ChannelKind.COLLECTIVE,
+                    group.members,
+                    f"{role} {lane.peer}" if role else "",
+                )
+            elif lane.kind == ingest.LANE_KIND_COLLECTIVE:
                 kind, members = ChannelKind.COLLECTIVE, group.members
             elif lane.kind == ingest.LANE_KIND_RECEIVE_ANY:
                 kind, members, detail = ChannelKind.ANY_SOURCE, group.members, own
@@ -194,7 +242,22 @@ def placement_from(told: process.Placement) -> Placement:
     return Placement(short(told.host), told.pid, *map(short, texts))
 
 
-def signature_of(message: ingest.Signature) -> Signature:
+def joint_from(group: ingest.Group | peer.ChannelDefinition) -> Joint | None:
+    if not group.HasField("joint"):
+        return None
+    joint = group.joint
+    require(joint.place < joint.size <= limits.MAX_WORLD_SIZE, "a rank's place lies outside its joint group")
+    return Joint(short(joint.key), joint.place, joint.size)
+
+
+def path_of(message: ingest.CallPath) -> CallPath:
+    own, installed = (
+        tuple(map(short, each[: limits.MAX_PATH_FRAMES])) for each in (message.own, message.installed)
+    )
+    return CallPath(own, installed)
+
+
+def signature_of(message: ingest.Signature, paths: Mapping[int, CallPath]) -> Signature:
     return Signature(
         op=OP_NAMES.get(message.op, "unspecified"),
         dtype=short(message.dtype),
@@ -211,6 +274,8 @@ def signature_of(message: ingest.Signature) -> Signature:
         flow=BACKGROUND if message.background else MAIN,
         call_site=short(message.call_site),
         caller=short(message.caller),
+        path=paths.get(message.path) or CallPath(),
         checkpoint_phase=short(message.checkpoint_phase),
         needs_all_ranks=message.needs_all_ranks,
+        captured=message.captured,
     )

@@ -2,22 +2,60 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.model.snapshot import Departure, RaisedException, Rank
+from rankwatch.daemon.model.calls import MAIN
+from rankwatch.daemon.model.snapshot import Departure, Frame, RaisedException, Rank
 from rankwatch.daemon.sources.relay.definitions import failure_code, short
-from rankwatch.proto.limits import MAX_TEXT_CHARS
+from rankwatch.proto.limits import MAX_TEXT_CHARS, MAX_TRACEBACK_FRAMES
 from rankwatch.proto.text import printable
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import process_pb2 as process
 
+# A rank that does this much after a signal, for this long, has done more than finish its step.
+_STEPS_TO_SURVIVE, _OPERATIONS_TO_SURVIVE, _SECONDS_TO_SURVIVE = 3, 10, 2.0
+
 
 def raised_exception(told: process.RaisedException) -> RaisedException:
-    return RaisedException(short(told.type), printable(told.text, MAX_TEXT_CHARS), short(told.call_site))
+    frames = tuple(
+        Frame(short(f.file), short(f.short_file), f.line, short(f.function), short(f.source), f.library)
+        for f in told.frames[:MAX_TRACEBACK_FRAMES]
+    )
+    return RaisedException(
+        short(told.type), printable(told.text, MAX_TEXT_CHARS), short(told.call_site), frames
+    )
 
 
-def apply_stop_signal(rank: Rank, at: float) -> None:
-    # A launcher signals again those that are slow to go, which is not why they left.
-    if rank.stop_signal_at is None or rank.departure is None or at <= rank.departure.left_at:
-        rank.stop_signal_at = at
+class StopSignals:
+    """A signal stands until the rank leaves, or has trained on."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._latest_ns = self._steps = self._operations = 0
+
+    def take(self, time_ns: int, at: float) -> None:
+        """For every batch, each of which repeats the latest."""
+        rank = self._rank
+        if time_ns and time_ns != self._latest_ns:
+            self._latest_ns, self._steps, self._operations = time_ns, rank.steps, self._finished()
+            # A launcher signals again those that are slow to go, which is not why they left.
+            if rank.stop_signal_at is None or rank.departure is None or at <= rank.departure.left_at:
+                rank.stop_signal_at = at
+        if (
+            rank.stop_signal_at is not None
+            and rank.departure is None
+            and self._trained_on(rank.stop_signal_at)
+        ):
+            rank.survived_signal_at, rank.stop_signal_at = rank.stop_signal_at, None
+
+    def _trained_on(self, since: float) -> bool:
+        rank = self._rank
+        if rank.active_at[MAIN] - since < _SECONDS_TO_SURVIVE or rank.checkpoints:
+            return False
+        if rank.steps:
+            return rank.steps - self._steps >= _STEPS_TO_SURVIVE
+        return self._finished() - self._operations >= _OPERATIONS_TO_SURVIVE
+
+    def _finished(self) -> int:
+        return sum(track.finished - track.base for track in self._rank.tracks)
 
 
 def apply_leaving(rank: Rank, leaving: ingest.Leaving, at: float) -> None:

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from rankwatch.daemon.model.snapshot import (
-    LONG_WAIT_SECONDS,
-    MAIN,
-    Failure,
-    Operation,
-    Rank,
-    Signature,
-    State,
-)
+from rankwatch.daemon.model.calls import MAIN, Signature
+from rankwatch.daemon.model.snapshot import LONG_WAIT_SECONDS, Failure, Operation, Rank, State
 from rankwatch.daemon.sources.relay.blocks import Columns, take_blocks
-from rankwatch.daemon.sources.relay.definitions import Definitions, LaneState
+from rankwatch.daemon.sources.relay.definitions import Definitions, LaneState, TimedStart
+from rankwatch.daemon.sources.relay.replays import expand_replays
 from rankwatch.daemon.sources.relay.totals import RankTotals
 from rankwatch.daemon.sources.validation import require
-from rankwatch.daemon.timing.collector import TimedBlock
+from rankwatch.daemon.timing.collector import TimedBlock, Timing
 from rankwatch.daemon.timing.rank_times import HostEnd, RankTimes
 from rankwatch.proto import ring as layout
 from rankwatch.proto.failures import FailureCode
@@ -38,9 +32,13 @@ def apply_events(
     # A slice copies a column several times faster than iterating does.
     columns = Columns(*(getattr(events, name)[:] for name in Columns._fields))
     require(lanes.keys() >= set(columns.lanes), "an event names an undefined lane")
-    require(all(START <= kind <= layout.TIMED for kind in set(columns.kinds)), "an event has no known kind")
+    require(
+        all(START <= kind <= layout.REPLAY_PENDING for kind in set(columns.kinds)),
+        "an event has no known kind",
+    )
     host_ends: list[HostEnd] = []
     timed: list[TimedBlock] = []
+    columns = _note_timed_starts(expand_replays(columns, definitions), offset, definitions)
     columns = take_blocks(columns, offset, definitions, timed)
     for kind, lane_id, sequence, time_ns, reference, detail, flags in zip(*columns, strict=True):
         lane, at = lanes[lane_id], time_ns * 1e-9 + offset
@@ -51,7 +49,7 @@ def apply_events(
         elif kind == layout.PENDING:
             _update(lane, sequence, at, detail, flags)
         elif kind == layout.TIMED:
-            _time_on_device(lane, sequence, detail * 1e-9, flags, times)
+            _time_on_device(lane, sequence, detail * 1e-9, reference, flags, times)
         elif kind == layout.UNOBSERVED:
             _close(lane, sequence, State.UNOBSERVED, detail)
             lane.track.last_end_unobserved = True
@@ -96,12 +94,13 @@ def _start(
     operation = track.pending[sequence] = track.recent[sequence] = Operation(
         track, sequence, signature, at, step
     )
-    track.started = sequence
-    if flags:
-        _take_start_flags(lane, operation, flags)
+    track.started, track.rank.steps = sequence, step
+    if flags & layout.RACED:
+        _note_race(operation)
     if lane.involves_others:
         track.rank.active_at[signature.flow if signature else MAIN] = at
     if signature:
+        operation.end_hidden = signature.captured
         totals = lane.totals_by_op[signature.op]
         totals.started += 1
         totals.bytes += signature.bytes
@@ -128,7 +127,7 @@ def _finish(
     if signature:
         flow = signature.flow
         lane.totals_by_op[signature.op].durations["coarse" if flags & COARSE else "host"].add(seconds)
-        if not flags & COARSE and lane.involves_others and channel.group:
+        if not flags & COARSE and lane.is_timed:
             host_ends.append((began + seconds, began, track, sequence, operation.step, signature, flags))
     if lane.involves_others:
         rank.active_at[flow] = at
@@ -141,15 +140,28 @@ def _finish(
             rank.recovered = True
 
 
-def _take_start_flags(lane: LaneState, operation: Operation, flags: int) -> None:
-    if flags & layout.BEING_TIMED:
-        lane.being_timed[operation.sequence] = operation
-        if len(lane.being_timed) > MAX_BEING_TIMED:
-            del lane.being_timed[next(iter(lane.being_timed))]
-    if flags & layout.RACED:
-        operation.raced = True
-        if previous := lane.track.recent.get(operation.sequence - 1):
-            previous.raced = True
+def _note_timed_starts(events: Columns, offset: float, definitions: Definitions) -> Columns:
+    """Without that flag, they can go into blocks."""
+    if max(events.flags) < layout.BEING_TIMED:
+        return events
+    flags = list(events.flags)
+    for at in [
+        at for at, each in enumerate(flags) if each & layout.BEING_TIMED and events.kinds[at] == START
+    ]:
+        flags[at] &= ~layout.BEING_TIMED
+        if signature := definitions.signatures.get(events.references[at]):
+            waiting = definitions.lanes[events.lanes[at]].being_timed
+            began = events.times_ns[at] * 1e-9 + offset
+            waiting[events.sequences[at]] = TimedStart(signature, began, events.details[at])
+            if len(waiting) > MAX_BEING_TIMED:
+                del waiting[next(iter(waiting))]
+    return events._replace(flags=flags)
+
+
+def _note_race(operation: Operation) -> None:
+    operation.raced = True
+    if previous := operation.track.recent.get(operation.sequence - 1):
+        previous.raced = True
 
 
 def _close(lane: LaneState, sequence: int, state: State, backend_sequence: int) -> Operation | None:
@@ -159,12 +171,17 @@ def _close(lane: LaneState, sequence: int, state: State, backend_sequence: int) 
     return operation
 
 
-def _time_on_device(lane: LaneState, sequence: int, seconds: float, flags: int, times: RankTimes) -> None:
-    operation = lane.being_timed.pop(sequence, None)
-    if operation and (signature := operation.signature):
-        lane.totals_by_op[signature.op].durations["device"].add(seconds)
-        if lane.involves_others:
-            times.on_device(operation, signature, seconds, bool(flags & layout.WAITED))
+def _time_on_device(
+    lane: LaneState, sequence: int, seconds: float, weight: int, flags: int, times: RankTimes
+) -> None:
+    if start := lane.being_timed.pop(sequence, None):
+        lane.totals_by_op[start.signature.op].durations["device"].add(seconds)
+        if lane.is_timed:
+            blocking, weight = bool(flags & layout.WAITED), weight or times.period
+            timing = Timing(
+                lane.track.rank.number, seconds, 0, blocking, start.step, start.signature, weight=weight
+            )
+            times.on_device(lane.track, sequence, timing, start.at)
 
 
 def _update(lane: LaneState, sequence: int, at: float, backend_sequence: int, flags: int) -> None:
@@ -174,10 +191,20 @@ def _update(lane: LaneState, sequence: int, at: float, backend_sequence: int, fl
         operation.blocking = bool(flags & layout.BLOCKING)
         operation.posted = bool(flags & layout.POSTED)
         operation.end_hidden = bool(flags & layout.END_HIDDEN)
+        _take_arrival(operation, at, flags)
         if flags & layout.BATCHED and operation.batch is None:
             _join_batch(operation)
         if flags & layout.WAITED and operation.waited_at is None:
             operation.waited_at = lane.track.rank.active_at[operation.flow] = at
+
+
+def _take_arrival(operation: Operation, at: float, flags: int) -> None:
+    if operation.reached is False and not flags & layout.NOT_REACHED:
+        # Where ends are hidden, this is the only sign that its GPU moves.
+        operation.reached_at = operation.track.rank.active_at[operation.flow] = at
+    operation.reached = (
+        bool(flags & layout.REACHED) if flags & (layout.REACHED | layout.NOT_REACHED) else None
+    )
 
 
 def _join_batch(operation: Operation) -> None:

@@ -9,6 +9,8 @@ from rankwatch.daemon.model.snapshot import Job, Rank
 from rankwatch.daemon.sources.relay import departures, events
 from rankwatch.daemon.sources.relay.checkpoints import apply_checkpoint_step
 from rankwatch.daemon.sources.relay.definitions import Definitions, placement_from, short
+from rankwatch.daemon.sources.relay.hardware import apply_hardware
+from rankwatch.daemon.sources.relay.progress import RankProgress
 from rankwatch.daemon.sources.relay.totals import RankTotals
 from rankwatch.daemon.sources.validation import require, validate_batch, within
 from rankwatch.daemon.timing.collector import TimingCollector
@@ -26,6 +28,8 @@ _HEARTBEAT_FIELDS = {
     "usage",
     "stop_signal_ns",
     "position",
+    "optimizer_steps",
+    "hardware",  # which is no part of a rank's details
 }
 # A rank whose messages take less than this, by our clock against its own, has our clock.
 _SAME_CLOCK_SECONDS = 1.0
@@ -69,6 +73,7 @@ class Feed:
         self.rank = job.ranks[told.rank] = Rank(told.rank, placement, joined_at=clock.at(hello.sent_ns))
         self.instance = short(hello.instance)
         self.torch_version = short(hello.torch_version)
+        self.tap = short(hello.tap)
         self.definitions = Definitions(job, self.rank)
         self.totals = RankTotals()
         self.changes = 0  # batches that said more than that time has passed
@@ -76,21 +81,29 @@ class Feed:
         self.closed_at: float | None = None  # its stream is over, with or without that
         self.wanted_inspections: list[int] = []
         self.times = RankTimes(collector, hello.device_timing_period)
+        self.progress = RankProgress(self.rank, self.times.excuses, clock.at)
         self._job = job
         self.clock = clock
         self.position = ingest.RingPosition()
         self.may_be_recovered = False  # from its ring, whose events then need the signatures
         self._container = hello.pid_namespace
         self._usage = ingest.ProcessUsage()
+        self._signals = departures.StopSignals(self.rank)
+        self._largest_joint_group = 0
+        self._is_waiting = False
 
     def take(self, batch: ingest.Batch, now: float) -> None:
         """Raises Refusal, after which the rank must be treated as unwatched."""
         require(not self.ended, "a batch came after the last one")
-        validate_batch(batch, self._job.world_size)
+        self._largest_joint_group = max(
+            [self._largest_joint_group, *(each.joint.size for each in batch.groups)]
+        )
+        validate_batch(batch, self._job.world_size, self._largest_joint_group)
         rank, clock = self.rank, self.clock
         self.position.CopyFrom(batch.position)
         clock.observe(max(batch.complete_until_ns, batch.polled_ns), now)
         self.definitions.take(batch)
+        self.progress.take_pauses(batch)
         if batch.dropped_events:
             self.totals.dropped_events += batch.dropped_events
             events.lose_events(rank, clock.at(batch.events.times_ns[0]) if batch.events.kinds else now)
@@ -104,8 +117,18 @@ class Feed:
         for closed in batch.closed_groups:
             self._close_group(closed)
         self._take_process(batch)
+        self.progress.take_steps(batch)
         self.changes += any(field.name not in _HEARTBEAT_FIELDS for field, _ in batch.ListFields()) or bool(
             batch.events.kinds
+        )
+
+    def is_of_process(self, hello: ingest.Hello) -> bool:
+        """Its process has gone on to that run."""
+        departure = self.rank.departure
+        is_alive = departure is None or departure.ended_at is None
+        return is_alive and (self.rank.placement.pid, self._container) == (
+            hello.placement.pid,
+            hello.pid_namespace,
         )
 
     def close(self, now: float) -> None:
@@ -124,6 +147,18 @@ class Feed:
             if track.channel.group is group:
                 track.closed_at = at
 
+    def _take_work(self, usage: ingest.ProcessUsage) -> None:
+        rank = self.rank
+        if usage.peers_starting_ns:
+            rank.peers_starting_at = self.clock.at(usage.peers_starting_ns)
+        if not usage.worked_ns:
+            return
+        before, rank.worked_at = rank.worked_at, self.clock.at(usage.worked_ns)
+        if before is not None and not self._is_waiting:
+            rank.longest_pause = max(rank.longest_pause, rank.worked_at - before)
+        # As of the end of the pause, if this is the last look before it.
+        self._is_waiting = any(op.blocking or op.waited_at for t in rank.tracks for op in t.pending.values())
+
     def _take_process(self, batch: ingest.Batch) -> None:
         rank, clock = self.rank, self.clock
         rank.blind_spots += map(short, batch.blind_spots[: MAX_BLIND_SPOTS - len(rank.blind_spots)])
@@ -132,12 +167,14 @@ class Feed:
             self.totals.resident_bytes = batch.usage.resident_bytes
             rank.stopped = batch.usage.stopped
             self._usage.CopyFrom(batch.usage)
+            self._take_work(batch.usage)
+        if batch.HasField("hardware"):
+            apply_hardware(rank, self.totals, batch.hardware, clock.at)
         if batch.polled_ns:
             rank.polled_at = clock.at(batch.polled_ns)
         for step in batch.checkpoints:
             apply_checkpoint_step(rank, self.totals, step, clock.at(step.time_ns))
-        if batch.stop_signal_ns:
-            departures.apply_stop_signal(rank, clock.at(batch.stop_signal_ns))
+        self._signals.take(batch.stop_signal_ns, clock.at(batch.stop_signal_ns))
         for leaving in batch.leavings:
             departures.apply_leaving(rank, leaving, clock.at(leaving.time_ns))
         if batch.complete_until_ns:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from rankwatch.daemon.model.prune import prune
 from rankwatch.daemon.model.reconcile import is_gathering
-from rankwatch.daemon.model.snapshot import Channel, Job
+from rankwatch.daemon.model.snapshot import Channel, Job, Rank
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import Clock, Feed
@@ -26,6 +26,7 @@ from rankwatch.proto.v1.ingest_pb2 import Hello
 MAX_RUNNING_JOBS = 256
 MAX_ENDED_JOBS = 256
 MAX_RANKS = 1_024
+MAX_RIVALS = 8
 KEEP_ENDED_SECONDS = 300.0
 # A relay reconnects within a second, so one that stays away this long is gone.
 LOST_AFTER_SECONDS = 30.0
@@ -43,16 +44,27 @@ class Membership:
 
 
 class HostRun:
-    def __init__(self, run_id: str, name: str, hello: Hello, stall_after: float, now: float) -> None:
+    def __init__(self, run_id: str, name: str, hello: Hello, settings: Settings, now: float) -> None:
         self.id = run_id
         self.name, self.wanted_name = name, short(hello.job)
         self.membership: Membership | None = None
         self._told_by_rank_0 = False
         self.rendezvous = _rendezvous(hello)
+        self.earlier_rendezvous = _earlier_rendezvous(hello)
+        self.announced_at = now  # by the first rank that was heard
         self.launch = short(hello.launch)
-        self.job = Job(hello.world_size, hello.stall_after_seconds or stall_after, first_heard_at=now)
-        self.job.is_helper = hello.helper
-        self.attribution = WaitAttribution()
+        self.job = Job(
+            hello.world_size, hello.stall_after_seconds or settings.stall_after, first_heard_at=now
+        )
+        self.job.is_helper, self.job.idle_after = (
+            hello.helper,
+            hello.idle_after_seconds or settings.idle_after,
+        )
+        self.earlier_run = ""  # the `incident_key` of the run that its processes had before
+        self.is_rival = False  # its processes claim ranks that others have, in whose run that is reported
+        self.attribution = WaitAttribution(self.job.stall_after)
+        self.started_at = math.inf  # of its first process, or of the command that launched it
+        self.is_first_of_launch = False
         self.feeds: dict[int, Feed] = {}
         self.ended_at: float | None = None
         self.replaced = False  # a later run has its name, and its series
@@ -62,6 +74,10 @@ class HostRun:
         times = [feed.rank.departure.left_at for feed in self.feeds.values() if feed.rank.departure]
         times += [feed.closed_at for feed in self.feeds.values() if feed.closed_at is not None]
         return min(times, default=math.inf)
+
+    @property
+    def has_communicated(self) -> bool:
+        return any(channel.finished for channel in self.job.channels.values() if not channel.is_setup)
 
     @property
     def incident_key(self) -> str:
@@ -110,6 +126,9 @@ class HostRun:
                 over = over and lost
         return over
 
+    def has_process_of(self, hello: Hello) -> bool:
+        return any(feed.is_of_process(hello) for feed in self.feeds.values())
+
     def is_followed_by(self, hello: Hello) -> bool:
         """The rank belongs to a restart of this job, and not to another job of the same name."""
         gone = [feed for feed in self.feeds.values() if feed.rank.departure or feed.closed_at is not None]
@@ -140,13 +159,18 @@ class HostRuns:
         within(self.connected_ranks() + 1, MAX_RANKS, "ranks on one sidecar")
         clock = Clock()
         clock.observe(hello.sent_ns, now)
-        run = self._find(hello, clock.at(hello.announced_ns)) or self._begin(hello, now)
+        announced_at = clock.at(hello.announced_ns)
+        run = self._find(hello, announced_at) or self._begin(hello, announced_at, now)
         require(hello.world_size == run.job.world_size, "the world size is not that of the rank's job")
         number = hello.placement.rank
+        self._note_history(run, hello)
         if earlier := run.feeds.get(number):
             earlier.close(now)
         else:
             within(len(run.feeds) + 1, MAX_RANKS, "ranks of one job on one sidecar")
+        launched_ns = hello.launched_ns if run.is_first_of_launch else 0
+        times = filter(None, (hello.announced_ns, hello.started_ns, launched_ns))
+        run.started_at = min(run.started_at, now, *map(clock.at, times))
         run.job.expected.update(hello.local_ranks)
         run.job.expected_have_hooks = hello.switched_on_by_environment and (
             run.job.expected_have_hooks or not run.feeds
@@ -155,6 +179,10 @@ class HostRuns:
         feed = run.feeds[number] = Feed(
             run.job, hello, clock, run.attribution.collector, self._settings.host_name
         )
+        if holder := self._holder(run, hello):
+            rivals = [each for each in holder.rivals if each != feed.rank.placement]
+            holder.rivals = [*rivals, feed.rank.placement][:MAX_RIVALS]
+            run.is_rival = run.replaced = True
         return run, feed
 
     def forget_ended(self, now: float) -> list[HostRun]:
@@ -175,17 +203,52 @@ class HostRuns:
         # A rank that began after a member had left belongs to the job's next try.
         return next(itertools.chain(named, (run for run in free if announced_at <= run.first_left_at)), None)
 
-    def _begin(self, hello: Hello, now: float) -> HostRun:
+    def _holder(self, own: HostRun, hello: Hello) -> Rank | None:
+        """A live process with the same rank at the same address, in a job that has not got going."""
+        number = hello.placement.rank
+        if hello.world_size == 1:  # it meets nobody, so its address says nothing
+            return None
+        for run in itertools.takewhile(lambda run: run is not own, self):
+            feed = run.feeds.get(number) if run.rendezvous == own.rendezvous and not run.is_rival else None
+            if feed and feed.closed_at is None and run.first_left_at == math.inf and not run.has_communicated:
+                return feed.rank
+        return None
+
+    def _note_history(self, own: HostRun, hello: Hello) -> None:
+        runs = [run for run in self if run is own or run.has_process_of(hello)]
+        for earlier, later in itertools.pairwise(runs):
+            earlier.job.is_superseded = later.job.is_reinitialised = True
+            later.earlier_run = earlier.incident_key
+
+    def _begin(self, hello: Hello, announced_at: float, now: float) -> HostRun:
         running = sum(run.ended_at is None for run in self)
         within(running + 1, MAX_RUNNING_JOBS, "running jobs on one sidecar")
         resumed = _RUN_ID.fullmatch(hello.run) and hello.run not in self._runs
         run_id = hello.run if resumed else secrets.token_hex(8)
-        run = self._runs[run_id] = HostRun(
-            run_id, self._take_name(hello), hello, self._settings.stall_after, now
-        )
+        later = self._next_run(hello, announced_at)
+        run = HostRun(run_id, later.name if later else self._take_name(hello), hello, self._settings, now)
+        run.announced_at, run.replaced = announced_at, later is not None
+        run.is_first_of_launch = not resumed and all(each.launch != run.launch for each in self)
+        runs = list(self)
+        runs.insert(runs.index(later) if later else len(runs), run)
+        self._runs = {each.id: each for each in runs}
         return run
 
+    # Each initialisation has its own relays, so a process's runs may be heard of in any order.
+
+    def _next_run(self, hello: Hello, announced_at: float) -> HostRun | None:
+        named = (run for run in self if run.earlier_rendezvous == _rendezvous(hello))
+        later = [run for run in named if announced_at < run.announced_at]
+        return _of_same_job(later, hello, may_be_unheard=hello.world_size > 1)
+
+    def _last_run(self, hello: Hello) -> HostRun | None:
+        named = [run for run in self.current() if run.rendezvous == _earlier_rendezvous(hello)]
+        return _of_same_job(named, hello, may_be_unheard=all(run.job.world_size > 1 for run in named))
+
     def _take_name(self, hello: Hello) -> str:
+        if last := self._last_run(hello):
+            last.replaced = True
+            return last.name
         holders, wanted = {run.name: run for run in self.current()}, short(hello.job)
         name, number = wanted, 1
         while (holder := holders.get(name)) and not holder.is_followed_by(hello):
@@ -194,6 +257,17 @@ class HostRuns:
         if holder:
             holder.replaced = True
         return name
+
+
+def _of_same_job(runs: list[HostRun], hello: Hello, may_be_unheard: bool) -> HostRun | None:
+    """Jobs of one rank can share an address, so only the process tells them apart."""
+    alike = [run for run in runs if run.wanted_name == short(hello.job)]
+    with_process = (run for run in alike if run.has_process_of(hello))
+    return next(itertools.chain(with_process, alike if may_be_unheard else ()), None)
+
+
+def _earlier_rendezvous(hello: Hello) -> str | None:
+    return printable(hello.earlier_rendezvous, MAX_TEXT_CHARS) or None
 
 
 def _rendezvous(hello: Hello) -> str:

@@ -46,6 +46,8 @@ class OpTotals:
 class RankTotals:
     dropped_events: int = 0
     failures: Counter[FailureCode] = field(default_factory=Counter)
+    hardware_events: Counter[str] = field(default_factory=Counter)  # by kind
+    hardware_counted_until_ns: int = 0
     cpu_seconds: float | None = None
     resident_bytes: int | None = None
     # By operation, and the first also by phase.

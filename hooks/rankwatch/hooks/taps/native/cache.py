@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import importlib.util
 import os
@@ -12,7 +13,7 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch.hooks.backends import completion
+from rankwatch.hooks.backends import completion, marker_table
 from rankwatch.hooks.process import origins
 from rankwatch.hooks.ring import poller
 from rankwatch.proto import ring as layout
@@ -30,6 +31,7 @@ _REPORT_SECONDS = 0.25
 _RING_NAMES = (
     *("EVENTS_HEAD", "OPTIMIZER_STEPS", "COUNTERS", "EVENT_CAPACITY", "ABORT_MESSAGE_BYTES"),
     *("START", "END", "REFUSED", "UNOBSERVED", "PENDING", "RACED", "WAITED", "COARSE"),
+    *("BEING_TIMED", "REPLAY_START", "REPLAY_UNOBSERVED", "BATCHED", "END_HIDDEN"),
 )
 
 
@@ -95,6 +97,11 @@ def definitions() -> dict[str, int]:
         "RING_MAX_LANES": MAX_LANES_PER_RANK,
         "RANKWATCH_MAX_DEPTH": origins.MAX_DEPTH,
         "RANKWATCH_MAX_IN_FLIGHT": completion.MAX_IN_FLIGHT,
+        "RANKWATCH_MAX_HIDDEN": completion.MAX_HIDDEN,
+        "RANKWATCH_MAX_MARKERS": marker_table.MAX_MARKERS,
+        "RANKWATCH_MAX_STORAGES": marker_table.MAX_STORAGES,
+        "RANKWATCH_MAX_STOPWATCHES": marker_table.MAX_STOPWATCHES,
+        "RANKWATCH_MARKERS_BYTES": ctypes.sizeof(marker_table.Table),
         "RANKWATCH_MAX_KNOWN_CALLS": MAX_KNOWN_CALLS,
         "RANKWATCH_AT_ONCE_NS": int(completion.AT_ONCE_SECONDS * 1e9),
         "RANKWATCH_FAST_NS": int(poller.FAST_SECONDS * 1e9),

@@ -39,8 +39,21 @@ class Events {
 
   void issued(uint16_t lane) { issuing_[lane]--; }
 
-  void note(uint8_t kind, uint16_t lane, uint64_t sequence, uint64_t detail, uint8_t flags) {
-    write({uint64_t(now_ns()), sequence, detail, 0, lane, kind, flags});
+  void note(uint8_t kind, uint16_t lane, uint64_t sequence, uint64_t detail, uint8_t flags, uint32_t reference = 0) {
+    write({uint64_t(now_ns()), sequence, detail, reference, lane, kind, flags});
+  }
+
+  uint64_t start_replay(uint16_t lane, uint32_t part, uint64_t count) {
+    pending(lane) += count;
+    note(RING_REPLAY_START, lane, started(lane) += count, words_[RING_OPTIMIZER_STEPS], 0, part);
+    return started(lane);
+  }
+
+  void count_optimizer_steps(int64_t steps) { words_[RING_OPTIMIZER_STEPS] += steps; }
+
+  void end_replay(uint8_t kind, uint16_t lane, uint64_t last, uint64_t count) {
+    pending(lane) -= count;
+    note(kind, lane, last, 0, RING_COARSE);
   }
 
   void end(uint8_t kind, uint16_t lane, uint64_t sequence, uint64_t detail, uint32_t failure, uint8_t flags) {

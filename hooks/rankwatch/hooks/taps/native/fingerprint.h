@@ -18,6 +18,9 @@ struct Fingerprint {
   uint64_t call;
 };
 
+// Stands for the phase of the checkpoint that this thread is in, which is part of a signature.
+inline thread_local int64_t checkpoint_phase = 0;
+
 inline const void* unboxed(const c10::IValue& box) { return box.toObjectRef().getSlot(0).internalToPointer(); }
 
 // Only sizes and types are read, never values. False for an argument of a kind that is not known.
@@ -56,6 +59,7 @@ inline std::optional<Fingerprint> fingerprint(size_t op, size_t reduce_op_at,
   thread_local const uint64_t thread = ++threads;
   Hash hash, sizes;
   hash.add(thread << 8 | op);
+  hash.add(uint64_t(checkpoint_phase));
   try {
     for (size_t at = 0; at < arguments.size(); at++) {
       if (at == reduce_op_at) {

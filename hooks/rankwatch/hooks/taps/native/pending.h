@@ -22,10 +22,26 @@ struct Operation {
   WorkPtr work;
   FuturePtr future;
   bool waited = false, waited_at_once = false, blocked = false, reported = false;
+  bool message = false;
+  uint16_t first_lane = 0;  // the first operation of its batch, if it is in one
+  uint64_t first_sequence = 0;
+
+  uint8_t batch_flag() const {
+    return first_sequence && (first_lane != lane || first_sequence != sequence) ? RING_BATCHED : 0;
+  }
 };
 
+inline void end_unobserved(Events& events, const Operation& operation) {
+  events.end(RING_UNOBSERVED, operation.lane, operation.sequence, operation.backend_sequence, 0, 0);
+}
+
+// Of a result future that is complete.
+inline bool is_failure(const c10::ivalue::Future& result) {
+  return result.hasError() || !result.constValue().isInt() || result.constValue().toInt() != 0;
+}
+
 // Freeing a Work frees tensors, which can take the GIL. So operations leave the lock in one of these.
-using Operations = c10::SmallVector<Operation, 1>;
+using Operations = c10::SmallVector<Operation, 2>;
 
 // Gloo's, in the order of their calls.
 class HostOperations {
@@ -120,13 +136,19 @@ class DeviceQueue {
       const Operation& oldest = operations_.front();
       uint64_t number = oldest.backend_sequence;
       bool overtaken = number && number <= finished;
-      if (has_result(oldest) ? has_failed(oldest) : !overtaken) break;
-      events.end(RING_END, oldest.lane, oldest.sequence, number, 0, RING_COARSE);
+      if (has_result(oldest) ? !has_failed(oldest) : overtaken) {
+        events.end(RING_END, oldest.lane, oldest.sequence, number, 0, RING_COARSE);
+      } else if (is_hidden(oldest) && number + RANKWATCH_MAX_HIDDEN <= operations_.back().backend_sequence) {
+        end_unobserved(events, oldest);
+      } else {
+        break;
+      }
     }
     for (Operation& each : operations_) {
       if (now - each.started_ns < RANKWATCH_REPORT_NS) break;
       if (!std::exchange(each.reported, true)) {
-        events.note(RING_PENDING, each.lane, each.sequence, each.backend_sequence, 0);
+        events.note(RING_PENDING, each.lane, each.sequence, each.backend_sequence,
+                    is_hidden(each) ? RING_END_HIDDEN : each.batch_flag());
       }
     }
   }
@@ -143,11 +165,10 @@ class DeviceQueue {
  private:
   static bool has_result(const Operation& operation) { return operation.future && operation.future->completed(); }
 
-  static bool has_failed(const Operation& operation) {
-    if (!has_result(operation)) return false;
-    const c10::ivalue::Future& result = *operation.future;
-    return result.hasError() || !result.constValue().isInt() || result.constValue().toInt() != 0;
-  }
+  static bool has_failed(const Operation& operation) { return has_result(operation) && is_failure(*operation.future); }
+
+  // A synchronous batch is retired before it has run.
+  static bool is_hidden(const Operation& operation) { return operation.first_sequence && !operation.future; }
 
   std::deque<Operation> operations_;
   int64_t progressed_ns_ = 0;

@@ -38,11 +38,23 @@ class NativeRecorder(Recorder):
         sequence: int = self._session.start(lane.id, signature, flags)
         return sequence
 
+    def start_replay(self, lane: Lane, part: int, count: int) -> int:
+        last: int = self._session.start_replay(lane.id, part, count)
+        return last
+
+    def end_replay(self, kind: int, lane: Lane, last: int, count: int) -> None:
+        self._session.end_replay(kind, lane.id, last, count)
+
+    def timed(self, lane: int, sequence: int, nanoseconds: int, weight: int, flags: int) -> None:
+        with self._lock:
+            if lane in self._lanes:
+                self._session.note(layout.TIMED, lane, sequence, nanoseconds, flags, weight)
+
     def issued(self, lane: Lane) -> None:
         self._session.issued(lane.id)
 
     def note(self, kind: int, lane: Lane, sequence: int, detail: int, flags: int) -> None:
-        self._session.note(kind, lane.id, sequence, detail, flags)
+        self._session.note(kind, lane.id, sequence, detail, flags, 0)
 
     def end(
         self,
@@ -63,6 +75,10 @@ class NativeRecorder(Recorder):
         super().forget_signatures()
         self._fields.clear()
         self._session.forget_signatures()
+
+    def forget_groups(self, groups: set[int]) -> None:
+        super().forget_groups(groups)
+        self._session.forget()  # a graph may name their lanes
 
     def pin_stack(self, frame: FrameType | None) -> None:
         """The kernel knows a call by addresses in the stack's code, which no other code may then get."""

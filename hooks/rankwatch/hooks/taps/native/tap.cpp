@@ -1,4 +1,4 @@
-// The native tap: a kernel on each c10d op, a wrapper of `Work.wait`, and their ties to Python.
+// The native tap: a kernel on each c10d op, and the module that Python sees.
 //
 // A call that the session does not know is recorded by the Python tap, which then teaches it to the session.
 // One that differs from those only in its sizes needs no Python.
@@ -9,48 +9,16 @@
 
 #include "abort_message.h"
 #include "fingerprint.h"
-#include "session.h"
 #include "sizes.h"
+#include "wrappers.h"
 
 namespace rankwatch {
 namespace {
 
-namespace py = pybind11;
-
 constexpr c10::DispatchKeySet kKeysAfterTap(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
 constexpr size_t kUsualSizesBytes = 256;
 
-// The Python objects are touched only with the GIL.
-struct Run : Session {
-  using Session::Session;
-
-  py::object ring;       // keeps the memory mapped
-  py::object callbacks;  // a _Callbacks of tap.py
-  py::object works;      // the Works that Python follows, by id
-  int handing_over = 0;  // operations are on their way into `works`
-};
-
-// Never freed: threads may still be in the kernel as the process exits.
-std::atomic<Run*> current_run{nullptr};
 torch::Library* library = nullptr;
-
-// For what Python must hear of to keep its books. A signal handler that raises does so after the call, not in
-// place of it.
-template <typename... Arguments>
-void tell(Run& run, const char* what, Arguments&&... arguments) {
-  std::optional<py::error_already_set> interruption;
-  if (PyErr_CheckSignals()) interruption.emplace();
-  if (py::object callbacks = run.callbacks) callbacks.attr(what)(std::forward<Arguments>(arguments)...);
-  if (interruption) throw *interruption;
-}
-
-// With the GIL, in a catch block.
-py::object describe(const std::exception& error) {
-  const auto* from_torch = dynamic_cast<const c10::Error*>(&error);
-  const char* text = from_torch ? from_torch->what_without_backtrace() : error.what();
-  auto decoded = py::reinterpret_steal<py::object>(PyUnicode_DecodeUTF8(text, strlen(text), "replace"));
-  return py::handle(PyExc_RuntimeError)(decoded);
-}
 
 // A reference that can be let go of without the GIL.
 struct Held {
@@ -63,6 +31,18 @@ struct Held {
   py::object object;
 };
 
+// As `Position` of in_flight.py.
+py::tuple position_of(const Operation& operation) {
+  return py::make_tuple(operation.lane, operation.sequence, operation.started_ns / 1e9, operation.backend_sequence,
+                        operation.first_lane, operation.first_sequence);
+}
+
+py::list positions_of(const Operations& operations) {
+  py::list positions;
+  for (const Operation& each : operations) positions.append(position_of(each));
+  return positions;
+}
+
 class Kernel : public c10::OperatorKernel {
  public:
   Kernel(size_t index, const Layout& layout) : index_(index), layout_(layout) {}
@@ -73,31 +53,44 @@ class Kernel : public c10::OperatorKernel {
     const c10::FunctionSchema& schema = op.schema();
     auto arguments = torch::jit::last(*stack, schema.arguments().size());
     auto print = fingerprint(index_, layout_.reduce_op, arguments);
-    auto call = print ? run->start(print->call) : std::nullopt;
-    if (print && !call) call = start_with_new_sizes(*run, *print, arguments);
+    Buffers buffers;
+    auto are_long_lived = [&] { return run->asynchronous.are_long_lived(buffers = buffers_of(arguments, layout_.buffers)); };
+    auto call = print ? run->start(print->call, are_long_lived) : std::nullopt;
+    if (print && !call && define_new_sizes(*run, *print, arguments)) call = run->start(print->call, are_long_lived);
     if (!call) return through_python(*run, print, op, keys, stack);
+    Markers* markers = call->known.marking.markers;
+    int watch = markers ? markers->mark(call->known.lane, call->sequence, call->weight) : Markers::kNone;
     try {
       op.redispatchBoxed(keys & kKeysAfterTap, stack);
     } catch (const std::exception& error) {
+      if (markers) markers->drop(watch);
       py::gil_scoped_acquire gil;
       py::error_scope keep_pending_error;
       tell(*run, "known_call_raised", call->known.lane, call->sequence, describe(error));
       throw;
     }
-    run->issued(*call, schema.returns().empty() ? nullptr : &stack->back());
+    if (watch != Markers::kNone && call->known.marking.synchronous) {
+      markers->stop(watch);
+    } else if (watch != Markers::kNone) {
+      run->asynchronous.stop_aside(*call, watch, stack->back(), std::move(buffers));
+    }
+    if (auto message = run->issued(*call, schema.returns().empty() ? nullptr : &stack->back())) {
+      py::gil_scoped_acquire gil;
+      tell(*run, "follow", position_of(*message), message->work);
+    }
   }
 
  private:
-  std::optional<Call> start_with_new_sizes(Run& run, const Fingerprint& print, c10::ArrayRef<c10::IValue> arguments) {
+  bool define_new_sizes(Run& run, const Fingerprint& print, c10::ArrayRef<c10::IValue> arguments) {
     uint64_t generation = run.generation();
     auto family = run.family_of_new(print);
-    if (!family) return std::nullopt;
+    if (!family) return false;
     // Outside the lock, since a tensor subclass may answer from Python.
     std::string line;
     line.reserve(family->opening.size() + kUsualSizesBytes);
-    if (!write_sizes(line.append(family->opening), layout_, arguments, family->members)) return std::nullopt;
+    if (!write_sizes(line.append(family->opening), layout_, arguments, family->members)) return false;
     run.define(print, generation, family->known, line);
-    return run.start(print.call);
+    return true;
   }
 
   void through_python(Run& run, std::optional<Fingerprint> print, const c10::OperatorHandle& op,
@@ -139,7 +132,8 @@ Layout layout_of(py::handle reader) {
   auto place = [](py::handle at) { return at.is_none() ? -1 : at.cast<int>(); };
   py::tuple splits = reader.attr("splits_at");
   return {place(reader.attr("reduce_op_at")), place(reader.attr("payload_at")), place(splits[0]), place(splits[1]),
-          place(splits[2]), place(splits[3]), reader.attr("has_parts").cast<bool>()};
+          place(splits[2]), place(splits[3]), reader.attr("has_parts").cast<bool>(),
+          reader.attr("buffers_at").cast<std::vector<int>>()};
 }
 
 void attach(const py::list& readers) {
@@ -154,58 +148,13 @@ void attach(const py::list& readers) {
   abort_message::catch_terminate();
 }
 
-const py::detail::type_info* work_type = nullptr;
-
-const c10d::Work* work_of(PyObject* object) {
-  py::detail::type_caster_generic caster(work_type);
-  return caster.load(object, false) ? static_cast<const c10d::Work*>(caster.value) : nullptr;
-}
-
-bool python_follows_some(const Run& run) {
-  return run.handing_over || (run.works && PyDict_GET_SIZE(run.works.ptr()));
-}
-
-// Written against Python's own interface, as pybind11's would cost more than all the rest of a call.
-// `wrapped` holds the original method and the Python tap's wrapper of it.
-PyObject* wait(PyObject* wrapped, PyObject* const* args, Py_ssize_t count, PyObject* names) {
-  auto call = [&](bool in_python) { return PyObject_Vectorcall(PyTuple_GET_ITEM(wrapped, in_python), args, count, names); };
-  Run* run = current_run.load(std::memory_order_acquire);
-  if (!run || !count) return call(false);
-  try {
-    const c10d::Work* work = work_of(args[0]);
-    if (!work || !run->begin_wait(work)) return call(python_follows_some(*run));
-    auto result = py::reinterpret_steal<py::object>(call(false));
-    if (!result) {
-      py::error_already_set error;
-      tell(*run, "waited", py::handle(args[0]), error.value());
-      throw error;
-    }
-    if (!run->end_wait(work) && python_follows_some(*run)) tell(*run, "waited", py::handle(args[0]), py::none());
-    return result.release().ptr();
-  } catch (py::error_already_set& error) {
-    error.restore();
-  } catch (const std::exception& error) {
-    PyErr_SetString(PyExc_RuntimeError, error.what());
-  }
-  return nullptr;
-}
-
-py::object wrap_wait(py::object original, py::object in_python) {
-  static PyMethodDef method{"wait", reinterpret_cast<PyCFunction>(&wait), METH_FASTCALL | METH_KEYWORDS, nullptr};
-  work_type = py::detail::get_type_info(typeid(c10d::Work));
-  TORCH_CHECK(work_type, "this pybind11 is not the one that torch has");
-  auto function = py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::make_tuple(original, in_python).ptr()));
-  return py::reinterpret_steal<py::object>(PyInstanceMethod_New(function.ptr()));
-}
-
 size_t hand_over(Run& run, Operations operations, const py::function& adopt) {
   run.handing_over++;
   auto done = c10::make_scope_exit([&run] { run.handing_over--; });
   for (Operation& each : operations) {
     py::object work = each.work ? py::cast(each.work) : py::none();
     py::object future = each.future && !each.work ? torch::jit::toPyObject(each.future) : py::none();
-    adopt(each.lane, each.sequence, each.started_ns / 1e9, each.backend_sequence, work, future,
-          py::make_tuple(each.waited, each.waited_at_once, each.blocked));
+    adopt(position_of(each), work, future, py::make_tuple(each.waited, each.waited_at_once, each.blocked));
   }
   return operations.size();
 }
@@ -228,8 +177,17 @@ void bind_events(py::class_<Run>& run) {
           })
       .def("issued", [](Run& self, uint16_t lane) { self.write([&](Events& events) { return events.issued(lane), 0; }); })
       .def("note",
-           [](Run& self, uint8_t kind, uint16_t lane, uint64_t sequence, uint64_t detail, uint8_t flags) {
-             self.write([&](Events& events) { return events.note(kind, lane, sequence, detail, flags), 0; });
+           [](Run& self, uint8_t kind, uint16_t lane, uint64_t sequence, uint64_t detail, uint8_t flags,
+              uint32_t reference) {
+             self.write([&](Events& events) { return events.note(kind, lane, sequence, detail, flags, reference), 0; });
+           })
+      .def("start_replay",
+           [](Run& self, uint16_t lane, uint32_t part, uint64_t count) {
+             return self.write([&](Events& events) { return events.start_replay(lane, part, count); });
+           })
+      .def("end_replay",
+           [](Run& self, uint8_t kind, uint16_t lane, uint64_t last, uint64_t count) {
+             self.write([&](Events& events) { return events.end_replay(kind, lane, last, count), 0; });
            })
       .def("end",
            [](Run& self, uint8_t kind, uint16_t lane, uint64_t sequence, uint64_t detail, uint32_t failure,
@@ -255,14 +213,23 @@ void bind_calls(py::class_<Run>& run) {
              self.forget();
              self.callbacks = py::object();
              self.works = py::object();
+             self.replays.graphs.clear();
            })
-      .def("close", [](Run& self) { self.close(), self.ring = py::object(); })
+      .def("close", [](Run& self) { self.close(), self.replays = {}, self.ring = py::object(); })
       .def("remember",
            [](Run& self, uint64_t family, uint64_t call, uint64_t generation, uint16_t lane, uint32_t signature, int way,
-              c10d::Backend* counter, uint32_t timing_period, std::string opening, int64_t members) {
-             Known known{lane, signature, static_cast<Way>(way), counter, timing_period};
+              c10d::Backend* counter, std::tuple<uintptr_t, uintptr_t, uint32_t, bool, bool, std::optional<int64_t>> marking,
+              std::optional<std::tuple<uint16_t, bool, bool, bool, bool>> role, std::string opening, int64_t members) {
+             auto [markers, period, rarity, synchronous, by_future, side_stream] = marking;
+             Known known{lane, signature, static_cast<Way>(way), counter,
+                         {reinterpret_cast<Markers*>(markers), reinterpret_cast<uint32_t*>(period), rarity, synchronous,
+                          by_future, side_stream}};
+             if (role) known.role = std::apply([](auto... fields) { return Role{fields...}; }, *role);
              self.remember({family, call}, generation, {known, std::move(opening), members});
            })
+      .def("are_long_lived", [](Run& self, const Buffers& buffers) { return self.asynchronous.are_long_lived(buffers); })
+      .def("let_go", [](Run& self, uint64_t key) { self.asynchronous.let_go(key); })
+      .def("let_go_of_all", [](Run& self) { self.asynchronous.let_go_of_all(); })
       .def("next_definition_id", [](Run& self) { return self.next_definition_id(); })
       .def("append_definition", [](Run& self, const std::string& line) { self.append_definition(line); })
       .def("forget_signatures", [](Run& self) { self.forget_signatures(); })
@@ -293,6 +260,74 @@ void bind_polling(py::class_<Run>& run) {
       });
 }
 
+void bind_messages(py::class_<Run>& run) {
+  run.def("remember_backend",
+          [](Run& self, uint16_t backend, uint64_t generation, c10d::Backend* counter, uintptr_t counts,
+             bool works_tell_numbers, bool observable, uintptr_t group) {
+            Messages::Source source{counter, reinterpret_cast<double*>(counts), works_tell_numbers, observable};
+            self.remember_backend(backend, generation, source, reinterpret_cast<const void*>(group));
+          })
+      .def("take_batch",
+           [](Run& self, uint16_t backend) -> py::object {
+             auto batch = self.take_batch(backend);
+             if (!batch) return py::none();
+             return py::make_tuple(positions_of(batch->operations), batch->launched_ns != 0);
+           })
+      .def("busy_backends", [](Run& self, double patience) { return self.busy_backends(nanoseconds(patience)); })
+      .def("poll_messages",
+           [](Run& self, uint16_t backend, double patience, const py::function& adopt) {
+             self.handing_over++;
+             auto done = c10::make_scope_exit([&self] { self.handing_over--; });
+             News news = self.poll_messages(backend, nanoseconds(patience));
+             for (Message& each : news.troubled) {
+               adopt(positions_of(each.operations), each.handle, torch::jit::toPyObject(each.handle.result),
+                     py::make_tuple(each.lowest, each.highest, each.collectives_before, each.in_order),
+                     each.collectives_before_wait);
+             }
+             return py::make_tuple(news.batches, news.retired, news.finished, news.overwritten_until);
+           })
+      .def_static("handle_of",
+                  [](c10d::Work& work, bool may_be_freed_early) {
+                    Handle handle(work);
+                    return handle.may_be_freed_early = may_be_freed_early, handle;
+                  })
+      .def_static("address_of", [](py::handle work) { return reinterpret_cast<uintptr_t>(work_of(work.ptr())); });
+}
+
+void bind_replays(py::class_<Run>& run) {
+  run.def("remember_graph",
+          [](Run& self, py::handle object, uint64_t generation, decltype(Graph::parts) parts, int64_t size,
+             int64_t steps, uintptr_t markers) {
+            auto& graphs = self.replays.graphs;
+            if (graphs.size() >= RANKWATCH_MAX_KNOWN_CALLS) graphs.clear();
+            graphs[object.ptr()] = std::make_shared<const Graph>(Graph{
+                py::weakref(object), generation, std::move(parts), size, steps, reinterpret_cast<Markers*>(markers)});
+          })
+      .def("forget_graph", [](Run& self, py::handle object) { self.replays.graphs.erase(object.ptr()); })
+      .def("generation", [](Run& self) { return self.generation(); })
+      .def("take_replays",
+           [](Run& self) {
+             auto number = [](void* pointer) { return reinterpret_cast<uintptr_t>(pointer); };
+             Replays& replays = self.replays;
+             replays.operations_in_python += std::exchange(replays.operations_here, 0);
+             py::list taken;
+             for (const Replay& each : std::exchange(replays.launched, {})) {
+               py::list parts;
+               for (size_t at = 0; at < each.lasts.size(); at++) {
+                 auto [lane, part, size] = each.graph->parts[at];
+                 parts.append(py::make_tuple(lane, each.lasts[at], size));
+               }
+               py::tuple queue = py::make_tuple(each.graph->markers->device, number(each.stream));
+               taken.append(py::make_tuple(parts, each.graph->size, queue, number(each.start), number(each.end)));
+             }
+             return taken;
+           })
+      .def("count_replayed", [](Run& self, int64_t operations) { self.replays.operations_in_python = operations; })
+      .def_static("spare_event", [](int device, uintptr_t event) {
+        Replays::spare_events(device).push_back(reinterpret_cast<void*>(event));
+      });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(rankwatch_tap, module) {
@@ -301,12 +336,21 @@ PYBIND11_MODULE(rankwatch_tap, module) {
   module.def("attach", &attach);
   module.def("detach", [] { delete std::exchange(library, nullptr); });
   module.def("catch_abort", &abort_message::catch_abort);
-  module.def("wrap_wait", &wrap_wait);
+  module.def("enter_phase", [](int64_t phase) { checkpoint_phase = phase; });
+  bind_wrapper<wait_for_work>(module, "wrap_wait", "wait");
+  bind_wrapper<start_coalescing>(module, "wrap_start_coalescing", "_start_coalescing");
+  bind_wrapper<end_coalescing>(module, "wrap_end_coalescing", "_end_coalescing");
+  bind_wrapper<replay>(module, "wrap_replay", "replay");
+  py::class_<Handle>(module, "Handle", py::module_local())
+      .def("__call__", &object_of)
+      .def_property_readonly("address", [](const Handle& self) { return reinterpret_cast<uintptr_t>(self.address); });
   py::class_<Run> run(module, "Session", py::module_local());
   module.def("open_session", &open_run, py::return_value_policy::reference);
   bind_events(run);
   bind_calls(run);
   bind_polling(run);
+  bind_messages(run);
+  bind_replays(run);
 }
 
 }  // namespace rankwatch

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rankwatch.hooks.compat.patches import Function
-from rankwatch.hooks.compat.torch_internals import DisableTorchFunction, hide_from_dynamo, set_eval_frame
+from rankwatch.hooks.compat.torch_internals import (
+    DisableTorchFunction,
+    hide_from_dynamo,
+    never_inline,
+    set_eval_frame,
+)
 from rankwatch.hooks.process.warn import warn_once
 from rankwatch.hooks.ring.recorder import Lane
 from rankwatch.hooks.taps.calls import CallReader
 from rankwatch.hooks.taps.native import cache
+from rankwatch.hooks.taps.native.in_flight import Position
 from rankwatch.hooks.taps.native.run import Fingerprint, NativeTrainerRun
 from rankwatch.hooks.taps.python import Tap
 from rankwatch.hooks.taps.run import OnError, Started
@@ -47,12 +54,14 @@ def load(library: Path) -> Any:
 
 
 class NativeTap(Tap):
+    name = "native"
+
     def __init__(self, on_error: OnError, module: Any) -> None:
         super().__init__(on_error)
         self._module = module
         self._readers: Sequence[CallReader] = ()
 
-    def _new_run(self, ring: Ring, timing_period: int) -> NativeTrainerRun:
+    def _new_run(self, ring: Ring, timing_period: int | None) -> NativeTrainerRun:
         session = self._module.open_session(ring)
         run = NativeTrainerRun(session, ring, self.sees_device_calls, timing_period, self._on_error)
         run.groups.on_nccl_backend = self._catch_abort
@@ -74,6 +83,22 @@ class NativeTap(Tap):
     def _wait(self, native_wait: Function) -> Function:
         wrapper: Function = self._module.wrap_wait(native_wait, super()._wait(native_wait))
         return wrapper
+
+    def _shortcut(self, purpose: str, original: Function, wrapper: Function) -> Function:
+        native: Function = getattr(self._module, f"wrap_{purpose}")(original, wrapper)
+        if not hasattr(original, "__code__"):
+            return native
+
+        # A Python function stays one, for torch.compile and for whoever inspects it.
+        @never_inline
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return native(*args, **kwargs)
+
+        return method
+
+    def _enter_phase(self, phase: str) -> None:
+        self._module.enter_phase(hash(phase))
 
 
 def _callback(method: Function) -> Function:
@@ -119,6 +144,15 @@ class _Callbacks:
     @_callback
     def known_call_raised(self, lane: int, sequence: int, error: Exception) -> None:
         self._run.record_error(Lane(lane), sequence, error)
+
+    @_callback
+    def follow(self, position: Position, work: Any) -> None:
+        self._run.in_flight.follow(position, work)
+
+    @_callback
+    def launched(self, native_group: Any, work: Any, error: BaseException | None) -> None:
+        """The kernel began the batch, and cannot follow it to its end."""
+        self._run.end_batch(native_group, work, error)
 
     @_callback
     def waited(self, work: Any, error: BaseException | None) -> None:

@@ -34,7 +34,7 @@ def try_out(library: Path) -> None:
     tap = NativeTap(_fail, load(library))
     tap.attach()
     ring, _ = make_ring()
-    run = tap.run = tap._new_run(ring, timing_period=0)
+    run = tap.run = tap._new_run(ring, timing_period=None)
     for _ in range(_ROUNDS):
         exec(_CALLS, {"dist": dist, "torch": torch})
     run.release()
@@ -45,10 +45,10 @@ def try_out(library: Path) -> None:
     pairs = list(zip(events["kinds"], events["references"], strict=True))
     signatures = [reference for kind, reference in pairs if kind == layout.START]
     ends = sum(kind == layout.END for kind, _ in pairs)
-    if (signatures, ends, run.calls_taught) != ([1, 2, 3, 4] * _ROUNDS, 4 * _ROUNDS, 3):
+    if (signatures, ends, run.calls_taught) != ([2, 3, 4, 6] * _ROUNDS, 4 * _ROUNDS, 3):
         sys.exit(f"it recorded {signatures} with {ends} ends, and was taught {run.calls_taught} calls")
-    (_, taught), (_, resized), *_ = ring.definitions.read(0)[0]
-    if resized != taught | {"id": 2, "elements": 2}:
+    _path, (_, taught), (_, resized), *_ = ring.definitions.read(0)[0]
+    if resized != taught | {"id": 3, "elements": 2}:
         sys.exit(f"it defined {resized} after {taught}")
 
 

@@ -1,0 +1,1 @@
+"""What the GPUs and the NICs say of themselves. All of it is read on threads that nothing waits for long."""

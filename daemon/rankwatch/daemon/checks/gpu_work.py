@@ -1,0 +1,60 @@
+"""`stuck` of other sorts: work on GPUs does not finish, and no rank can be seen to hold up another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rankwatch.daemon.checks.context import CheckContext
+from rankwatch.daemon.checks.finding import Finding, Ranks, Side, Verdict
+from rankwatch.daemon.checks.waits import is_unreached
+from rankwatch.daemon.model.snapshot import Operation, Rank
+from rankwatch.daemon.wording import gpus as wording
+from rankwatch.daemon.wording.words import Words
+
+Test = Callable[[Operation], bool]
+
+
+def _is_draining(operation: Operation) -> bool:
+    """torch itself never times out in a group's shutdown, nor shows how far the GPU has got."""
+    return operation.blocking and operation.end_hidden
+
+
+def _is_in_a_replay(operation: Operation) -> bool:
+    return bool(operation.reached and operation.signature and operation.signature.captured)
+
+
+# With how many stall thresholds each may take. A host can be far ahead of its GPU, and a graph is a whole
+# step.
+_SORTS: tuple[tuple[Test, int, Callable[[Ranks, Operation], Words]], ...] = (
+    (_is_in_a_replay, 3, wording.endless_replay),
+    (_is_draining, 6, wording.endless_shutdown),
+    (is_unreached, 3, wording.nobody_reaches),
+)
+
+
+def check_gpu_work(context: CheckContext) -> Verdict:
+    for test, patience, word in _SORTS:
+        latest = context.horizon - patience * context.job.stall_after
+        held = {
+            rank.number: operation
+            for rank in context.ranks
+            if max(rank.active_at) <= latest and context.hears(rank) and (operation := _oldest(rank, test))
+        }
+        if held:
+            ranks, first = tuple(sorted(held)), held[min(held)]
+            return Finding(
+                kind="stuck",
+                critical=False,
+                waiting=ranks,
+                focus=first,
+                waited_seconds=context.horizon - max(context.job.ranks[ranks[0]].active_at),
+                sides=(Side(ranks, first),),
+                **word(ranks, first),
+            )
+    return None
+
+
+def _oldest(rank: Rank, test: Test) -> Operation | None:
+    tracks = (track for track in rank.tracks if track.channel.is_nccl and rank.departure is None)
+    found = (op for track in tracks for op in track.pending.values() if test(op))
+    return min(found, key=lambda operation: operation.started_at, default=None)

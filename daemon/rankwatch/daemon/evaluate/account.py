@@ -1,0 +1,219 @@
+"""Accounts for the wall time of one attempt: of a host's ranks, or of a whole job on its lead."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from rankwatch.daemon.checks import Finding
+from rankwatch.daemon.checks.context import CheckContext
+from rankwatch.daemon.checks.kinds import policy_of
+from rankwatch.daemon.clock import Now
+from rankwatch.daemon.incidents.job_report import add_attempts
+from rankwatch.daemon.incidents.stacks import Subject
+from rankwatch.daemon.model.snapshot import NEVER
+from rankwatch.daemon.sources.relay.definitions import short
+from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES
+from rankwatch.daemon.timing import timeline
+from rankwatch.daemon.timing.attribution import WaitAttribution
+from rankwatch.daemon.timing.steps import Mark, StepTimes
+from rankwatch.daemon.timing.timeline import Cause, Stretch
+from rankwatch.proto.limits import MAX_LOSSES
+from rankwatch.proto.v1.attempt_pb2 import Attempt, HostLoss, RankLoss, StepTime, TimeSplit
+from rankwatch.proto.v1.peer_pb2 import Progress
+
+_PAUSE_KINDS = timeline.EXPECTED, timeline.CHECKPOINT, timeline.BACKGROUND_CHECKPOINT
+_MAX_CULPRITS = 64
+# Hosts report an expected wait that is under way at least this often.
+_REPORTED_SECONDS = 2.0
+_LEAST_LOSS_SECONDS = 0.01
+_MARKS_SECONDS = 60.0
+
+
+class Account:
+    def __init__(self, subject: Subject, attribution: WaitAttribution) -> None:
+        self._subject = subject
+        self._attribution = attribution
+        self._timeline = attribution.timeline
+        self._step_times = StepTimes(attribution.timeline)
+        self._marked_by: object = None
+        self._started_at = self._communicated_at = self._left_at = math.inf
+        self._progressed_at = self._ended_at = self._counted_from = NEVER
+        self._outcome = ""
+        self._hosts: dict[int, str] = {}  # of culprits, which a lead that screens forgets
+        self._has_start_up = False
+        self._earlier: Attempt | None = None
+
+    def resume(self, earlier: Attempt, now: Now) -> None:
+        """From what a sidecar before this one has stored. Relays send some of that time again."""
+        self._earlier = earlier
+        self._counted_from = self._attribution.counted_from = earlier.until - (now.wall - now.monotonic)
+        self._has_start_up = earlier.split.training > 0
+
+    def take(self, told: Progress, host: object = None, offset: float = 0.0) -> None:
+        """`offset` turns the host's clock into ours."""
+
+        def time(name: str, otherwise: float) -> float:
+            at = getattr(told, name) + offset
+            return at if told.HasField(name) and math.isfinite(at) else otherwise  # type: ignore[arg-type]
+
+        job = self._subject.job
+        self._started_at = min(self._started_at, time("started_at", math.inf))
+        self._communicated_at = min(self._communicated_at, time("communicated_at", math.inf))
+        self._left_at = min(self._left_at, time("left_at", math.inf))
+        self._progressed_at = max(self._progressed_at, time("progressed_at", NEVER))
+        self._ended_at = max(self._ended_at, time("ended_at", NEVER))
+        if told.outcome in OUTCOMES:
+            self._outcome = max(self._outcome, told.outcome, key=OUTCOMES.index)
+        job.steps = max(job.steps, told.steps)
+        for pause in told.pauses[:MAX_PAUSES]:
+            if pause.kind in _PAUSE_KINDS:
+                self._add(Cause(pause.kind, short(pause.label)), pause.since + offset, pause.until + offset)
+        if told.marked_steps:
+            self._take_marks(told, host, offset)
+
+    def note_hangs(self, findings: Iterable[Finding], now: float) -> None:
+        for finding in findings:
+            until = min(now, CheckContext(self._subject.job, now).horizon)
+            if policy_of(finding.kind).is_about_pace or not (finding.waiting or finding.waited_seconds):
+                continue
+            since = until - finding.waited_seconds
+            if not finding.waited_seconds and finding.focus:
+                since = max(finding.focus.started_at, self._progressed_at)
+            own = tuple(number for number in finding.culprits[:_MAX_CULPRITS] if type(number) is int)
+            ranks = self._subject.job.ranks
+            self._hosts |= {number: ranks[number].placement.host for number in own if number in ranks}
+            # Ranks that wait for one that has gone are on their way out, unless that takes long.
+            if finding.waited_seconds or until - since >= self._subject.job.stall_after:
+                self._add(Cause(timeline.HANG, culprits=own), since, until)
+
+    def last_progress_at(self, now: Now) -> float:
+        return max(self._progressed_at + now.wall - now.monotonic, 0)
+
+    def attempt(self, now: Now, has_ended: bool) -> Attempt:
+        subject, job, to_wall = self._subject, self._subject.job, now.wall - now.monotonic
+        until = min(now.monotonic, self._ended_at) if has_ended and self._ended_at > NEVER else now.monotonic
+        since = min(self._counted_from if self._earlier else self._started_at, until)
+        by_cause = self._timeline.seconds(since, until, self._open_stretches(since, until, has_ended))
+        split, waits = _split(by_cause, until - since, self._attribution.costs())
+        attempt = Attempt(
+            run=subject.incident_key,
+            job=subject.name,
+            launch=subject.launch,
+            slurm_job=next((rank.placement.slurm_job for rank in job.ranks.values()), ""),
+            state=(self._outcome or "unknown") if has_ended else "running",
+            world_size=job.world_size,
+            watched_ranks=len(job.ranks),
+            started_at=since + to_wall,
+            until=until + to_wall,
+            steps=job.steps,
+            step_seconds=self._step_times.median_seconds,
+            recent_step_seconds=self._step_times.recent_seconds,
+            last_progress_at=self.last_progress_at(now),
+            split=split,
+            expecting="" if has_ended else self._timeline.label_since(now.monotonic - _REPORTED_SECONDS),
+            step_times=self._points(to_wall),
+        )
+        for cause, seconds in by_cause.items():
+            if cause.kind == timeline.EXPECTED:
+                attempt.expected.add(label=cause.label, seconds=seconds)
+        self._add_losses(attempt, waits, by_cause)
+        if earlier := self._earlier:
+            add_attempts(attempt, [earlier, attempt])
+            attempt.started_at, attempt.step_seconds = (
+                earlier.started_at,
+                attempt.step_seconds or earlier.step_seconds,
+            )
+        return attempt
+
+    def _add(self, cause: Cause, since: float, until: float) -> None:
+        self._timeline.add(cause, max(since, self._counted_from), until)
+
+    def _take_marks(self, told: Progress, host: object, offset: float) -> None:
+        """From one host, until its marks fall behind."""
+        step_times = self._step_times
+        latest = max(told.marked_at, default=NEVER) + offset
+        is_behind = not step_times.last or latest - step_times.last.at > _MARKS_SECONDS
+        if host != self._marked_by and not is_behind:
+            return
+        self._marked_by = host
+        for steps, at in zip(told.marked_steps[:MAX_MARKS], told.marked_at, strict=False):
+            if self._counted_from < at + offset < math.inf:
+                if step_times.last is None:
+                    self._attribution.forget_costs()  # those of its start-up
+                step_times.add(Mark(steps, at + offset), self._attribution.transfers)
+        self._subject.job.slowing = step_times.slowing()
+        if not self._has_start_up and len(step_times.marks.items) > 3:
+            self._has_start_up = True
+            self._add(Cause(timeline.START_UP), self._started_at, self._training_since())
+
+    def _training_since(self) -> float:
+        step_times = self._step_times
+        if not step_times.last:
+            return self._communicated_at
+        first = step_times.marks.items[0]
+        return min(
+            max(first.at - (first.steps + 1) * step_times.median_seconds, self._communicated_at), first.at
+        )
+
+    def _open_stretches(self, since: float, until: float, has_ended: bool) -> Iterator[Stretch]:
+        if not self._has_start_up:
+            yield Stretch(since, self._training_since(), Cause(timeline.START_UP))
+        if has_ended:
+            yield Stretch(max(self._left_at, self._progressed_at), until, Cause(timeline.SHUTDOWN))
+
+    def _points(self, to_wall: float) -> Iterator[StepTime]:
+        marks = self._step_times.marks.items
+        for before, mark in itertools.pairwise(
+            dict.fromkeys([*marks, *filter(None, [self._step_times.last])])
+        ):
+            seconds = (mark.at - before.at) / (mark.steps - before.steps)
+            yield StepTime(at=mark.at + to_wall, step=mark.steps, seconds=seconds)
+
+    def _add_losses(self, attempt: Attempt, waits: dict[int, float], by_cause: dict[Cause, float]) -> None:
+        ranks, hung = self._subject.job.ranks, defaultdict[int, float](float)
+        for cause, seconds in by_cause.items():
+            for number in cause.culprits:
+                hung[number] += seconds / len(cause.culprits)
+        lost = {number: waits.get(number, 0.0) + hung.get(number, 0.0) for number in {*waits, *hung}}
+        hosts = {
+            number: ranks[number].placement.host if number in ranks else self._hosts.get(number, "")
+            for number in lost
+        }
+        by_host, hung_by_host = defaultdict[str, float](float), defaultdict[str, float](float)
+        for number, host in hosts.items():
+            by_host[host] += lost[number]
+            hung_by_host[host] += hung.get(number, 0.0)
+        attempt.lost_to_ranks.extend(
+            RankLoss(rank=number, host=hosts[number], seconds=lost[number], hang_seconds=hung[number])
+            for number in heapq.nlargest(MAX_LOSSES, lost, key=lost.__getitem__)
+            if lost[number] >= _LEAST_LOSS_SECONDS
+        )
+        attempt.lost_to_hosts.extend(
+            HostLoss(host=host, seconds=by_host[host], hang_seconds=hung_by_host[host])
+            for host in heapq.nlargest(MAX_LOSSES, by_host, key=by_host.__getitem__)
+            if host and by_host[host] >= _LEAST_LOSS_SECONDS
+        )
+
+
+def _split(
+    by_cause: dict[Cause, float], seconds: float, waits: dict[int, float]
+) -> tuple[TimeSplit, dict[int, float]]:
+    """Also gives the waits, cut down where a sample has made them more than the time that is left."""
+    totals = defaultdict[str, float](float)
+    for cause, each in by_cause.items():
+        totals[cause.kind] += each if cause.kind != timeline.BACKGROUND_CHECKPOINT else 0
+    left, waited = max(seconds - sum(totals.values()), 0.0), sum(waits.values())
+    split = TimeSplit(
+        training=max(left - waited, 0.0),
+        start_up=totals[timeline.START_UP],
+        checkpoints=totals[timeline.CHECKPOINT],
+        expected_waits=totals[timeline.EXPECTED],
+        waits=min(waited, left),
+        hangs=totals[timeline.HANG],
+        shutdown=totals[timeline.SHUTDOWN],
+    )
+    return split, {number: each * split.waits / waited for number, each in waits.items() if each}

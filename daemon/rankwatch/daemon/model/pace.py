@@ -1,0 +1,66 @@
+"""What is known of a job's pace, and of the waits that it has called normal."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rankwatch.daemon.model.snapshot import Channel
+
+
+@dataclass(frozen=True, slots=True)
+class Lateness:
+    """The rank that has made the others wait longest in the last `seconds`."""
+
+    rank: int
+    seconds: float
+    caused: float  # for the average other rank
+    own_wait: float
+    usual_wait: float  # the median of the others
+    steps: int
+    late_steps: int  # those in which it was the cause
+    waiting: tuple[int, ...]
+    longest: float = 0.0  # the most of `caused` that fell at once
+
+
+@dataclass(frozen=True, slots=True)
+class Pausing:
+    """A rank that has been late again and again in the last `seconds`, while the others have not."""
+
+    rank: int
+    seconds: float
+    caused: float
+    pauses: int
+    waiting: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Slowing:
+    """The steps since `since_step` are slower than those before. Seconds are for each step."""
+
+    since_step: int
+    steps: int
+    before: float
+    now: float
+    in_collectives: float  # of the difference, less waiting for late ranks
+    collective: tuple[Channel, str] | None  # the channel and op that took most of that
+    extra: float  # over all those steps, where `now` is of the latest
+
+
+@dataclass(frozen=True, slots=True)
+class Expectation:
+    """A rank's block of `expected`."""
+
+    label: str
+    since: float
+    limit_at: float
+    ended_at: float | None = None
+
+    @property
+    def until(self) -> float:
+        return self.limit_at if self.ended_at is None else min(self.limit_at, self.ended_at)
+
+    def excuses(self, at: float, grace: float) -> bool:
+        """A rank that has left the block in time still needs a moment to get to those who wait."""
+        return at <= self.until + (grace if self.until < self.limit_at else 0)

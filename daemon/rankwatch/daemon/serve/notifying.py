@@ -1,0 +1,53 @@
+"""Sends a sidecar's notices, for all its jobs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from rankwatch.daemon.incidents.notify.delivery import Deliveries
+from rankwatch.daemon.incidents.notify.notice import Notice
+from rankwatch.daemon.incidents.notify.notifier import Notifier
+from rankwatch.daemon.incidents.notify.receivers import receivers
+from rankwatch.daemon.incidents.notify.sender import LocalRanks, sidecar_sends
+from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
+
+_LOOK_SECONDS = 0.2
+
+log = logging.getLogger(__name__)
+
+
+@contextlib.asynccontextmanager
+async def notifying(sidecar: Sidecar) -> AsyncIterator[None]:
+    deliveries = Deliveries(receivers(sidecar.settings.webhook, sidecar.settings.on_incident), log.warning)
+
+    def send(notice: Notice) -> None:
+        if sidecar_sends(notice.incident, _local_ranks(sidecar, notice.incident)):
+            deliveries.submit(notice)
+
+    notifier = Notifier(send)
+    stored = sidecar.registry.select(ListIncidentsRequest())
+    notifier.resume((entry.incident for entry in reversed(stored)), time.monotonic())
+    sidecar.registry.on_change = lambda incident: notifier.take(incident, time.monotonic())
+    timer = asyncio.create_task(_advance(notifier))
+    try:
+        yield
+    finally:
+        timer.cancel()
+        notifier.flush()
+        deliveries.close()
+
+
+async def _advance(notifier: Notifier) -> None:
+    while True:
+        await asyncio.sleep(_LOOK_SECONDS)
+        notifier.advance(time.monotonic())
+
+
+def _local_ranks(sidecar: Sidecar, incident: Incident) -> LocalRanks | None:
+    runs = (run for run in sidecar.runs if run.id == incident.run)
+    return next((LocalRanks(run.feeds, run.job.world_size) for run in runs), None)

@@ -1,0 +1,1 @@
+"""Fills a snapshot from what torch, its launcher and the scheduler printed."""

@@ -1,0 +1,42 @@
+"""Reads the hardware events that a relay sends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from rankwatch.daemon.model.hardware import HardwareEvent
+from rankwatch.daemon.model.snapshot import Rank
+from rankwatch.daemon.sources.relay.definitions import short
+from rankwatch.daemon.sources.relay.totals import RankTotals
+from rankwatch.daemon.sources.validation import within
+from rankwatch.proto.hardware import HardwareKind
+from rankwatch.proto.limits import MAX_HARDWARE_EVENTS
+from rankwatch.proto.v1 import ingest_pb2 as ingest
+
+KINDS_BY_NAME = {kind.value: kind for kind in HardwareKind}
+
+
+def apply_hardware(
+    rank: Rank, totals: RankTotals, told: ingest.HardwareEvents, time_of: Callable[[int], float]
+) -> None:
+    """Kinds of a later release are skipped."""
+    within(len(told.events), MAX_HARDWARE_EVENTS, "hardware events of one rank")
+    known = [each for each in told.events if each.kind in KINDS_BY_NAME]
+    for each in known:
+        totals.hardware_events[each.kind] += each.began_ns > totals.hardware_counted_until_ns
+    totals.hardware_counted_until_ns = max([totals.hardware_counted_until_ns, *(e.began_ns for e in known)])
+    # In place, since a joint view's copy of the rank shares the list.
+    rank.hardware[:] = (
+        HardwareEvent(
+            kind=KINDS_BY_NAME[each.kind],
+            device=short(each.device),
+            began_at=time_of(each.began_ns),
+            last_at=time_of(each.last_ns),
+            ongoing=each.ongoing,
+            gpu_index=each.gpu_index if each.HasField("gpu_index") else None,
+            xid=each.xid,
+            detail=short(each.detail),
+            count=each.count,
+        )
+        for each in known
+    )

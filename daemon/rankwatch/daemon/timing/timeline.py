@@ -1,0 +1,100 @@
+"""Stretches of a job's time in which it did not train. Those that overlap count once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+# Where they overlap, the first of these has the time.
+KINDS = EXPECTED, HANG, CHECKPOINT, START_UP, SHUTDOWN, BACKGROUND_CHECKPOINT = (
+    "expected",
+    "hang",
+    "checkpoint",
+    "start_up",
+    "shutdown",
+    "background_checkpoint",
+)
+# Past this many, the older half is added up, and what comes later for that time is left out.
+MAX_STRETCHES = 512
+MAX_LABELS = 32
+OTHER_LABELS = "(others)"
+_MERGED_WITH_LAST = 8
+
+
+class Cause(NamedTuple):
+    kind: str
+    label: str = ""
+    culprits: tuple[int, ...] = ()
+
+    def precedence(self) -> tuple[int, bool]:
+        return KINDS.index(self.kind), not self.culprits
+
+
+class Stretch(NamedTuple):
+    since: float
+    until: float
+    cause: Cause
+
+
+class Timeline:
+    def __init__(self, counted_from: float = -math.inf) -> None:
+        self._stretches: list[Stretch] = []
+        self._added_up_until = counted_from
+        self._totals: defaultdict[Cause, float] = defaultdict(float)
+        self._labels = {""}
+
+    def add(self, cause: Cause, since: float, until: float) -> None:
+        """One that is still going on is added again as it grows."""
+        since, stretches = max(since, self._added_up_until), self._stretches
+        if not -math.inf < since < until < math.inf:
+            return
+        if cause.label not in self._labels and len(self._labels) > MAX_LABELS:
+            cause = cause._replace(label=OTHER_LABELS)
+        self._labels.add(cause.label)
+        for at in reversed(range(len(stretches))[-_MERGED_WITH_LAST:]):
+            known = stretches[at]
+            if known.cause == cause and since <= known.until and known.since <= until:
+                since, until = min(since, known.since), max(until, known.until)
+                del stretches[at]
+        stretches.append(Stretch(since, until, cause))
+        if len(stretches) > MAX_STRETCHES:
+            self._add_up(sorted(each.until for each in stretches)[MAX_STRETCHES // 2])
+
+    def seconds(self, since: float, until: float, more: Iterable[Stretch] = ()) -> dict[Cause, float]:
+        """Of the whole job, which ran between these times. `more` count as if they had been added."""
+        totals = _by_cause([*self._stretches, *more], max(since, self._added_up_until), until)
+        for cause, seconds in self._totals.items():
+            totals[cause] += seconds
+        return totals
+
+    def covered(self, since: float, until: float, kinds: Collection[str]) -> float:
+        chosen = [each for each in self._stretches if each.until > since and each.cause.kind in kinds]
+        return sum(_by_cause(chosen, since, until).values())
+
+    def label_since(self, time: float) -> str:
+        """Of an expected wait that has gone on past that time."""
+        lasting = (each.cause for each in reversed(self._stretches) if each.until > time)
+        return next((cause.label for cause in lasting if cause.kind == EXPECTED), "")
+
+    def _add_up(self, until: float) -> None:
+        for cause, seconds in _by_cause(self._stretches, self._added_up_until, until).items():
+            self._totals[cause] += seconds
+        self._stretches = [each for each in self._stretches if each.until > until]
+        self._added_up_until = until
+
+
+def _by_cause(stretches: Iterable[Stretch], since: float, until: float) -> defaultdict[Cause, float]:
+    edges: list[tuple[float, int, Cause]] = []
+    for each in stretches:
+        if (begins := max(each.since, since)) < (ends := min(each.until, until)):
+            edges += (begins, 1, each.cause), (ends, -1, each.cause)
+    totals: defaultdict[Cause, float] = defaultdict(float)
+    under_way: Counter[Cause] = Counter()
+    for (at, change, cause), (next_at, _, _) in itertools.pairwise(sorted(edges)):
+        under_way += Counter({cause: change})  # which drops those at 0
+        if under_way:
+            totals[min(under_way, key=Cause.precedence)] += next_at - at
+    return totals

@@ -1,0 +1,78 @@
+"""`--webhook` and `--on-incident`, with real sidecars and jobs."""
+
+import json
+import os
+import subprocess
+import sys
+
+import psutil
+
+from support.ports import reserve_port
+from support.ranks import PROGRAMS, QUIET_TORCH
+from support.sidecar import RANKWATCH, describe, rankwatch
+from support.waiting import until
+from support.webhook import SECRET, WebhookServer
+
+
+def test_sidecars_post_once_for_a_job_and_not_again_after_a_restart(cluster):
+    with WebhookServer() as server:
+        for _ in range(2):
+            cluster.add(f"--webhook={server.url}")
+        ranks = cluster.start("faults.late", [0, 1, 1])
+        until(lambda: server.posts and cluster[1].incidents(), "a post and a copy")
+        cluster[0].stop()
+        cluster.restart(0)
+        cluster.hears(0, 3)
+        (ranks.folder / "allow-late").touch()
+        first = server.posts[0]["incident"]["id"]
+        until(
+            lambda: any(p["notice"].startswith(f"{first}-closed") for p in server.posts),
+            lambda: server.events,
+        )
+        shown = cluster[0].get("/") + cluster[0].get("/metrics") + str(describe(cluster[0].socket))
+        listed = rankwatch("hosts", "--json", f"--socket={cluster[0].socket}")
+        cluster.close()
+    assert [post["event"] for post in server.posts if post["incident"]["kind"] == "absent"] == [
+        "opened",
+        "closed",
+    ]
+    assert "rank 1 on host1\nRank 1 has not come" in server.posts[0]["text"]
+    assert SECRET not in shown + cluster[0].log
+    assert json.loads(listed.stdout)["hosts"][0]["host"] == "host1"
+
+
+def test_the_launchers_of_two_hosts_tell_of_a_crash_once(cluster, folder):
+    port, runs = reserve_port(), []
+    with WebhookServer() as server:
+        env = os.environ | QUIET_TORCH | {"JOB_FOLDER": str(folder), "RANKWATCH_WEBHOOK": f"{server.url}\n"}
+        for node in range(2):
+            command = [*RANKWATCH, "run", f"--socket={cluster.add().socket}"]
+            command += [f"--on-incident=cat >> {folder}/notices; exit 127", "--", sys.executable]
+            command += ["-m", "torch.distributed.run", "--nnodes=2", f"--node-rank={node}"]
+            command += [
+                "--master-addr=127.0.0.1",
+                f"--master-port={port}",
+                PROGRAMS / "main.py",
+                "faults.sigkill",
+            ]
+            runs.append(subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True))
+        log = "".join(each.communicate(timeout=120)[1] for each in runs)
+    assert [event for event in server.events if event != "sharpened"] == ["opened", "closed"], log
+    assert server.posts[-1]["incident"]["culprits"] == [1] and [each.returncode for each in runs] == [1, 1]
+    assert list(map(json.loads, (folder / "notices").read_text().splitlines())) == server.posts
+    assert "it exited with code 127" in log and SECRET not in log
+
+
+def test_the_url_reaches_neither_the_command_nor_the_sidecar_that_run_starts(folder):
+    with WebhookServer() as server:
+        done = rankwatch("run", f"--webhook={server.url}", "env", env={"RANKWATCH_WEBHOOK": server.url})
+    sidecar = psutil.Process(describe(folder / "sidecar.sock").pid)
+    seen = done.stdout + done.stderr + str(sidecar.cmdline()) + str(sidecar.environ())
+    sidecar.terminate()
+    assert "RANKWATCH_LAUNCH=" in done.stdout and SECRET not in seen
+
+
+def test_a_bad_url_is_refused_without_being_shown(folder):
+    done = rankwatch("daemon", f"--webhook=127.0.0.1/{SECRET}")
+    assert done.returncode == 2 and "is not an http:// or https:// URL" in done.stderr
+    assert SECRET not in done.stderr

@@ -1,0 +1,130 @@
+"""A job's report as text, as a page and as a trace."""
+
+import itertools
+import json
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from rankwatch.cli.commands.report_command import report as command
+from rankwatch.cli.render import terminal
+from rankwatch.cli.render.job_report import job_report
+from rankwatch.cli.render.trace import trace
+from rankwatch.daemon.serve.report_page import report_page
+from rankwatch.daemon.serve.report_page.step_plot import step_plot
+from rankwatch.proto.reports import write_job_report
+from rankwatch.proto.v1.query_pb2 import JobReport
+from support.fleet import Fleet
+from support.pace import finish, report_of, steps
+from support.reports import large_report, with_overlapping_operations
+from support.sim import Sim
+
+
+def shown(capsys, report):
+    terminal.show(job_report(report))
+    return capsys.readouterr().out
+
+
+def run(*arguments):
+    return CliRunner().invoke(command, list(map(str, arguments)))
+
+
+def test_the_text_begins_with_what_ended_the_job_and_what_cost_most(capsys):
+    out = shown(capsys, large_report())
+    assert out.splitlines()[2:5] == [
+        "Its last fault: Rank 407 has not come to the all_reduce in which 1,023 ranks wait.",
+        "16.2 h were not training. The largest part is waits for late ranks, with 5.0 h.",
+        "The costliest rank is rank 777 (gpu-node-097.cluster.internal): others waited 4.7 h for it.",
+    ]
+    assert "step 10,000 of attempt 2  cost 8 min" in out and "(4 more: see --html or --json)" in out
+
+
+def test_a_job_that_hangs_now_says_so_first(capsys):
+    sim = steps(Sim(3), 30)
+    sim.start([0, 2])
+    report = report_of(sim.advance(5))
+    assert shown(capsys, report).splitlines()[2].startswith("Open now: Rank 1 has not come")
+    assert "Open now: Rank 1 has not come" in report_page(report, served=True)
+
+
+def test_the_plot_shows_a_slowdown_beside_a_long_pause_and_breaks_at_restarts():
+    plot = step_plot(large_report())
+    assert [label for _, label in plot.step_time_ticks] == ["0", "5 s", "10 s"]
+    heights = [10 * (1 - float(y)) for y in re.findall(r"V([\d.]+)", plot.path)]
+    assert {round(each) for each in heights} >= {2, 4, 10} and len(plot.off_scale) == 3
+    assert plot.path.count("M") == 12 and len(plot.downtimes) == 11
+    assert plot.downtimes[0].left == pytest.approx((6 - 500 / 3600) / 74.2)
+
+
+def test_a_jobs_text_stays_text_and_only_a_served_page_links_to_the_sidecar():
+    report, markup = large_report(), '"><script>alert(1)</script>'
+    report.job = report.state = report.expected[0].label = report.lost_to_ranks[0].host = markup
+    report.incidents[0].id = report.incidents[0].summary = report.lost_to_hosts[0].host = markup
+    served, saved = (report_page(report, served) for served in (True, False))
+    assert "<script" not in served + saved and "&lt;script&gt;" in saved
+    assert 'href="./incidents/00000001"' in served and not re.search(r'(href|src)="[^#]', saved)
+
+
+@pytest.mark.parametrize("number", [0, -9e11, 9e11, 1e-300])
+def test_any_numbers_that_a_file_may_hold_can_be_shown(number):
+    def places(message):
+        for field in message.DESCRIPTOR.fields:
+            value = getattr(message, field.name)
+            if field.type == field.TYPE_DOUBLE and isinstance(value, float):
+                yield message, field.name
+            elif field.message_type:
+                for inner in [value] if hasattr(value, "ListFields") else value[-1:]:
+                    yield from places(inner)
+
+    report = with_overlapping_operations(large_report(attempts=2))
+    del report.step_times[3:]
+    for message, name in places(report):
+        before = getattr(message, name)
+        setattr(message, name, number)
+        assert "goodput" in report_page(report, served=False) and json.loads(trace(report))["traceEvents"]
+        setattr(message, name, before)
+    assert "No optimizer steps" in report_page(JobReport(attempts=[{}], seconds=number), served=False)
+
+
+def test_no_two_slices_of_a_row_overlap():
+    events = json.loads(trace(with_overlapping_operations(large_report(attempts=1))))["traceEvents"]
+    operations = sorted((e["tid"], e["ts"], e.get("dur", 0)) for e in events if "cat" in e)
+    assert len(operations) == 10 and len({tid for tid, _, _ in operations}) == 4
+    for (row, start, length), (next_row, next_start, _) in itertools.pairwise(operations):
+        assert row != next_row or start + length <= next_start
+
+
+def test_a_trace_of_two_hosts_has_all_ranks_on_one_clock():
+    report = report_of(finish(steps(Fleet(4, 2), 20, late={3: 0.2}, transfer=0.1)), 0, with_operations=True)
+    events = json.loads(trace(report))["traceEvents"]
+    last = {e["args"]["rank"]: e["ts"] / 1e6 for e in events if e["args"].get("sequence") == 20}
+    assert [last[rank] - last[0] for rank in range(4)] == pytest.approx([0, 0, 0, 0.2], abs=0.05)
+
+
+def test_both_files_are_written_and_missing_ranks_are_named(tmp_path, capfd):
+    report = with_overlapping_operations(large_report(attempts=1))
+    report.attempts[-1].mirrored = True
+    done = run(
+        write_job_report(tmp_path, report), "--html", tmp_path / "a.html", "--trace", tmp_path / "a.json"
+    )
+    said = "the trace has only ranks 0-1 of 1,024 ranks"
+    assert done.exit_code == 0 and f"{said}; ask the job's lead" in done.output + capfd.readouterr().err
+    assert said in (tmp_path / "a.json").read_text() and "<svg" in (tmp_path / "a.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--trace", "FILE"], "would overwrite the report"),
+        (["--html", "FILE"], "must end in .html"),
+        (["--trace", "pretrain"], "put the job before --trace"),
+        (["--json", "--html", "-"], "only one of"),
+        (["--trace", "-"], "there are no operations"),
+    ],
+)
+def test_a_mistake_is_named_and_loses_nothing(tmp_path, capfd, flags, said):
+    file = write_job_report(tmp_path, large_report(attempts=1))
+    before = file.read_bytes()
+    done = run(file, *(file if flag == "FILE" else flag for flag in flags))
+    assert done.exit_code and said in done.output + capfd.readouterr().err and file.read_bytes() == before

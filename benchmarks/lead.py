@@ -1,5 +1,6 @@
 """Drives one real lead over gRPC on loopback with simulated hosts: `python benchmarks/lead.py [RANKS...]`.
 
+The lead is a dedicated one, so it uses mutual TLS, with a certificate that `openssl` makes.
 Fails on a wrong verdict, and where a target is missed.
 """
 
@@ -7,14 +8,18 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import contextlib
 import gc
 import logging
 import multiprocessing
 import resource
+import subprocess
+import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -44,10 +49,31 @@ class Result:
     bytes_per_host_second: float
 
 
-def _channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(
-        address, [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-    )
+@dataclass(frozen=True)
+class Lead:
+    process: psutil.Process
+    client: Client
+    credentials: grpc.ChannelCredentials
+
+    def channels(self, count: int) -> list[grpc.aio.Channel]:
+        """Each has a connection of its own."""
+        address = self.client.sidecar().peer_address
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        return [grpc.aio.secure_channel(address, self.credentials, options) for _ in range(count)]
+
+
+@contextlib.contextmanager
+def running_lead() -> Iterator[Lead]:
+    """One self-signed certificate is the lead's, the hosts' and their authority."""
+    with tempfile.TemporaryDirectory(prefix="rw-") as folder:
+        cert, key = Path(folder, "tls.crt"), Path(folder, "tls.key")
+        command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
+        command += ["-nodes", "-days", "1", "-subj", "/CN=lead", "-addext", "subjectAltName=IP:127.0.0.1"]
+        subprocess.run([*command, "-out", cert, "-keyout", key], check=True, capture_output=True)
+        credentials = grpc.ssl_channel_credentials(cert.read_bytes(), key.read_bytes(), cert.read_bytes())
+        tls = "--peer-tls=mutual", f"--tls-cert={cert}", f"--tls-key={key}", f"--tls-ca={cert}"
+        with running_sidecar("--peer-listen=127.0.0.1:0", *tls) as (process, client):
+            yield Lead(process, client, credentials)
 
 
 def _probe(address: str, longest: Any) -> None:
@@ -61,19 +87,20 @@ def _probe(address: str, longest: Any) -> None:
             time.sleep(0.1)
 
 
-async def measure(ranks: int, kind: str, lead: psutil.Process, client: Client, longest_pause: Any) -> Result:
+async def measure(ranks: int, kind: str, lead: Lead, longest_pause: Any) -> Result:
+    process, client = lead.process, lead.client
     count, began = ranks // RANKS_PER_HOST, time.monotonic()
     steady_from = began + 5 + min(count, 2_048) / 100 + count / 400  # to make the hosts and connect them
     steady_seconds = max(15, count / 800)
     fault_at, culprit = steady_from + steady_seconds, ranks * 5 // 8 + RANKS_PER_HOST + 3
     plan = Plan(count, min(16, max(count // 4, 1)), culprit, STALL_AFTER, began, fault_at, kind == "mismatch")
-    hosts, address = [SimulatedHost(plan, index) for index in range(count)], client.sidecar().peer_address
-    channels = [_channel(address) for _ in range(count if count <= MAX_CONNECTIONS else SHARED_CONNECTIONS)]
+    hosts = [SimulatedHost(plan, index) for index in range(count)]
+    channels = lead.channels(count if count <= MAX_CONNECTIONS else SHARED_CONNECTIONS)
     tasks = [asyncio.create_task(host.report(channels[at % len(channels)])) for at, host in enumerate(hosts)]
 
     async def sample_at(when: float) -> tuple[float, int]:
         await asyncio.sleep(when - time.monotonic())
-        return cpu_seconds(lead), sum(host.bytes_sent for host in hosts)
+        return cpu_seconds(process), sum(host.bytes_sent for host in hosts)
 
     (cpu_0, bytes_0), (cpu_1, bytes_1) = await sample_at(steady_from), await sample_at(fault_at)
     (job,) = await asyncio.to_thread(client.jobs)
@@ -97,36 +124,37 @@ async def measure(ranks: int, kind: str, lead: psutil.Process, client: Client, l
         named_at - fault_at - (0 if plan.is_mismatch else STALL_AFTER),
         (cpu_1 - cpu_0) / steady_seconds,
         (cpu_2 - cpu_1) / (until - fault_at),
-        peak_bytes(lead) / 2**20,
+        peak_bytes(process) / 2**20,
         longest_pause.value,
         (bytes_1 - bytes_0) / steady_seconds / count,
     )
-    lead.kill()
+    process.kill()
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
     return result
 
 
-async def connection_cost(lead: psutil.Process, client: Client) -> tuple[float, float]:
+async def connection_cost(lead: Lead) -> tuple[float, float]:
     """Bytes that each connection takes in the lead, and seconds of its CPU to accept one."""
-    memory, cpu = lead.memory_info().rss, cpu_seconds(lead)
-    channels = [_channel(client.sidecar().peer_address) for _ in range(MAX_CONNECTIONS)]
+    process = lead.process
+    memory, cpu = process.memory_info().rss, cpu_seconds(process)
+    channels = lead.channels(MAX_CONNECTIONS)
     for channel in channels:
         await channel.channel_ready()
-    return (lead.memory_info().rss - memory) / len(channels), (cpu_seconds(lead) - cpu) / len(channels)
+    return (process.memory_info().rss - memory) / len(channels), (cpu_seconds(process) - cpu) / len(channels)
 
 
 def run(ranks: int, kind: str) -> Result:
     context = multiprocessing.get_context("spawn")
-    with running_sidecar("--peer-listen=127.0.0.1:0") as (lead, client):
+    with running_lead() as lead:
         longest_pause = context.Value("d", 0.0, lock=False)
         probe = context.Process(
-            target=_probe_quietly, args=(client.sidecar().http, longest_pause), daemon=True
+            target=_probe_quietly, args=(lead.client.sidecar().http, longest_pause), daemon=True
         )
         probe.start()
         try:
-            return asyncio.run(measure(ranks, kind, lead, client, longest_pause))
+            return asyncio.run(measure(ranks, kind, lead, longest_pause))
         finally:
             probe.kill()
             gc.collect()
@@ -158,8 +186,8 @@ def main() -> None:
     gc.disable()  # a collection among thousands of simulated hosts would silence them all for seconds
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with running_sidecar("--peer-listen=127.0.0.1:0") as (lead, client):
-        each_bytes, each_seconds = asyncio.run(connection_cost(lead, client))
+    with running_lead() as lead:
+        each_bytes, each_seconds = asyncio.run(connection_cost(lead))
     print(f"A connection takes {each_bytes / 1024:.0f} KiB, and {each_seconds * 1000:.2f} ms to accept.")
     header = (
         "Ranks",

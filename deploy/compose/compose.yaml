@@ -25,8 +25,10 @@ services:
     depends_on:
       prepare: {condition: service_completed_successfully}
     uts: host
+    # So that it tells the host's users from containers.
+    pid: host
     ports: ["127.0.0.1:19400:19400"]
-    mem_limit: 1g
+    mem_limit: 3g
     restart: unless-stopped
 
   prometheus:

@@ -19,7 +19,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: rankwatch
-          image: registry.example.com/rankwatch:0.1.0
+          image: registry.example.com/rankwatch:0.2.0
           restartPolicy: Always
           env:
             - name: RANKWATCH_HOST_NAME
@@ -36,7 +36,7 @@ spec:
             failureThreshold: 6
           resources:
             requests: {cpu: 100m, memory: 128Mi}
-            limits: {cpu: "1", memory: 1Gi}
+            limits: {cpu: "1", memory: 3Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

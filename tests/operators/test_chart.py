@@ -1,15 +1,20 @@
 """The Helm chart and the example jobs."""
 
 import contextlib
+import http.client
 import json
 import os
 import secrets
+import socket
+import ssl
+import stat
 
 import pytest
 import yaml
 
 from operators.boards import BOARDS, load
 from operators.tools import ROOT, RULES, output_of, run, serving
+from rankwatch.cli.commands.main import daemon
 from support.ports import reserve_port
 from support.waiting import until
 
@@ -17,21 +22,166 @@ CHART, EXAMPLES = ROOT / "deploy" / "helm" / "rankwatch", ROOT / "deploy" / "kub
 EVERYTHING = (
     "--set=podMonitor.enabled=true,prometheusRule.enabled=true,dashboards.enabled=true,hostPort=19400"
 )
+TLS = "--set=tls.secret=certificate,tls.peers=mutual,tls.http=true"
+NODES = {"ipBlock": {"cidr": "10.0.0.0/16"}}
+MONITORING = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+IDLE_AFTER = {"name": "RANKWATCH_IDLE_AFTER", "value": "5m"}
+
+
+def set_json(name, value):
+    return f"--set-json={name}={json.dumps(value)}"
+
+
+def policy(**sources):
+    return set_json("networkPolicy", {"enabled": True, **sources})
+
+
+LOCKED_DOWN = (
+    EVERYTHING,
+    TLS,
+    "--set=lead=lead.example:19401,webhookSecret=slack",
+    set_json("extraEnv", [IDLE_AFTER]),
+    policy(peersFrom=[NODES], httpFrom=[MONITORING]),
+)
 
 
 def rendered(*flags):
     return list(filter(None, yaml.safe_load_all(output_of("helm", "template", "rankwatch", CHART, *flags))))
 
 
-@pytest.mark.parametrize("flags", [[], [EVERYTHING]])
+def spec_of(kind, *flags):
+    (only,) = (each for each in rendered(*flags) if each["kind"] == kind)
+    return only["spec"]
+
+
+def sidecar_pod(*flags):
+    return spec_of("DaemonSet", *flags)["template"]["spec"]
+
+
+def variables_of(pod):
+    return {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+
+
+@pytest.mark.parametrize("flags", [[], [EVERYTHING], LOCKED_DOWN])
 def test_helm_lint_passes(flags):
     output_of("helm", "lint", "--strict", CHART, *flags)
 
 
-@pytest.mark.parametrize("value", ["stallAfter=soon", "podMonitor.enable=true", "socketFolder=run"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "stallAfter=soon",
+        "podMonitor.enable=true",
+        "socketFolder=run",
+        "tls.peers=true",
+        "tls.key=a",
+        "extraEnv={a}",
+        "networkPolicy.peersFrom={10.0.0.0/16}",
+    ],
+)
 def test_a_wrong_value_is_refused_by_name(value):
     done = run("helm", "template", CHART, f"--set={value}")
     assert done.returncode and value.partition("=")[0].split(".")[-1] in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        (["--set=lead=lead:19401"], "set tls.peers=mutual and tls.secret"),
+        (["--set=lead=lead:19401,tls.peers=on,tls.secret=a"], "set tls.peers=mutual"),
+        (["--set=tls.peers=mutual"], "set tls.secret"),
+        (["--set=tls.http=true"], "set tls.secret"),
+        (["--set=tls.secret=a"], "set tls.peers=mutual, tls.http=true or both"),
+        ([set_json("extraEnv", [{"name": "RANKWATCH_LEAD", "value": "lead:19401"}])], "set lead"),
+        ([policy()], "set networkPolicy.peersFrom"),
+        ([policy(peersFrom=[NODES]), "--set=podMonitor.enabled=true"], "set networkPolicy.httpFrom"),
+        ([policy(peersFrom=[NODES]), "--set=hostPort=19400"], "set networkPolicy.httpFrom"),
+    ],
+)
+def test_values_that_cannot_work_together_are_refused_with_what_to_set(flags, advice):
+    done = run("helm", "template", CHART, *flags)
+    assert done.returncode and advice in done.stderr, done.stderr
+
+
+def test_the_default_install_needs_no_certificate_and_has_no_policy():
+    objects = rendered()
+    assert sorted(each["kind"] for each in objects) == ["DaemonSet", "Secret"]
+    assert "tls" not in str([each.get("spec") for each in objects]).lower()
+
+
+def test_every_variable_is_an_option_of_the_daemon():
+    variables = variables_of(sidecar_pod(*LOCKED_DOWN))
+    assert variables.keys() - {option.envvar for option in daemon.params} == {"NODE_IP"}
+    assert variables[IDLE_AFTER["name"]] == IDLE_AFTER["value"]
+
+
+def test_the_key_is_for_the_sidecars_group_alone():
+    pod = sidecar_pod(TLS)
+    (volume,) = (each for each in pod["volumes"] if each.get("secret", {}).get("secretName") == "certificate")
+    assert pod["securityContext"]["fsGroup"] == pod["securityContext"]["runAsGroup"] == 19400
+    assert stat.filemode(volume["secret"]["defaultMode"])[1:] == "r--r-----"
+    assert volume["name"] not in [mount["name"] for mount in pod["initContainers"][0]["volumeMounts"]]
+
+
+def test_a_sidecar_with_the_charts_tls_answers_its_probes_and_its_monitor(folder, unstarted_sidecar):
+    flags = TLS, "--set=podMonitor.enabled=true"
+    pod, endpoints = sidecar_pod(*flags), spec_of("PodMonitor", *flags)["podMetricsEndpoints"]
+    (container,), variables = pod["containers"], variables_of(pod)
+    (mount,) = (each["mountPath"] for each in container["volumeMounts"] if each["name"] == "tls")
+    (port,) = (each["name"] for each in container["ports"] if each["containerPort"] == 19400)
+    (endpoint,) = (each for each in endpoints if each["port"] == port)
+    name, authority = endpoint["tlsConfig"]["serverName"], endpoint["tlsConfig"]["ca"]["secret"]
+    assert (variables["RANKWATCH_PEER_TLS_NAME"], authority["name"]) == (name, "certificate")
+
+    request = f"req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=DNS:{name}"
+    output_of("openssl", *request.split(), "-out", "tls.crt", "-keyout", "tls.key", cwd=folder)
+    (folder / "ca.crt").symlink_to("tls.crt")
+    tls = {key: value.replace(mount, str(folder)) for key, value in variables.items() if "TLS" in key}
+    sidecar = unstarted_sidecar.start(env=os.environ | tls)
+
+    def status_of(path):
+        host, _, number = sidecar.http.rpartition(":")
+        context = ssl.create_default_context(cafile=folder / authority["key"])
+        with contextlib.closing(http.client.HTTPConnection(host)) as connection:
+            plain = socket.create_connection((host, int(number)), timeout=30)
+            connection.sock = context.wrap_socket(plain, server_hostname=name)
+            connection.request("GET", path)
+            return connection.getresponse().status
+
+    for probe in container["readinessProbe"]["httpGet"], container["livenessProbe"]["httpGet"]:
+        assert (probe["scheme"], probe["port"], status_of(probe["path"])) == ("HTTPS", port, 200)
+    assert (endpoint["scheme"], status_of("/metrics")) == ("https", 200)
+
+
+def test_with_https_the_links_follow_and_a_jobs_own_sidecar_is_still_scraped():
+    objects = rendered(EVERYTHING, TLS)
+    for each in objects:
+        if each["kind"] in ("ConfigMap", "PrometheusRule"):
+            assert "https://" in str(each) and "http://" not in str(each)
+    job = yaml.safe_load((EXAMPLES / "job-with-sidecar.yaml").read_text())
+    (port,) = job["spec"]["template"]["spec"]["initContainers"][0]["ports"]
+    endpoints = spec_of("PodMonitor", EVERYTHING, TLS)["podMetricsEndpoints"]
+    assert [each.get("scheme", "http") for each in endpoints if each["port"] == port["name"]] == ["http"]
+
+
+def test_the_policy_opens_each_of_the_containers_ports_only_to_those_named():
+    def sources(*flags):
+        rules = spec_of("NetworkPolicy", *flags)["ingress"] or []
+        return {port["port"]: rule["from"] for rule in rules for port in rule["ports"]}
+
+    sidecars = spec_of("DaemonSet")["selector"]
+    assert spec_of("NetworkPolicy", *LOCKED_DOWN)["podSelector"] == sidecars
+    peers = {19401: [{"podSelector": sidecars}, NODES]}
+    assert sources(*LOCKED_DOWN, "--set=peerPort=2000,hostPort=3000") == peers | {19400: [MONITORING]}
+    assert sources(policy(peersFrom=[NODES])) == peers
+    assert sources(policy(), "--set=peerPort=0") == {}
+
+
+def test_the_chart_and_the_example_name_one_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    image = sidecar_pod()["containers"][0]["image"]
+    assert image == f"rankwatch:{chart['version']}"
+    assert f"/{image}\n" in (EXAMPLES / "job-with-sidecar.yaml").read_text()
 
 
 def test_the_webhook_comes_from_a_secret():
@@ -168,11 +318,15 @@ def test_a_real_api_server_accepts_the_chart(cluster):
     done = dry_run(cluster, manifest)
     assert (done.returncode, done.stdout.count("created (server dry run)")) == (0, 7), done.stderr
     assert "unknown field" in dry_run(cluster, manifest.replace("readinessProbe", "readyProbe")).stderr
+    done = dry_run(cluster, yaml.dump_all(rendered(*LOCKED_DOWN)))
+    assert (done.returncode, done.stdout.count("created (server dry run)")) == (0, 8), done.stderr
+    done = dry_run(cluster, yaml.dump_all(rendered(policy(), "--set=peerPort=0")))
+    assert done.returncode == 0, done.stderr
     install = "upgrade", "--install", "rankwatch", CHART, "--namespace=rankwatch", "--create-namespace"
     read_token = "get", "secret/rankwatch", "--namespace=rankwatch", "--output=jsonpath={.data.token}"
     tokens = []
-    for _ in ("install", "upgrade"):
-        assert "rankwatch top" in output_of("helm", *install, EVERYTHING, env=cluster)
+    for flags in [EVERYTHING], LOCKED_DOWN:
+        assert "rankwatch top" in output_of("helm", *install, *flags, env=cluster)
         tokens.append(output_of("kubectl", *read_token, env=cluster))
     assert tokens[0] and tokens[0] == tokens[1]
 

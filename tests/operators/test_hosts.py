@@ -10,6 +10,7 @@ import venv
 from pathlib import Path
 
 import pytest
+import yaml
 
 from operators.tools import ROOT, output_of, run, serving
 from support.sidecar import describe
@@ -42,6 +43,27 @@ def test_any_user_can_connect_under_the_units_modes(folder, unstarted_sidecar):
     folder.chmod(modes["RuntimeDirectoryMode"])
     sidecar = unstarted_sidecar.start(umask=modes["UMask"])
     assert int(subprocess.check_output([sys.executable, "-c", ASK_AS_NOBODY])) == sidecar.process.pid
+
+
+@pytest.mark.parametrize(
+    ("file", "limit"),
+    [
+        ("helm/rankwatch/values.yaml", r"limits: .*memory: (\d+)Gi"),
+        ("kubernetes/job-with-sidecar.yaml", r"limits: .*memory: (\d+)Gi"),
+        ("systemd/rankwatch.service", r"\nMemoryMax=(\d+)G\n"),
+        ("compose/compose.yaml", r"mem_limit: (\d+)g\n"),
+    ],
+)
+def test_the_memory_limit_is_a_quarter_above_what_the_largest_lead_was_measured_to_take(file, limit):
+    figures = (ROOT / "docs" / "performance.md").read_text()
+    (measured_gib,) = re.findall(r"^\| Lead at 131,072 ranks: memory \|[^|]+\| ([\d.]+) GiB", figures, re.M)
+    (limit_gib,) = re.findall(limit, (DEPLOY / file).read_text())
+    assert int(limit_gib) >= 1.25 * float(measured_gib)
+
+
+def test_the_compose_sidecar_shares_the_hosts_pid_namespace():
+    services = yaml.safe_load((DEPLOY / "compose" / "compose.yaml").read_text())["services"]
+    assert [name for name, service in services.items() if service.get("pid") == "host"] == ["sidecar"]
 
 
 def test_the_compose_files_prometheus_configuration_is_valid(folder):

@@ -24,16 +24,38 @@ stallAfter: 10s
 hostPort: 0
 # The port of each node on which sidecars report to the lead of a job that spans nodes. 0 is off.
 peerPort: 19401
-# HOST:PORT of a dedicated lead, in place of the sidecar on rank 0's node.
+# HOST:PORT of a dedicated lead, in place of the sidecar on rank 0's node. It needs tls.peers: mutual.
 lead: ""
 # A Secret of yours whose key `token` is the password of the page and the API. By default the chart makes one.
 tokenSecret: ""
 # A Secret of yours whose key `url` is a webhook, such as Slack's, that incidents are posted to.
 webhookSecret: ""
+# More variables for the sidecar, as in a container's `env`. Each option of `rankwatch daemon` has one.
+extraEnv: []
+
+tls:
+  # A Secret of yours with tls.crt, tls.key and ca.crt, as cert-manager writes it. All nodes share it.
+  secret: ""
+  # The DNS name in that certificate. Empty, the certificate must hold every address that is dialled.
+  name: rankwatch
+  # Between sidecars: "off", "on" or "mutual". Keep the quotes, or YAML reads the first two as booleans.
+  peers: "off"
+  # Serves the page, the API and /metrics over HTTPS.
+  http: false
+
+# Off by default, since sidecars dial each other's nodes and the chart cannot know the nodes' addresses.
+# Both lists are like `from` in a NetworkPolicy. A pod's own node always gets in, and so do its probes.
+networkPolicy:
+  enabled: false
+  # Who may reach the peers' port besides the sidecars' pods: your nodes, as [{ipBlock: {cidr: 10.0.0.0/16}}].
+  peersFrom: []
+  # Who may reach the page, the API and /metrics: Prometheus, and with hostPort the browsers. Empty is nobody.
+  httpFrom: []
 
 resources:
   requests: {cpu: 100m, memory: 128Mi}
-  limits: {cpu: "1", memory: 1Gi}
+  # The lead of the largest job takes over 2 GiB: see docs/performance.md.
+  limits: {cpu: "1", memory: 3Gi}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   - {key: amd.com/gpu, operator: Exists, effect: NoSchedule}

@@ -21,15 +21,38 @@ labels:
   {{- end }}
 {{- end }}
 
+{{/* Not empty if the sidecar needs its certificate. */}}
+{{- define "rankwatch.usesTls" -}}
+{{- if or .Values.tls.http (ne .Values.tls.peers "off") }}true{{ end -}}
+{{- end }}
+
+{{/* The name of the HTTP port, which tells the PodMonitor whether to speak TLS to it. */}}
+{{- define "rankwatch.httpPort" -}}
+{{- if .Values.tls.http }}rankwatch-tls{{ else }}rankwatch{{ end -}}
+{{- end }}
+
+{{- define "rankwatch.scheme" -}}
+{{- if .Values.tls.http }}https{{ else }}http{{ end -}}
+{{- end }}
+
+{{/* Takes the chart's context and the rules or a dashboard. Gives their links to sidecars the right scheme. */}}
+{{- define "rankwatch.withLinks" -}}
+{{- index . 1 | replace "http://" (printf "%s://" (include "rankwatch.scheme" (index . 0))) -}}
+{{- end }}
+
+{{- define "rankwatch.probe" -}}
+httpGet:
+  path: /-/healthy
+  port: {{ include "rankwatch.httpPort" . }}
+  scheme: {{ include "rankwatch.scheme" . | upper }}
+timeoutSeconds: 5
+{{- end }}
+
 {{/* What both containers have in common. It ends within securityContext. */}}
 {{- define "rankwatch.container" -}}
 image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 resources: {{- toYaml .Values.resources | nindent 2 }}
-volumeMounts:
-  - {name: socket, mountPath: /run/rankwatch}
-  - {name: state, mountPath: /var/lib/rankwatch}
-  - {name: token, mountPath: /etc/rankwatch, readOnly: true}
 securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true

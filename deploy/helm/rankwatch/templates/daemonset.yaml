@@ -29,6 +29,8 @@ spec:
         runAsNonRoot: true
         runAsUser: 19400
         runAsGroup: 19400
+        # Gives the Secrets' files to that group. It leaves host folders alone.
+        fsGroup: 19400
         seccompProfile: {type: RuntimeDefault}
       {{- if .Values.prepareFolders }}
       initContainers:
@@ -38,6 +40,9 @@ spec:
             - sh
             - -ec
             - chgrp 19400 /run/rankwatch /var/lib/rankwatch; chmod 0775 /run/rankwatch; chmod 0770 /var/lib/rankwatch
+          volumeMounts:
+            - {name: socket, mountPath: /run/rankwatch}
+            - {name: state, mountPath: /var/lib/rankwatch}
           {{- include "rankwatch.container" . | nindent 10 }}
             runAsNonRoot: false
             runAsUser: 0
@@ -62,8 +67,25 @@ spec:
             - name: RANKWATCH_WEBHOOK
               valueFrom: {secretKeyRef: {name: {{ quote . }}, key: url}}
             {{- end }}
+            {{- if ne .Values.tls.peers "off" }}
+            - {name: RANKWATCH_PEER_TLS, value: {{ quote .Values.tls.peers }}}
+            {{- with .Values.tls.name }}
+            - {name: RANKWATCH_PEER_TLS_NAME, value: {{ quote . }}}
+            {{- end }}
+            {{- end }}
+            {{- if .Values.tls.http }}
+            - {name: RANKWATCH_HTTP_TLS, value: "on"}
+            {{- end }}
+            {{- if .Values.tls.secret }}
+            - {name: RANKWATCH_TLS_CERT, value: /etc/rankwatch-tls/tls.crt}
+            - {name: RANKWATCH_TLS_KEY, value: /etc/rankwatch-tls/tls.key}
+            - {name: RANKWATCH_TLS_CA, value: /etc/rankwatch-tls/ca.crt}
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
           ports:
-            - name: rankwatch
+            - name: {{ include "rankwatch.httpPort" . }}
               containerPort: 19400
               {{- with .Values.hostPort }}
               hostPort: {{ . }}
@@ -72,12 +94,17 @@ spec:
             - {name: peers, containerPort: 19401, hostPort: {{ . }}}
             {{- end }}
           readinessProbe:
-            httpGet: {path: /-/healthy, port: rankwatch}
-            timeoutSeconds: 5
+            {{- include "rankwatch.probe" . | nindent 12 }}
           livenessProbe:
-            httpGet: {path: /-/healthy, port: rankwatch}
-            timeoutSeconds: 5
+            {{- include "rankwatch.probe" . | nindent 12 }}
             failureThreshold: 6
+          volumeMounts:
+            - {name: socket, mountPath: /run/rankwatch}
+            - {name: state, mountPath: /var/lib/rankwatch}
+            - {name: token, mountPath: /etc/rankwatch, readOnly: true}
+            {{- if .Values.tls.secret }}
+            - {name: tls, mountPath: /etc/rankwatch-tls, readOnly: true}
+            {{- end }}
           {{- include "rankwatch.container" . | nindent 10 }}
       volumes:
         - name: socket
@@ -86,4 +113,15 @@ spec:
           hostPath: {path: {{ quote .Values.stateFolder }}, type: DirectoryOrCreate}
         - name: token
           secret: {secretName: {{ .Values.tokenSecret | default (include "rankwatch.name" .) | quote }}}
+        {{- with .Values.tls.secret }}
+        - name: tls
+          secret:
+            secretName: {{ quote . }}
+            defaultMode: 288 # 0440
+            # Named, so that the pod's events say which key is missing.
+            items:
+              - {key: tls.crt, path: tls.crt}
+              - {key: tls.key, path: tls.key}
+              - {key: ca.crt, path: ca.crt}
+        {{- end }}
 {{- end }}

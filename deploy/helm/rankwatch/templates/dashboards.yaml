@@ -6,6 +6,6 @@ apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "rankwatch.metadata" (list $ $name $.Values.dashboards.labels) | nindent 2 }}
 data:
-  rankwatch-{{ base $path }}: | {{- toString $content | nindent 4 }}
+  rankwatch-{{ base $path }}: | {{- include "rankwatch.withLinks" (list $ (toString $content)) | nindent 4 }}
 {{- end }}
 {{- end }}

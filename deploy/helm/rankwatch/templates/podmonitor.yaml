@@ -9,15 +9,27 @@ spec:
   namespaceSelector:
     any: {{ .Values.podMonitor.anyNamespace }}
   podMetricsEndpoints:
-    - port: rankwatch
-      interval: {{ .Values.podMonitor.interval }}
+    {{- /* A job's own sidecar has the plain port, whatever the DaemonSet has. */}}
+    {{- range list "rankwatch" (include "rankwatch.httpPort" .) | uniq }}
+    - port: {{ . }}
+      interval: {{ $.Values.podMonitor.interval }}
+      {{- if eq . "rankwatch-tls" }}
+      scheme: https
+      tlsConfig:
+        ca:
+          secret: {name: {{ quote $.Values.tls.secret }}, key: ca.crt}
+        {{- with $.Values.tls.name }}
+        serverName: {{ quote . }}
+        {{- end }}
+      {{- end }}
       # `pod` in rankwatch_rank_info is the trainer's, and must not become the sidecar's.
       honorLabels: true
-      {{- with .Values.hostPort }}
+      {{- with $.Values.hostPort }}
       relabelings:
         - sourceLabels: [__meta_kubernetes_pod_controller_kind, __meta_kubernetes_pod_host_ip]
           regex: DaemonSet;(.+)
           targetLabel: instance
           replacement: "${1}:{{ . }}"
       {{- end }}
+    {{- end }}
 {{- end }}

@@ -34,6 +34,7 @@ _JOB_PAGE = _PAGE + "?job={{ $labels.training_job | urlquery }}"
 _INCIDENT_PAGE = _PAGE + "incidents/latest?job={{ $labels.training_job | urlquery }}"
 _CULPRIT = "rankwatch_open_incident_culprit"
 _EXPECTING = f"max_over_time(rankwatch_job_expecting[{EXPECTED_WINDOW}]) == 1"
+_SUSPENDED = f"max_over_time(rankwatch_job_suspended[{EXPECTED_WINDOW}]) == 1"
 
 
 def build() -> dict[str, object]:
@@ -182,8 +183,8 @@ def _jobs() -> Iterator[Rule]:
 
 
 def _unless_expected(expression: str) -> str:
-    """For alerts from metrics alone. The sidecar opens no incident for such a wait."""
-    return f"({expression}) unless on (training_job) ({_EXPECTING})"
+    """For alerts from metrics alone. The sidecar opens no incident for such a wait, or a suspension."""
+    return f"({expression}) unless on (training_job) ({_EXPECTING} or {_SUSPENDED})"
 
 
 def _grew(counter: str) -> str:

@@ -95,7 +95,7 @@ groups:
     expr: ((max by (instance, training_job, rank) ((rank:rankwatch_lag_across_hosts:collectives) > 0) unless on
       (training_job, rank) rankwatch_oldest_pending_seconds > 0) * on (instance, training_job, rank) group_left
       (host) max by (instance, training_job, rank, host) (rankwatch_rank_info)) unless on (training_job) (max_over_time(rankwatch_job_expecting[1m])
-      == 1)
+      == 1 or max_over_time(rankwatch_job_suspended[1m]) == 1)
     for: 1m
     labels:
       severity: warning
@@ -106,7 +106,8 @@ groups:
       runbook: docs/alerts.md#rankwatchlaggingrank
   - alert: RankwatchSilentJob
     expr: (max by (training_job) (rankwatch_job_running) == 1 unless training_job:rankwatch_collectives:rate3m >
-      0) unless on (training_job) (max_over_time(rankwatch_job_expecting[1m]) == 1)
+      0) unless on (training_job) (max_over_time(rankwatch_job_expecting[1m]) == 1 or max_over_time(rankwatch_job_suspended[1m])
+      == 1)
     for: 10m
     labels:
       severity: warning

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from support.certificates import make_certificate, tls_flags
 from support.sidecar import verdict
 from support.waiting import until
 
@@ -93,10 +94,12 @@ def test_a_restarted_lead_has_the_whole_picture_within_five_seconds(cluster):
     )
 
 
-def test_with_a_dedicated_lead_the_verdict_survives_the_loss_of_rank_0s_host(cluster):
-    lead = cluster.add()
+def test_with_a_dedicated_lead_the_verdict_survives_the_loss_of_rank_0s_host(cluster, folder):
+    cert, key = make_certificate(folder, "all", "DNS:rankwatch")
+    mutual = "--peer-tls=mutual", "--peer-tls-name=rankwatch", *tls_flags(cert, key, cert)
+    lead = cluster.add(*mutual)
     for _ in range(2):
-        cluster.add(f"--lead={lead.peer_address}")
+        cluster.add(f"--lead={lead.peer_address}", *mutual)
     ranks = cluster.start("faults.absent", [1, 2, 2])
     before = lead.incident()
     assert (verdict(before), lead.by_rank("open_incident_culprit", host="host2")) == (

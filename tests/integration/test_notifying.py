@@ -76,3 +76,15 @@ def test_a_bad_url_is_refused_without_being_shown(folder):
     done = rankwatch("daemon", f"--webhook=127.0.0.1/{SECRET}")
     assert done.returncode == 2 and "is not an http:// or https:// URL" in done.stderr
     assert SECRET not in done.stderr
+
+
+def test_slack_gets_the_text_alone(unstarted_sidecar, start):
+    """The test's server stands in as the proxy, so that the URL can be Slack's."""
+    with WebhookServer() as proxy:
+        env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+        env["http_proxy"] = proxy.url.partition("/services")[0]
+        unstarted_sidecar.start("--webhook=http://hooks.slack.com/triggers/1", env=env)
+        start("faults.absent")
+        post = until(lambda: proxy.posts, "a post")[0]
+    assert "Rank 1 has not come" in post.pop("text")
+    assert post == {"mrkdwn": False, "unfurl_links": False, "unfurl_media": False}

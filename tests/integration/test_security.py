@@ -1,12 +1,12 @@
 """The job's secret, TLS, and the HTTP token."""
 
 import base64
+import functools
 import json
-import shutil
 import ssl
-import subprocess
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import grpc
 import pytest
@@ -14,14 +14,19 @@ import pytest
 from rankwatch.proto.membership import lead_file, run_of
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.peer_pb2_grpc import PeerServiceStub
+from support.certificates import make_certificate, tls_flags
 from support.sidecar import rankwatch, verdict
 from support.waiting import until
+from support.webhook import WebhookServer
 from support.wiretap import Wiretap
 
 
-def refusal(address, *requests):
+def refusal(address, *requests, credentials=None):
+    options = [("grpc.enable_http_proxy", 0)]
     with (
-        grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+        grpc.secure_channel(address, credentials, options)
+        if credentials
+        else grpc.insecure_channel(address, options) as channel,
         pytest.raises(grpc.RpcError) as error,
     ):
         list(PeerServiceStub(channel).Summarize(peer.SummarizeRequest(**each) for each in requests))
@@ -40,6 +45,31 @@ def test_a_peer_without_the_secret_cannot_touch_a_job(cluster):
     claim = {"summary": {"placements": [{"rank": 1, "host": "intruder"}], "done": True}}
     for opening in ([introduction(run=run)], [introduction(run, run=run)], []):
         assert refusal(address, *opening, claim)[0] == grpc.StatusCode.PERMISSION_DENIED
+    assert (cluster[0].jobs()[0]["watched_ranks"], cluster[0].incidents()) == (3, [])
+
+
+def test_nobody_invents_a_job_at_the_port_for_peers(cluster):
+    died = {"rank": 1, "watched": True, "active_at": [0, 0], "overtaken_before": [0, 0], "departure": {}}
+    claim = {"summary": {"placements": [{"rank": 1, "host": "victim"}], "details": [died], "done": True}}
+    with WebhookServer() as webhook:
+        sidecar = cluster.add(f"--webhook={webhook.url}")
+        code, details = refusal(sidecar.peer_address, introduction(), claim)
+        assert code == grpc.StatusCode.PERMISSION_DENIED and "only jobs with a rank on its host" in details
+        assert (sidecar.jobs(), sidecar.incidents(), webhook.posts) == ([], [], [])
+
+
+def test_a_job_whose_dedicated_lead_has_no_mutual_tls_says_so(cluster):
+    lead = cluster.add()
+    for _ in range(2):
+        cluster.add(f"--lead={lead.peer_address}")
+    cluster.start("healthy.trains", [1, 2])
+    assert "--peer-tls mutual" in json.dumps(cluster[2].incident()) and lead.jobs() == []
+
+
+def test_a_certified_peers_malformed_summaries_are_refused(cluster, certificate):
+    cert, key = certificate("ours")
+    address = cluster.add("--peer-tls=mutual", *tls_flags(cert, key, cert)).peer_address
+    credentials = grpc.ssl_channel_credentials(cert.read_bytes(), key.read_bytes(), cert.read_bytes())
     for summary, cause in [
         ({"placements": [{"rank": 9}]}, "names rank 9"),
         ({"details": [{"rank": 2}]}, "not on its host"),
@@ -47,9 +77,9 @@ def test_a_peer_without_the_secret_cannot_touch_a_job(cluster):
         ({"channels": [{"kind": "collective", "member_runs": [0, 0, 2]}]}, "not distinct"),
         ({"moved_channels": [5], "moved_members": [1], "moved_sequences": [1]}, "undefined channel"),
     ]:
-        code, details = refusal(address, introduction(), {"summary": summary})
+        code, details = refusal(address, introduction(), {"summary": summary}, credentials=credentials)
         assert code == grpc.StatusCode.INVALID_ARGUMENT and cause in details
-    assert (cluster[0].jobs()[0]["watched_ranks"], cluster[0].incidents()) == (3, [])
+    assert cluster[0].incidents() == []
 
 
 def test_the_secret_shows_nowhere(cluster, folder):
@@ -77,30 +107,7 @@ def test_the_secret_shows_nowhere(cluster, folder):
 
 @pytest.fixture
 def certificate(folder):
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
-
-    def make(name):
-        cert, key = folder / f"{name}.crt", folder / f"{name}.key"
-        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1".split()  # noqa: SIM905
-        command += [
-            "-subj",
-            f"/CN={name}",
-            "-addext",
-            "subjectAltName=IP:127.0.0.1",
-            "-out",
-            cert,
-            "-keyout",
-            key,
-        ]
-        subprocess.run(command, check=True, capture_output=True)
-        return cert, key
-
-    return make
-
-
-def tls_flags(cert, key, authority):
-    return f"--tls-cert={cert}", f"--tls-key={key}", f"--tls-ca={authority}"
+    return functools.partial(make_certificate, folder)
 
 
 @pytest.mark.parametrize(("mode", "heard"), [("on", 3), ("mutual", 2)])
@@ -152,6 +159,32 @@ def test_beyond_loopback_all_but_metrics_and_health_need_the_token(unstarted_sid
     }
     assert fetch(base, Authorization=f"Basic {base64.b64encode(f'me:{token}'.encode()).decode()}")[0] == 200
     assert token not in sidecar.log
+
+
+def test_a_browser_with_a_wrong_token_is_told_where_the_token_is(sidecar):
+    base, path = f"http://{sidecar.http}", sidecar.state_dir / "http-token"
+    status, page = fetch(base, Authorization=f"Basic {base64.b64encode(b'me:wrong').decode()}")
+    assert (status, page[:15]) == (401, b"<!doctype html>") and str(path).encode() in page
+    assert str(path) in json.loads(fetch(f"{base}/api/v1/jobs", Authorization="Bearer wrong")[1])["error"]
+    assert str(path) in rankwatch("incidents", env={"RANKWATCH_TOKEN": "wrong"}).stderr
+    assert fetch(f"{base}/login")[0] == 401
+    assert (
+        b"No job is running" in fetch(f"{base}/login", Authorization=f"Bearer {path.read_text().strip()}")[1]
+    )
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "[::1]"])
+def test_on_loopback_a_foreign_host_header_is_refused(unstarted_sidecar, address):
+    if ":" in address and not Path("/proc/net/if_inet6").exists():
+        pytest.skip("needs IPv6")
+    base = f"http://{unstarted_sidecar.start(f'--http={address}:0').http}"
+    for path in ("/", "/api/v1/incidents"):
+        assert {fetch(base + path, Host=own)[0] for own in ("localhost:8080", "127.0.0.1", "[::1]:1")} == {
+            200
+        }
+        foreign = "evil.example", "localhost.evil.example", "127.0.0.1.evil.example:19400", "a:b:c"
+        assert {fetch(base + path, Host=each)[0] for each in foreign} == {403}
+    assert fetch(f"{base}/metrics", Host="node-a:19400")[0] == 200
 
 
 @pytest.mark.parametrize(

@@ -491,6 +491,35 @@ tests:
               page_url: http://b:1/?job=t
               runbook: docs/alerts.md#rankwatchsilentjob
 
+  - name: a suspended job is not silent, and none of its ranks lags
+    interval: 15s
+    input_series:
+      - series: rankwatch_job_running{instance="a:1", training_job="t"}
+        values: 1x160
+      - series: rankwatch_rank_info{instance="b:1", training_job="t", rank="1", host="b"}
+        values: 1x160
+      - series: rankwatch_last_started_sequence{instance="a:1", training_job="t", rank="0", group="0"}
+        values: 8x160
+      - series: rankwatch_last_started_sequence{instance="b:1", training_job="t", rank="1", group="0"}
+        values: 7x160
+      - series: rankwatch_sequence_lag{instance="a:1", training_job="t", rank="0", group="0"}
+        values: 0x160
+      - series: rankwatch_sequence_lag{instance="b:1", training_job="t", rank="1", group="0"}
+        values: 0x160
+      - series: rankwatch_job_suspended{instance="a:1", training_job="t"}
+        values: 1x80 0x80
+    alert_rule_test:
+      - {alertname: RankwatchLaggingRank, eval_time: 20m}
+      - {alertname: RankwatchSilentJob, eval_time: 20m}
+      - alertname: RankwatchLaggingRank
+        eval_time: 23m
+        exp_alerts:
+          - exp_labels: {instance: "b:1", training_job: t, rank: "1", host: b, severity: warning}
+            exp_annotations:
+              summary: "t: rank 1 on b is behind its group by 1 and waits for nobody."
+              page_url: http://b:1/?job=t
+              runbook: docs/alerts.md#rankwatchlaggingrank
+
   - name: a slowdown must last, and raises only its own alert
     interval: 15s
     input_series:

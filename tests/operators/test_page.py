@@ -11,6 +11,7 @@ import urllib.request
 import pytest
 
 from operators import scenes
+from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.serve import page
 from rankwatch.daemon.serve.page.conditions import Condition
 from rankwatch.daemon.serve.page.graph import MAX_BOXES, wait_graph
@@ -140,7 +141,7 @@ def test_a_wrong_use_of_html_is_refused(folder, arguments, said):
 
 
 def views(host):
-    return view_jobs(host.sidecar, "", host.clock)
+    return view_jobs(host.sidecar, "", host.clock, ADMINISTRATOR)
 
 
 def states(view):

@@ -7,7 +7,7 @@ from support.waiting import until
 
 class Cluster:
     def __init__(self, folder, start_ranks, stall_after="2s"):
-        self._folder, self._start_ranks, self._stall_after = folder, start_ranks, stall_after
+        self._folder, self._start_ranks, self.stall_after = folder, start_ranks, stall_after
         self.sidecars, self._flags = [], []
 
     def __getitem__(self, host):
@@ -17,7 +17,7 @@ class Cluster:
         name = f"host{len(self.sidecars)}"
         (self._folder / name).mkdir()
         self.sidecars.append(SidecarProcess(self._folder / name))
-        self.sidecars[-1].stall_after = self._stall_after
+        self.sidecars[-1].stall_after = self.stall_after
         self._flags.append((f"--peer-listen=127.0.0.1:{reserve_port()}", f"--host-name={name}", *flags))
         return self.restart(-1, **options)
 

@@ -48,7 +48,8 @@ def become_trainer(request):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ.update(request["env"])
     if "FRESH_INTERPRETER" in os.environ:  # /proc shows only the environment that a process began with
-        os.execv(sys.executable, [sys.executable, *request["argv"]])
+        command = [*os.environ.get("INSIDE", "").split(), sys.executable, *request["argv"]]
+        os.execvp(command[0], command)
     sys.argv = request["argv"]
     sys.path[0] = os.path.dirname(sys.argv[0])
     from rankwatch.hooks import autoload

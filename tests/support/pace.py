@@ -1,5 +1,6 @@
 """Steps of a simulated job, on one host or several."""
 
+from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.proto import ring
 from rankwatch.proto.v1.query_pb2 import GetReportRequest
 from support.sim import TICK
@@ -28,7 +29,7 @@ def steps(sim, count, **options):
 
 def report_of(sim, host=-1, **request):
     sim.advance(30 * TICK)
-    return getattr(sim, "hosts", [sim.host])[host].sidecar.report(GetReportRequest(**request))
+    return getattr(sim, "hosts", [sim.host])[host].sidecar.report(GetReportRequest(**request), ADMINISTRATOR)
 
 
 def finish(sim):

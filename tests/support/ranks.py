@@ -42,6 +42,7 @@ class Ranks:
 
     def __init__(self, fork_server, folder, socket, program, size=3, env=None, own=None):
         folder.mkdir()
+        folder.chmod(0o777)  # for ranks of other users
         self._fork_server, self.folder, self.size = fork_server, folder, size
         shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port()), "JOB_FOLDER": str(folder)}
         shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size), "RANKWATCH_JOB": "train"}

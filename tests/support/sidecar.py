@@ -72,6 +72,17 @@ class SidecarProcess:
     def jobs(self):
         return json.loads(self.get("/api/v1/jobs"))["jobs"]
 
+    def job(self, ready=lambda job: True):
+        """The one job, once all its ranks have been heard."""
+
+        def whole():
+            return next((j for j in self.jobs() if j["watched_ranks"] == j["world_size"] and ready(j)), None)
+
+        return until(whole, lambda: f"a job: {self.jobs()}\n{self.log}")
+
+    def report(self):
+        return json.loads(self.get("/api/v1/report"))
+
     def samples(self, name):
         families = text_string_to_metric_families(self.get("/metrics"))
         return [

@@ -7,13 +7,13 @@ from pathlib import Path
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.attempts import Attempts
 from rankwatch.daemon.incidents.registry import IncidentRegistry
+from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.proto import ring
 from rankwatch.proto.failures import classify
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.process_pb2 import Inspection
-from rankwatch.proto.v1.query_pb2 import ListIncidentsRequest
 
 TICK = 0.1
 WALL = 1_800_000_000
@@ -36,7 +36,7 @@ class MemorySink:
 class Host:
     """The sidecar and its clock."""
 
-    def __init__(self, stall_after=2.0, stored=(), now=1000.0, attempts=(), **settings):
+    def __init__(self, stall_after=2.0, stored=(), now=1000.0, attempts=(), carryovers=None, **settings):
         self.now = now
         self.jobs = []
         self.ever_blamed = set()
@@ -44,8 +44,17 @@ class Host:
             socket=Path("unused"), state_dir=Path("unused"), stall_after=stall_after, **settings
         )
         self.sidecar = Sidecar(
-            settings, IncidentRegistry(stored, MemorySink(), Attempts(attempts)), self.clock
+            settings, IncidentRegistry(stored, MemorySink(), Attempts(attempts), carryovers), self.clock
         )
+
+    def restart(self, carryovers, down=1.0):
+        """As after a kill. The relays come back with all that they have sent."""
+        old, self.now = self.sidecar, self.now + down
+        saved = [each.incident for each in old.registry.sinks.saved.values() if each]
+        registry = IncidentRegistry(saved, old.registry.sinks, Attempts(old.registry.attempts), carryovers)
+        self.sidecar = Sidecar(old.settings, registry, self.clock)
+        for relay in (relay for job in self.jobs for relay in job.relays.values()):
+            relay.connect()
 
     @property
     def clock(self):
@@ -53,7 +62,7 @@ class Host:
 
     @property
     def incidents(self):
-        return [entry.incident for entry in self.sidecar.registry.select(ListIncidentsRequest())]
+        return self.sidecar.registry.incidents()
 
     def tick(self):
         self.now += TICK
@@ -131,7 +140,7 @@ class Relay:
         """A new stream, which begins with all that was sent before."""
         self.host = self.job.host_of(self.rank)
         self.hello.sent_ns = self.host.stamp()
-        self.run, self.feed = self.host.sidecar.join(self.hello, self.host.now)
+        self.run, self.feed = self.host.sidecar.join(self.hello, self.job.caller, self.host.now)
         self.hello.run = self.run.id
         for batch in self._sent:
             batch.complete_until_ns = 0
@@ -241,6 +250,10 @@ class Relay:
         threads = [{"name": "MainThread", "frames": frames}]
         self.host.sidecar.take_inspection(self.run, Inspection(rank=self.rank, threads=threads, **fields))
 
+    def was_suspended(self, seconds):
+        until = self.host.stamp()
+        self.batch.suspensions.add(since_ns=until - int(seconds * 1e9), until_ns=until)
+
     def use(self, group):
         self._lane("all_reduce", group, None, 0)
 
@@ -281,6 +294,7 @@ class Sim:
         self.host = host or Host()
         self.size, self.name, self.rendezvous = size, name, f"node-0:{port}|{size}|0"
         self.backend, self.timeout = options.pop("backend", "gloo"), options.pop("timeout", 600)
+        self.caller = options.pop("caller", ADMINISTRATOR)
         self.first_pid = options.pop("first_pid", 5000)
         self.groups = {"0": list(range(size)), **options.pop("groups", {})}
         self.relays = {rank: Relay(self, rank, **options) for rank in watched or range(size)}
@@ -304,6 +318,17 @@ class Sim:
 
     def advance(self, seconds):
         self.host.advance(seconds)
+        return self
+
+    def suspend(self, seconds):
+        """With its relays."""
+        for relay in self.relays.values():
+            relay.silent = True
+        self.advance(seconds)
+        for relay in self.relays.values():
+            relay.silent = False
+            relay.was_suspended(seconds)
+            self.advance(TICK)
         return self
 
     @property

@@ -9,6 +9,7 @@ import pytest
 from rankwatch.daemon.model.agreement import MAX_COMPARED
 from rankwatch.daemon.model.history import history_before
 from rankwatch.daemon.model.snapshot import Operation
+from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay import blocks
 from rankwatch.daemon.sources.relay.runs import HostRuns
@@ -96,7 +97,9 @@ def plain(operation):
 def outcome(seed):
     """All that is known after each batch, and how many operations are in blocks."""
     runs, states, in_stretches = HostRuns(Settings(socket=Path("unused"), state_dir=Path("unused"))), [], 0
-    run, feed = runs.join(ingest.Hello(instance="i", rendezvous="r", job="j", world_size=2), 1000.0)
+    run, feed = runs.join(
+        ingest.Hello(instance="i", rendezvous="r", job="j", world_size=2), ADMINISTRATOR, 1000.0
+    )
     timings, rank = [], feed.rank
     run.attribution.collector.copies = timings
     feed.take(definitions(), 1000.0)
@@ -116,7 +119,7 @@ def outcome(seed):
                     how: (each.counts[:], round(each.seconds, 6)) for how, each in totals.durations.items()
                 }
                 states.append((op, totals.started, totals.bytes, durations))
-    for channel, sequence, each in timings:
+    for channel, sequence, each, _ in timings:
         states.append(
             (
                 channel.group.name,

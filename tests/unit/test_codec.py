@@ -119,6 +119,8 @@ def lost_fields(sent, received, path="rank", seen=None):
     elif isinstance(sent, dict | list) and len(sent) == len(received):
         for key in sent if isinstance(sent, dict) else range(len(sent)):
             yield from lost_fields(sent[key], received[key], path, seen)
+    elif path.endswith("suspensions") and isinstance(sent, tuple):
+        yield from lost_fields(list(sent), list(received), path, seen)
     elif received != (
         sent + OFFSET if isinstance(sent, float) and not path.endswith(("timeout", "pause")) else sent
     ):

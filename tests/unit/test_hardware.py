@@ -279,7 +279,7 @@ def excluded(job):
     for number, each in enumerate(copies):
         each.CopyFrom(job.incident)
         each.id = each.job = each.run = f"job {number}"
-    return [each.host for each in rank_hosts(copies, [], 3) if each.exclude]
+    return [each.host for each in rank_hosts(copies, [], 3, lambda _: True) if each.exclude]
 
 
 def xid_94_and(then):
@@ -365,7 +365,9 @@ def test_an_old_xid_94_excuses_nothing(job):
 def test_a_stored_incident_that_took_xid_94_for_hardware_excludes_no_host():
     stored = Incident(id="1", kind="exited", points_at="hardware", culprits=[9], hosts=["node-1"])
     stored.evidence.hardware.add(kind="xid", xid=94, host="node-1", points_at="hardware")
-    assert [(each.host, each.exclude) for each in rank_hosts([stored], [], 3)] == [("node-1", False)]
+    assert [(each.host, each.exclude) for each in rank_hosts([stored], [], 3, lambda _: True)] == [
+        ("node-1", False)
+    ]
 
 
 @pytest.mark.parametrize("xid", [144, 150])

@@ -37,7 +37,7 @@ def thrice(**fields):
 
 
 def excluded(incidents, reports=()):
-    return [each.host for each in rank_hosts(incidents, reports, 3) if each.exclude]
+    return [each.host for each in rank_hosts(incidents, reports, 3, lambda _: True) if each.exclude]
 
 
 INNOCENT = {
@@ -90,7 +90,7 @@ def report(incidents, seconds, mirrored=False):
 def test_a_jobs_attempts_and_the_copies_of_its_report_count_once():
     incidents = thrice(lost_seconds=10)
     copies = [report(incidents[1:], 20, True), report(incidents, 35, True), report(incidents, 40)]
-    (record,) = rank_hosts([*incidents, fault(lost_seconds=2)], copies, 3)
+    (record,) = rank_hosts([*incidents, fault(lost_seconds=2)], copies, 3, lambda _: True)
     assert (record.incidents, record.jobs, record.lost_seconds, record.exclude) == (4, 2, 42, False)
 
 

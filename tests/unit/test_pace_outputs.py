@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from rankwatch.cli.render import explanation, listings, terminal
 from rankwatch.cli.render.top_view import Sample, screen
 from rankwatch.daemon.clock import Now
+from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.serve import metrics, status
 from support.fleet import Fleet
 from support.pace import finish, report_of, steps
@@ -46,11 +47,11 @@ def test_status_and_top_tell_jobs_apart(capsys, monkeypatch, then, word, said):
     sim = steps(Sim(3, name="train"), 40)
     then(sim)
     sidecar, now = sim.host.sidecar, sim.host.sidecar.checked
-    jobs, incidents = status.describe_jobs(sidecar, "", now), sidecar.registry.open_incidents()
+    jobs, incidents = status.describe_jobs(sidecar, "", now, ADMINISTRATOR), sidecar.registry.open_incidents()
     terminal.show(screen(Sample("n", jobs, incidents, taken_at=now.wall), 100, None))
     assert re.search(rf"train +{word} +40 +200 ms +[\d.]+ s ago", capsys.readouterr().out)
     monkeypatch.setattr(time, "time", lambda: now.wall)
-    terminal.show(listings.status(status.describe_sidecar(sidecar), jobs, incidents))
+    terminal.show(listings.status(status.describe_sidecar(sidecar, ADMINISTRATOR), jobs, incidents))
     assert re.search(said, capsys.readouterr().out)
 
 

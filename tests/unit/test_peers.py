@@ -2,6 +2,7 @@ import pytest
 
 from rankwatch.daemon.cluster import digests
 from rankwatch.daemon.cluster.lead import led_job
+from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.serve import status
 from rankwatch.proto import ring
 from support.fleet import Fleet
@@ -91,7 +92,7 @@ def test_digests_that_give_false_alarms_are_a_blind_spot_and_are_taken_up_again(
     monkeypatch.setattr(digests, "VERSION", 0)  # as with a host of the first release
     fleet = Fleet(2, 2)
     send(fleet, 150)
-    (job,) = status.describe_jobs(fleet.hosts[1].sidecar, "", fleet.hosts[1].clock)
+    (job,) = status.describe_jobs(fleet.hosts[1].sidecar, "", fleet.hosts[1].clock, ADMINISTRATOR)
     assert [spot.startswith("default_pg is not compared across hosts") for spot in job.blind_spots] == [True]
     send(fleet, 650, sent=9)
     send(fleet, 10, sent=9, dtype="int32")

@@ -12,10 +12,11 @@ from rankwatch.daemon.incidents import registry
 from rankwatch.daemon.incidents.sink_writer import SinkWriters
 from rankwatch.daemon.incidents.sinks import IncidentRecord
 from rankwatch.daemon.incidents.sinks.store import Store
+from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.proto.documents import to_document
 from rankwatch.proto.reports import MAX_REPORT_BYTES, ReportError, read_report, write_report
 from rankwatch.proto.v1.attempt_pb2 import Attempt
-from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
+from rankwatch.proto.v1.query_pb2 import Incident
 from support.sim import MemorySink
 
 DATA = Path(__file__).parent.parent / "data"
@@ -27,7 +28,7 @@ def closed(number, at=0.0, **fields):
 
 
 def kept(incidents):
-    return [entry.incident.id for entry in incidents.select(ListIncidentsRequest())]
+    return [incident.id for incident in incidents.incidents()]
 
 
 def assert_holds(document, original):
@@ -82,7 +83,7 @@ def test_incidents_expire_by_age_and_by_size(monkeypatch):
     incidents = registry.IncidentRegistry([closed(1), closed(2, at=100), closed(3, at=100)], MemorySink())
     incidents.expire(registry.MAX_AGE_SECONDS + 50)
     assert kept(incidents) == ["3", "2"]
-    monkeypatch.setattr(registry, "MAX_BYTES", len(incidents.get("3").document))
+    monkeypatch.setattr(registry, "MAX_BYTES", len(incidents.get("3", ADMINISTRATOR).document))
     incidents.expire(200)
     assert kept(incidents) == ["3"]
 

@@ -12,9 +12,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rankwatch.client.queries import Client, NoSuchIncident, NoSuchJob, SidecarUnavailable
+    from rankwatch.client.queries import Client, NoSuchIncident, NoSuchJob, SidecarUnavailable, WrongToken
 
-__all__ = ["Client", "NoSuchIncident", "NoSuchJob", "SidecarUnavailable"]
+__all__ = ["Client", "NoSuchIncident", "NoSuchJob", "SidecarUnavailable", "WrongToken"]
 
 
 def __getattr__(name: str) -> Any:

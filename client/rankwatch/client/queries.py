@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import grpc
 
 from rankwatch.proto.addresses import find_socket, grpc_target, socket_problem
+from rankwatch.proto.credentials import TOKEN_KEY, TOKEN_VARIABLE, own_metadata
 from rankwatch.proto.limits import MAX_ANSWER_BYTES, STACKS_SECONDS
 from rankwatch.proto.v1 import query_pb2 as query
 from rankwatch.proto.v1.query_pb2_grpc import QueryServiceStub
@@ -19,6 +20,10 @@ _Answer = TypeVar("_Answer")
 
 class SidecarUnavailable(Exception):
     """No sidecar answers on the socket."""
+
+
+class WrongToken(PermissionError):
+    """The token is not the sidecar's."""
 
 
 class NoSuchIncident(LookupError):
@@ -45,9 +50,16 @@ def open_channel(socket: Path) -> grpc.Channel:
 
 
 class Client:
-    """`socket` defaults to RANKWATCH_SOCKET, then the usual places. A call takes at most `timeout` s."""
+    """`socket` defaults to RANKWATCH_SOCKET, then the usual places. A call takes at most `timeout` s.
 
-    def __init__(self, socket: str | os.PathLike[str] | None = None, timeout: float = 5.0) -> None:
+    With the sidecar's `token`, by default RANKWATCH_TOKEN, it sees all users' jobs.
+    """
+
+    def __init__(
+        self, socket: str | os.PathLike[str] | None = None, timeout: float = 5.0, *, token: str | None = None
+    ) -> None:
+        token = (os.environ.get(TOKEN_VARIABLE, "") if token is None else token).strip()
+        self._metadata = (*own_metadata(), (TOKEN_KEY, os.fsencode(token)))
         self.socket = Path(socket) if socket else find_socket()
         self._timeout = timeout
         self._channel = open_channel(self.socket)
@@ -110,7 +122,7 @@ class Client:
         if problem := socket_problem(self.socket):
             raise SidecarUnavailable(problem)
         try:
-            return method(request, timeout=self._timeout + more_seconds)
+            return method(request, timeout=self._timeout + more_seconds, metadata=self._metadata)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.NOT_FOUND:
                 raise NoSuchIncident(error.details()) from None
@@ -118,6 +130,8 @@ class Client:
                 raise SidecarUnavailable(f"the sidecar on {self.socket} does not answer") from error
             if error.code() == grpc.StatusCode.UNAVAILABLE:
                 raise SidecarUnavailable(unavailable_reason(self.socket)) from error
+            if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                raise WrongToken(error.details()) from None
             raise SidecarUnavailable(f"the sidecar on {self.socket} says: {error.details()}") from error
 
 

@@ -41,12 +41,18 @@ class Settings:
     lead: str = ""
     peer_tls: str = "off"  # or "on" or "mutual", as is the next
     http_tls: str = "off"
+    peer_tls_name: str = ""
     tls_cert: Path | None = None
     tls_key: Path | None = None
     tls_ca: Path | None = None
     http_token_file: Path | None = None
     webhook: str = field(default="", repr=False)
     on_incident: str = field(default="", repr=False)
+
+    @property
+    def is_unattended(self) -> bool:
+        """Nobody is there to mend the settings of a sidecar that `rankwatch run` has started."""
+        return self.exit_when_idle is not None
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -10,22 +10,26 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.clock import Now
+from rankwatch.daemon.clock import Now, RetentionClock
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.leadership import Leadership
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.cluster.member.member import Member
 from rankwatch.daemon.cluster.member.reporter import Reporter
+from rankwatch.daemon.evaluate.carrying import job_of
 from rankwatch.daemon.evaluate.joints import JointGroups, Party
 from rankwatch.daemon.garbage import ForgottenJobs
+from rankwatch.daemon.incidents.carryovers import Carryover
 from rankwatch.daemon.incidents.job_report import find_report
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.incidents.tracker import close
+from rankwatch.daemon.owners import Caller, is_known, owner_key
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay.feed import Feed
 from rankwatch.daemon.sources.relay.recovery import Recovery, are_plausible
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun, HostRuns
 from rankwatch.daemon.sources.validation import Refusal, require_ranks, within
+from rankwatch.daemon.timing.attribution import HOLD_SECONDS
 from rankwatch.proto import limits
 from rankwatch.proto.closing import CloseReason
 from rankwatch.proto.documents import make_printable
@@ -33,7 +37,7 @@ from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.v1.ingest_pb2 import Batch, Hello
 from rankwatch.proto.v1.peer_pb2 import SummarizeResponse, Summary
 from rankwatch.proto.v1.process_pb2 import Inspection
-from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport, ListIncidentsRequest
+from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport
 
 MAX_REFUSALS_KEPT = 8
 
@@ -64,6 +68,7 @@ class Sidecar:
         self.used_at = now.monotonic
         self._started_at = self._cleaned_up_at = now.monotonic
         self.checked = now
+        self._retention = RetentionClock(now)
         self._members: dict[HostRun, Member] = {}
         self._recoveries: dict[Feed, tuple[HostRun, Recovery]] = {}
         self._forgotten = ForgottenJobs()
@@ -81,19 +86,43 @@ class Sidecar:
             each for member in self._members.values() if (each := member.reporting(self.checked.monotonic))
         ]
 
-    def join(self, hello: Hello, now: float) -> tuple[HostRun, Feed]:
-        run, feed = self.runs.join(hello, now)
+    def join(self, hello: Hello, caller: Caller, now: float) -> tuple[HostRun, Feed]:
+        carryover = self._claim_earlier_run(hello, caller)
+        name, owner = job_of(carryover) if carryover else ("", None)
+        run, feed = self.runs.join(hello, caller, now, name)
         if run not in self._members:
-            self._members[run] = Member(run, self.registry, self._joints, self.leadership.sidecar_id)
+            member = self._members[run] = Member(run, self.registry, self._joints, self.leadership.sidecar_id)
+            if run.is_resumed:
+                run.attribution.hold(now + HOLD_SECONDS)
+            if carryover and owner:
+                run.owner.CopyFrom(owner)
+                caller.add_as_reader(run.owner)
+                member.carrier.resume(carryover, now)
             log.info("watching %s, a job of %d ranks", run.name, run.job.world_size)
         return run, feed
 
+    def _claim_earlier_run(self, hello: Hello, caller: Caller) -> Carryover | None:
+        """A rank that names another owner's run gets a new one."""
+        if not self.runs.is_of_an_earlier_sidecar(hello.run):
+            return None
+        carryover = self.registry.carryovers.load(hello.run)
+        owner = job_of(carryover)[1] if carryover else self.registry.owner_of(hello.run)
+        if owner and is_known(owner) and owner_key(owner) != owner_key(caller.owner):
+            hello.run = ""
+        return carryover if hello.run else None
+
+    def save_carryovers(self) -> None:
+        """The sidecar is about to stop."""
+        carriers = [member.carrier for run, member in self._members.items() if run.ended_at is None]
+        for carrier in (*carriers, *(lead.carrier for lead in self.leadership.running())):
+            carrier.save(self.checked.monotonic)
+
     def take_batch(self, run: HostRun, feed: Feed, batch: Batch, now: float) -> None:
         self.used_at = now
-        feed.take(batch, now)
-        self.health.events += len(batch.events.kinds)
         if batch.HasField("membership") and (self.settings.peer_listen or self.settings.lead):
             run.learn_membership(feed.rank.number, batch.membership)
+        feed.take(batch, now)
+        self.health.events += len(batch.events.kinds)
 
     def take_descriptors(self, instance: str, descriptors: Descriptors) -> bool:
         """False if they are of no use, and the caller's to close."""
@@ -122,11 +151,10 @@ class Sidecar:
         if lead and summary.wants_stacks:
             lead.evaluator.survey.request(host, host.give_stacks, now)
 
-    def report(self, request: GetReportRequest) -> JobReport | None:
+    def report(self, request: GetReportRequest, caller: Caller) -> JobReport | None:
         for member in self._members.values():
             member.update_attempt(self.checked, request.with_operations)
-        incidents = (each.incident for each in self.registry.select(ListIncidentsRequest()))
-        return find_report(request, self.registry.attempts, incidents)
+        return find_report(request, self.registry.attempts.select(caller), self.registry.incidents(caller))
 
     def member_of(self, run: HostRun) -> Member:
         return self._members[run]
@@ -146,8 +174,9 @@ class Sidecar:
 
     def was_paused(self, now: float) -> None:
         """Silence during a pause of the sidecar's own says nothing of relays or hosts."""
-        for job in [run.job for run in self.runs] + [lead.led.job for lead in self.leadership.running()]:
-            job.listening_since = now
+        for each in (*self.runs, *(lead.led for lead in self.leadership.running())):
+            each.job.listening_since = now
+            each.attribution.hold(now + HOLD_SECONDS)
 
     def check(self, now: Now) -> None:
         self.checked = now
@@ -173,13 +202,19 @@ class Sidecar:
         leads, runs = self.leadership.leads, [run for run in self.runs if run.job.has_joint_groups]
         parties = {
             run.incident_key: Party(
-                run.incident_key, run.name, run.job, not run.membership or run.incident_key in leads
+                run.incident_key,
+                run.name,
+                run.job,
+                not run.membership or run.incident_key in leads,
+                owner_key(run.owner),
             )
             for run in runs
         }
         detailed = [lead.led for lead in leads.values() if lead.led.machine.state.wants_details]
         parties |= {
-            led.id: Party(led.id, led.name, led.job, True) for led in detailed if led.job.has_joint_groups
+            led.id: Party(led.id, led.name, led.job, True, owner_key(led.owner))
+            for led in detailed
+            if led.job.has_joint_groups
         }
         return list(parties.values()) if detailed or any(run.ended_at is None for run in runs) else []
 
@@ -232,8 +267,10 @@ class Sidecar:
             for incident in self.registry.open_incidents():
                 if incident.run not in running:
                     close(self.registry, incident, CloseReason.JOB_SILENT, now)
-        self.registry.expire(now.wall)
-        self.registry.attempts.expire(now.wall)
+            self.registry.attempts.abandon_all_but(running)
+        believed = self._retention.wall_time(now)
+        self.registry.expire(believed)
+        self.registry.attempts.expire(believed)
 
 
 def _clean(inspection: Inspection, world_size: int, wall_time: float) -> None:

@@ -19,6 +19,7 @@ PART_NAMES = {
     "hangs": "hangs",
     "restarts": "restarts",
     "shutdown": "shutdown",
+    "suspended": "suspension",
 }
 _LEAST_SECONDS = 0.05
 _SAME_PACE = 0.03
@@ -44,7 +45,9 @@ def findings(report: JobReport) -> Iterator[str]:
         yield f"Open now: {still_open[0].summary}"
     elif last.state == "failed" and (faults := [each for each in own if each.severity == "critical"]):
         yield f"Its last fault: {max(faults, key=lambda each: each.opened_at).summary}"
-    if last.expecting:
+    if last.suspended:
+        yield "It is suspended: all its ranks are stopped or frozen."
+    elif last.expecting:
         yield f'It is in the expected wait "{last.expecting}".'
     if lost := parts_of(report)[1:]:
         name, most = max(lost, key=lambda part: part[1])

@@ -15,6 +15,7 @@ from google.protobuf.message import Message
 
 from rankwatch.proto.documents import from_document, incident_from_document, to_document
 from rankwatch.proto.v1.attempt_pb2 import HostOperations
+from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport
 
 FORMAT = "rankwatch-incident"
@@ -30,12 +31,15 @@ class ReportError(Exception):
     """A file is no report that this release can read."""
 
 
-def write_report(folder: Path, incident: Incident) -> Path:
+def write_report(folder: Path, incident: Incident, for_owner_only: bool = False) -> Path:
+    """`for_owner_only` is for a writer that has all users' jobs. Otherwise the umask says who may read."""
     document = {"format": FORMAT, "version": FORMAT_VERSION, "incident": to_document(incident)}
-    return _write(_path(folder, incident.job, incident.id), document)
+    return _write(
+        _path(folder, incident.job, incident.id), document, incident.owner if for_owner_only else None
+    )
 
 
-def write_job_report(folder: Path, report: JobReport) -> Path:
+def write_job_report(folder: Path, report: JobReport, for_owner_only: bool = False) -> Path:
     """In a subfolder, since programs take each file of the folder itself for an incident.
 
     The hosts of a job may share the folder, and only the lead has the operations of them all.
@@ -44,7 +48,8 @@ def write_job_report(folder: Path, report: JobReport) -> Path:
     with contextlib.suppress(ReportError):
         if report.attempts[-1].mirrored and (known := read_job_report(path)).until >= report.until:
             report = known if len(known.operations) >= len(report.operations) else report
-    return _write(path, {"format": JOB_FORMAT, "version": FORMAT_VERSION, "report": to_document(report)})
+    document = {"format": JOB_FORMAT, "version": FORMAT_VERSION, "report": to_document(report)}
+    return _write(path, document, report.owner if for_owner_only else None)
 
 
 def read_report(path: Path) -> Incident:
@@ -87,12 +92,16 @@ def _path(folder: Path, job: str, key: str) -> Path:
     return folder / (re.sub(r"[^A-Za-z0-9_.-]", "_", f"{job[:64]}-{key}").lstrip(".-") + ".json")
 
 
-def _write(path: Path, document: object) -> Path:
+def _write(path: Path, document: object, reader: Owner | None) -> Path:
     """A reader sees the old file or the new, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("x", encoding="utf-8") as file:
+        fd = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if reader is None else 0o600)
+        with open(fd, "w", encoding="utf-8") as file:
+            if reader is not None and reader.user:
+                with contextlib.suppress(OSError):  # only root may, and the file is private anyway
+                    os.fchown(fd, reader.uid, -1)
             file.write(json.dumps(document, indent=1) + "\n")
             file.flush()
             os.fsync(file.fileno())

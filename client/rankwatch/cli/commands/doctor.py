@@ -40,7 +40,7 @@ def examine(socket: Path, pid: int | None) -> list[Result]:
     results = [_torch(), _hooks(), *_tap(), _stacks(), *_hardware()]
     jobs: list[Job] = []
     try:
-        with Client(socket) as client:
+        with Client(socket, token="") as client:
             sidecar, jobs = client.sidecar(), client.jobs()
         results.append(
             Result("ok", "sidecar", f"{sidecar.version} on {socket}, with {count(len(jobs), 'job')}")

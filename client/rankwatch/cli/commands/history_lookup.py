@@ -8,7 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rankwatch.cli.commands.authors import sole_author
 from rankwatch.cli.commands.output import Problem
+from rankwatch.cli.commands.stored import require_stores
 from rankwatch.cli.render.log import say
 from rankwatch.client import Client, SidecarUnavailable
 from rankwatch.daemon.incidents.job_report import summaries
@@ -29,6 +31,7 @@ class History:
     incidents: list[Incident] = field(default_factory=list)
     reports: list[JobReport] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
+    is_all_own: bool = False  # the sidecar has shown only the caller's jobs
 
     def add_store(self, store: Store) -> None:
         incidents, damaged = store.load()
@@ -38,6 +41,15 @@ class History:
             self.problems.append(f"{count(damaged, 'incident')} in {store.path} cannot be read")
 
     def add_file(self, path: Path) -> None:
+        known_incidents, known_reports = len(self.incidents), len(self.reports)
+        author = sole_author(path)
+        self._add_contents(path)
+        added: list[Incident | JobReport] = [*self.incidents[known_incidents:], *self.reports[known_reports:]]
+        if author:
+            for record in added:
+                record.owner.CopyFrom(author)
+
+    def _add_contents(self, path: Path) -> None:
         if path.name == FILE_NAME:
             self.add_store(Store(path.parent))
             return
@@ -84,12 +96,12 @@ def _of_this_host(socket: Path, state_dir: Path, since: float) -> History:
     try:
         with Client(socket) as client:
             history.incidents = client.incidents(since=since)
+            history.is_all_own = client.sidecar().own_jobs_only
             with contextlib.suppress(SidecarUnavailable):  # a sidecar of an earlier release has none
                 history.reports = client.reports(since=since)
     except SidecarUnavailable as error:
-        if not (store := Store(state_dir)).exists():
-            raise SidecarUnavailable(f"{error}, and no incidents are stored in {state_dir}") from None
-        history.add_store(store)
+        for store in require_stores(state_dir, error):
+            history.add_store(store)
     return history
 
 
@@ -103,7 +115,7 @@ def _of_folders(folders: Sequence[Path], since: float) -> History:
                 raise Problem(f"there are more than {MAX_FILES:,} files to read; name fewer folders")
             try:
                 history.add_file(path)
-            except (ReportError, StoreError) as error:
+            except (OSError, ReportError, StoreError) as error:
                 history.problems.append(str(error))
                 unreadable += 1
     if history.problems and unreadable == files:

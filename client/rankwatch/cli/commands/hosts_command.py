@@ -32,6 +32,12 @@ _PLAIN_HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 @click.option(
     "--min-jobs", type=click.IntRange(2), default=3, show_default=True, help="How many jobs are several."
 )
+@click.option(
+    "--owner",
+    metavar="[NAMESPACE/]USER",
+    default="",
+    help="Make the list for this owner, whose jobs' evidence then needs no other's. By default yourself.",
+)
 @options.as_json
 def hosts(
     folders: tuple[Path, ...],
@@ -40,12 +46,14 @@ def hosts(
     since: float,
     exclude_list: bool,
     min_jobs: int,
+    owner: str,
     as_json: bool,
 ) -> None:
     """Rank hosts by incidents and lost time across jobs.
 
     Reads the report folders and state folders in each FOLDER, or else what this host's sidecar knows.
     """
+    from rankwatch.cli.commands.authors import own_jobs
     from rankwatch.cli.commands.history_lookup import find_history
     from rankwatch.cli.render import terminal
     from rankwatch.cli.render.host_list import host_list
@@ -56,7 +64,7 @@ def hosts(
     start = max(time.time() - since, 0)
     with explained():
         history = find_history(folders, socket, state_dir, start)
-    records = rank_hosts(history.incidents, history.reports, min_jobs)
+    records = rank_hosts(history.incidents, history.reports, min_jobs, own_jobs(owner, history.is_all_own))
     if exclude_list:
         click.echo(",".join(sorted(each.host for each in records if each.exclude and _is_plain(each.host))))
     elif as_json:

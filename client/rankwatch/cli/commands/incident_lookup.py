@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from rankwatch.cli.commands.stored import require_stores, stored_incidents
 from rankwatch.cli.render.log import say
 from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
 from rankwatch.daemon.incidents.registry import matches
-from rankwatch.daemon.incidents.sinks.store import Store
 from rankwatch.proto.limits import MAX_NAME_CHARS
 from rankwatch.proto.reports import read_report
-from rankwatch.proto.text import count, printable
+from rankwatch.proto.text import printable
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
 
 
@@ -48,12 +48,7 @@ def find_incident(name: str, socket: Path, state_dir: Path) -> Incident:
 
 
 def _stored(state_dir: Path, why: SidecarUnavailable) -> list[Incident]:
-    store = Store(state_dir)
-    if not store.exists():
-        raise SidecarUnavailable(f"{why}, and no incidents are stored in {state_dir}")
-    incidents, damaged = store.load()
-    if damaged:
-        say(f"warning: {count(damaged, 'incident')} in {store.path} cannot be read")
+    incidents = stored_incidents(require_stores(state_dir, why))
     if any(incident.open for incident in incidents):
         say(f"warning: {why}, so open incidents are shown as they were last saved")
     return incidents

@@ -110,7 +110,10 @@ def _peer_listen(default: str) -> Callable[[Command], Command]:
 
 _TLS_MODE = click.Choice(["off", "on", "mutual"])
 _lead = option(
-    "--lead", type=Reachable(), default="", help="A sidecar that is to judge jobs in place of rank 0's."
+    "--lead",
+    type=Reachable(),
+    default="",
+    help="A sidecar with --peer-tls mutual that is to judge jobs in place of rank 0's.",
 )
 peers_of_run = _all_of(_peer_listen(AUTO_HTTP), _lead)
 peers_and_security = _all_of(
@@ -123,6 +126,11 @@ peers_and_security = _all_of(
     ),
     _lead,
     option("--peer-tls", type=_TLS_MODE, default="off", help="TLS between sidecars."),
+    option(
+        "--peer-tls-name",
+        default="",
+        help="The name in leads' certificates, so that one serves all hosts. By default each one's address.",
+    ),
     option("--http-tls", type=_TLS_MODE, default="off", help="TLS for HTTP."),
     option("--tls-cert", type=PATH, help="This sidecar's certificate, as PEM."),
     option("--tls-key", type=PATH, help="Its key."),
@@ -130,7 +138,7 @@ peers_and_security = _all_of(
     option(
         "--http-token-file",
         type=PATH,
-        help="The token for the API and the page. Beyond loopback, one is made.",
+        help="The token that shows all jobs. HTTP then needs it on loopback too. By default one is made.",
     ),
 )
 socket = option(
@@ -162,7 +170,7 @@ notify = _all_of(
         "--webhook",
         type=WebhookUrl(),
         default="",
-        help="Post each incident here as JSON when it opens, sharpens and closes. Slack shows its text."
+        help="Post each incident here as JSON when it opens, sharpens and closes. Slack gets only its text."
         " The variable keeps the URL out of `ps`.",
     ),
     option(

@@ -25,13 +25,13 @@ class Problem(click.ClickException):
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
-    from rankwatch.client import NoSuchIncident, NoSuchJob, SidecarUnavailable
+    from rankwatch.client import NoSuchIncident, NoSuchJob, SidecarUnavailable, WrongToken
     from rankwatch.daemon.incidents.sinks.store import StoreError
     from rankwatch.proto.reports import ReportError
 
     try:
         yield
-    except (NoSuchIncident, NoSuchJob, SidecarUnavailable, StoreError, ReportError) as error:
+    except (NoSuchIncident, NoSuchJob, SidecarUnavailable, WrongToken, StoreError, ReportError) as error:
         raise Problem(error) from None
 
 

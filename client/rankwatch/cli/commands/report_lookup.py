@@ -6,10 +6,10 @@ import os
 import time
 from pathlib import Path
 
+from rankwatch.cli.commands.stored import stored_attempts, stored_incidents, stores_in
 from rankwatch.client import Client, NoSuchJob, SidecarUnavailable
 from rankwatch.daemon.incidents import job_report
 from rankwatch.daemon.incidents.attempts import as_of
-from rankwatch.daemon.incidents.sinks.store import Store
 from rankwatch.proto.limits import MAX_NAME_CHARS
 from rankwatch.proto.reports import JOBS_FOLDER, read_job_report
 from rankwatch.proto.text import printable
@@ -30,9 +30,9 @@ def find_report(name: str, socket: Path, state_dir: Path, with_operations: bool)
         with Client(socket) as client:
             return client.report(name, with_operations=with_operations)
     except SidecarUnavailable as error:
-        store, why = Store(state_dir), error
-    attempts = [as_of(each, time.time()) for each in store.load_attempts()]
+        stores, why = stores_in(state_dir), error
+    attempts = [as_of(each, time.time()) for each in stored_attempts(stores)]
     request = GetReportRequest(job=name, with_operations=with_operations)
-    if report := job_report.find_report(request, attempts, store.load()[0]):
+    if report := job_report.find_report(request, attempts, stored_incidents(stores)):
         return report
     raise NoSuchJob(f"{why}, and {job_report.no_such_job(name)} in {state_dir}")

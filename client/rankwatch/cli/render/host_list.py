@@ -24,7 +24,9 @@ def host_list(records: Sequence[HostRecord], since: float) -> Parts:
             f"{each.suspected:,}",
             duration(each.lost_seconds),
             f"{each.incident_ids[0]} {when(each.last_at)}" if each.incident_ids else "",
-            text(each.reason, "red") if each.exclude else text("no", "dim"),
+            text(each.reason, "red")
+            if each.exclude
+            else text(f"no: {each.doubt}" if each.doubt else "no", "dim"),
         )
         for each in records[:MAX_ROWS]
     )

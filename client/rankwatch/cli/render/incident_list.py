@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rankwatch.cli.render.explanation import Parts, colour
 from rankwatch.cli.render.terminal import table, text, when
 from rankwatch.daemon.incidents.registry import hosts_of
+from rankwatch.daemon.owners import full_name, is_known, owner_key
 from rankwatch.proto.text import ranges
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -15,11 +16,12 @@ def incident_list(found: Sequence[Incident]) -> Parts:
     if not found:
         yield text("No incidents.")
         return
+    has_several_owners = len({owner_key(each.owner) for each in found if is_known(each.owner)}) > 1
     rows = (
         (
             each.id,
             when(each.opened_at),
-            each.job,
+            full_name(each.job, each.owner) if has_several_owners and is_known(each.owner) else each.job,
             each.kind,
             text(each.severity, colour(each)) if each.open else text("closed", "dim"),
             ranges(each.culprits, 3) or (f"({ranges(each.suspects, 3)}?)" if each.suspects else ""),

@@ -13,6 +13,7 @@ from rich.text import Text
 from rankwatch.cli.render.explanation import Parts, colour
 from rankwatch.cli.render.pace import condition, last_progress
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
+from rankwatch.daemon.owners import full_name, owner_key
 from rankwatch.proto.text import count, duration, name_ranks, ranges, step_time
 from rankwatch.proto.v1.query_pb2 import GetSidecarResponse, GroupStatus, Incident, Job, RankStatus
 
@@ -38,10 +39,15 @@ def status(sidecar: GetSidecarResponse, jobs: Sequence[Job], open_incidents: Seq
     if sidecar.store_problem:
         yield text(f"Incidents are not being saved: {sidecar.store_problem}", "red")
     if not jobs:
-        yield text("No job is being watched. Start one with `rankwatch run -- COMMAND`, or with RANKWATCH=1.")
+        whose = "No job of yours" if sidecar.own_jobs_only else "No job"
+        yield text(
+            f"{whose} is being watched. Start one with `rankwatch run -- COMMAND`, or with RANKWATCH=1."
+        )
+    has_several_owners = len({owner_key(job.owner) for job in jobs}) > 1
     for job in jobs:
         yield BLANK
-        yield from _job(job, [incident for incident in open_incidents if incident.run == job.run])
+        name = full_name(job.name, job.owner) if has_several_owners else job.name
+        yield from _job(job, name, [incident for incident in open_incidents if incident.run == job.run])
 
 
 def doctor(results: Sequence[Result]) -> Parts:
@@ -50,14 +56,14 @@ def doctor(results: Sequence[Result]) -> Parts:
     yield grid
 
 
-def _job(job: Job, open_incidents: Sequence[Incident]) -> Parts:
+def _job(job: Job, name: str, open_incidents: Sequence[Incident]) -> Parts:
     now = time.time()
     state = condition(job, open_incidents, now)
     watched = (
         f"  {job.watched_ranks:,} of {count(job.world_size, 'rank')} watched  since {when(job.started_at)}"
     )
     yield Text.assemble(
-        text(job.name, "bold"),
+        text(name, "bold"),
         "  ",
         state,
         watched,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import secrets
 import threading
@@ -91,7 +92,7 @@ def launch(plan: Launch) -> Outcome:
         raise CannotStart(
             f"cannot run {plan.command[0]}: {error.strerror}", 127 if missing else 126
         ) from error
-    with contextlib.closing(child), Client(plan.socket, _ANSWER_SECONDS) as client:
+    with contextlib.closing(child), Client(plan.socket, _ANSWER_SECONDS, token="") as client:
         # Its threads start after the child, so that they block signals too.
         notifier = JobNotifier(
             list(receivers(plan.webhook, plan.on_incident)), lambda: client.jobs(launch=launch_id)
@@ -240,4 +241,8 @@ class _Watcher:
         patience = self._plan.abort_after
         if patience is None:
             patience = 0 if incident.severity == "critical" else WARNING_ABORT_SECONDS
-        return self.printer.seconds_known(incident) >= patience
+        # The length of a wait leaves out the time for which the job was suspended.
+        return (
+            min(self.printer.seconds_known(incident), incident.evidence.waited_seconds or math.inf)
+            >= patience
+        )

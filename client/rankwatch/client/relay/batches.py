@@ -7,6 +7,7 @@ import time
 
 from rankwatch.client.relay.hardware.monitor import HardwareMonitor
 from rankwatch.client.relay.libraries import MappedLibraries
+from rankwatch.client.relay.suspensions import Suspension
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.proto import ring as layout
 from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH
@@ -28,6 +29,7 @@ class BatchReader:
         self._reader = RingReader(ring, first_position(ring))
         self._trainer = trainer
         self._libraries = MappedLibraries(trainer.pid)
+        self._suspensions: list[Suspension] = []
         self._number = self._usage_ns = self._seen = self._stop_signal_ns = 0
 
     def is_flowing(self) -> bool:
@@ -51,6 +53,7 @@ class BatchReader:
             self._hardware.finish()
             now = time.monotonic_ns()
         batch = self._reader.read(now)
+        self._add_suspensions(batch)  # after the events, any of which may have come after one
         self._add_hardware(batch)
         self._libraries.add_to(batch, self._ring.words[layout.EVENTS_HEAD], now / 1e9)
         batch.number = self._number = self._number + 1
@@ -62,6 +65,12 @@ class BatchReader:
             batch.end.CopyFrom(ProcessEnd(**dataclasses.asdict(end)))
             self._reader.add_abort_message(batch.end)
         return batch
+
+    def _add_suspensions(self, batch: Batch) -> None:
+        if (latest := self._trainer.suspensions()) != self._suspensions:
+            self._suspensions = latest
+            for since_ns, until_ns in latest:
+                batch.suspensions.add(since_ns=since_ns, until_ns=until_ns)
 
     def _add_hardware(self, batch: Batch) -> None:
         for gpu in batch.devices:

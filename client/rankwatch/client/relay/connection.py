@@ -12,11 +12,13 @@ import grpc
 
 from rankwatch.client.queries import open_channel, unavailable_reason
 from rankwatch.client.relay.batches import BatchReader
+from rankwatch.client.relay.delivered import DeliveredEvents
 from rankwatch.client.relay.hardware.monitor import HardwareMonitor
 from rankwatch.client.relay.inspection import Inspector
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.proto.addresses import socket_problem
+from rankwatch.proto.credentials import own_metadata
 from rankwatch.proto.handover import hand_over
 from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
 from rankwatch.proto.ring import Ring
@@ -42,6 +44,8 @@ class SidecarConnection:
         self._socket = socket
         self._inspector = Inspector(ring, trainer, self._hello.placement.rank)
         self._hardware = HardwareMonitor()
+        trainer.suspensions()
+        self._delivered = DeliveredEvents(ring)
         rank = self._hello.placement.rank
         if rank == min(self._hello.local_ranks, default=rank):  # the ports are the same for all of them
             self._hardware.watch_ports()
@@ -71,6 +75,7 @@ class SidecarConnection:
     def _report(self) -> grpc.RpcError | None:
         """Run one stream. None if it delivered the trainer's end."""
         reader, wake = BatchReader(self._ring, self._trainer, self._hardware), self._trainer.wake
+        self._hello.delivered_events = self._delivered.begin_stream()
         with open_channel(self._socket) as channel:
             stream = _Stream(channel, self._hello, self._inspector, self._trainer)
             sent, ended, turn, handed_over = 0, False, 0, False
@@ -88,6 +93,7 @@ class SidecarConnection:
                         if not reader.is_flowing() or _turn(time.monotonic()) != turn:
                             batch, turn = reader.next_batch(), _turn(time.monotonic())
                             stream.outbox.put(ReportRequest(batch=batch))
+                            self._delivered.note(batch, stream.acknowledged)
                             sent, ended = batch.number, batch.HasField("end")
                             if not batch.complete_until_ns:
                                 continue
@@ -122,7 +128,7 @@ class _Stream:
         self._wake = trainer.wake
         hello.sent_ns = time.monotonic_ns()
         self.outbox.put(ReportRequest(hello=hello))
-        answers = IngestServiceStub(channel).Report(iter(self.outbox.get, None))
+        answers = IngestServiceStub(channel).Report(iter(self.outbox.get, None), metadata=own_metadata())
         start_thread("rankwatch-link", lambda: self._receive(answers))
 
     def _receive(self, answers: Iterable[ReportResponse]) -> None:

@@ -14,6 +14,7 @@ import psutil
 
 from rankwatch.client.relay.cgroup import Cgroup
 from rankwatch.client.relay.siblings import StartingSiblings
+from rankwatch.client.relay.suspensions import Suspension, SuspensionWatcher
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.work import WorkMeter
 from rankwatch.proto import ring as layout
@@ -66,6 +67,7 @@ class Trainer:
         self._alive_ns = alive_ns or time.monotonic_ns()
         self._cgroup = Cgroup()
         self._oom_kills_before = self._cgroup.oom_kills()
+        self._suspensions: SuspensionWatcher | None = None
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
@@ -79,10 +81,19 @@ class Trainer:
     def usage(self) -> Usage | None:
         if process := self._process:
             with contextlib.suppress(psutil.Error), process.oneshot():
-                stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-                use = sum(process.cpu_times()[:2]), process.memory_info().rss, stopped, *self._cgroup.memory()
+                use = (
+                    sum(process.cpu_times()[:2]),
+                    process.memory_info().rss,
+                    self._is_stopped(),
+                    *self._cgroup.memory(),
+                )
                 return Usage(*use, self._work.worked_ns(), self._siblings.last_seen_ns())
         return None
+
+    def suspensions(self) -> list[Suspension]:
+        """Since the first call, which comes after the relay's slow imports."""
+        self._suspensions = self._suspensions or SuspensionWatcher(self._ring, self._is_stopped)
+        return self._suspensions.look()
 
     def look(self) -> None:
         """Bring `stop_signal_ns` and `end` up to date. Any thread may: the one that watches can be behind."""
@@ -105,6 +116,8 @@ class Trainer:
                 _LOOK_SECONDS if has_pidfd else _LOOK_SECONDS_WITHOUT_PIDFD, signals_fd, self._process_fd
             )
             self.look()
+            if self._suspensions:
+                self._suspensions.look()
         time.sleep(LINGER_SECONDS)
         os._exit(0)
 
@@ -136,6 +149,12 @@ class Trainer:
             self.stop_signal_ns = left_at if came_before_it_left else now
             self._ring.words[layout.STOP_SIGNAL_NS] = self.stop_signal_ns
         self._signals_read_ns, self._signals_closed = now, not data
+
+    def _is_stopped(self) -> bool:
+        """Not by psutil, which another thread's `oneshot` makes answer from its cache."""
+        with contextlib.suppress(OSError):
+            return Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b") ")[2][:1] in (b"T", b"t")
+        return False
 
     def _is_gone(self) -> bool:
         if self._process_fd >= 0:

@@ -18,8 +18,8 @@ MAX_DESCENDANTS = 256
 # Far more than polling for a lock or a flag takes, and far less than a starved process gets.
 _BUSY_SHARE = 0.1
 _BUSY_BYTES_PER_SECOND = 256 * 1024
-# Not looking for this long means that the job, with its relays, was suspended.
-_SUSPENDED_NS = 3_000_000_000
+# Nobody looks while there is no sidecar.
+_UNSEEN_NS = 3_000_000_000
 
 
 class _Sample(NamedTuple):
@@ -45,7 +45,8 @@ class WorkMeter:
             self._recorded,
             (self._words[layout.EVENTS_HEAD], self._words[layout.OPTIMIZER_STEPS]),
         )
-        if before != self._recorded or self._looked_ns - since > _SUSPENDED_NS:
+        may_have_worked = self._sample is None and self._looked_ns - since > _UNSEEN_NS
+        if before != self._recorded or may_have_worked:
             self._worked_ns, self._sample = self._looked_ns, None
             self._motion.forget()
             return self._worked_ns

@@ -11,6 +11,7 @@ from rankwatch.daemon.checks.parting import with_parting
 from rankwatch.daemon.checks.unreachable import check_unreachable
 from rankwatch.daemon.model.reconcile import is_gathering
 from rankwatch.daemon.model.snapshot import Job
+from rankwatch.daemon.model.suspensions import is_resuming, is_suspended
 
 __all__ = ["UNDECIDED", "Diagnosis", "Finding", "Verdict", "diagnose", "diagnose_all"]
 
@@ -20,12 +21,12 @@ MAX_FAULTS = 8
 
 def diagnose(job: Job, now: float) -> Verdict:
     """The fault that explains most, None if there is none, or UNDECIDED if it is too early."""
-    return UNDECIDED if is_gathering(job, now) else _first(CheckContext(job, now))
+    return UNDECIDED if _is_too_early(job, now) else _first(CheckContext(job, now))
 
 
 def diagnose_all(job: Job, now: float) -> Diagnosis:
     """After each fault, the checks run again on the ranks that it does not account for."""
-    if is_gathering(job, now):
+    if _is_too_early(job, now):
         return Diagnosis(job, undecided=True)
     context, findings = CheckContext(job, now), list[Finding]()
     while context.ranks and len(findings) < MAX_FAULTS:
@@ -35,6 +36,10 @@ def diagnose_all(job: Job, now: float) -> Diagnosis:
         findings.append(verdict)
         context = without(context, verdict)
     return Diagnosis(job, tuple(findings))
+
+
+def _is_too_early(job: Job, now: float) -> bool:
+    return is_gathering(job, now) or is_suspended(job, now) or is_resuming(job, now)
 
 
 def _first(context: CheckContext) -> Verdict:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from rankwatch.daemon.checks.contained import may_be_a_neighbours_victim
 from rankwatch.daemon.checks.context import CheckContext, CommunicationError
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
-from rankwatch.daemon.checks.waits import attendance
+from rankwatch.daemon.checks.waits import Wait, attendance
 from rankwatch.daemon.model.agreement import SETTLE_SECONDS
 from rankwatch.daemon.model.departures import RELAY_LAG, was_told_to_stop
 from rankwatch.daemon.model.snapshot import Failure
-from rankwatch.daemon.wording.failed import operation_failed
+from rankwatch.daemon.wording.failed import operation_failed, timed_out_in_a_suspension
 from rankwatch.proto.failures import FailureCode, is_gpu_error
 
 # A lost peer is usually one that is dying or was signalled, and that news takes a moment.
@@ -49,6 +49,14 @@ def check_failed(context: CheckContext) -> Verdict:
         suspects = alike
     elif code is FailureCode.PEER_LOST and operation:
         suspects = tuple(attendance(context.job, operation).unheard)
+    words = operation_failed(
+        operation, first.failure, [context.job.ranks[number] for number in alike], culprits
+    )
+    wait = Wait(operation, operation.started_at, until=first.at) if operation else None
+    if code is FailureCode.TIMEOUT and wait and wait.was_mostly_suspended:
+        words = timed_out_in_a_suspension(
+            wait.operation, alike, first.at - wait.since - wait.seconds(first.at)
+        )
     return Finding(
         kind="failed",
         culprits=culprits,
@@ -56,9 +64,7 @@ def check_failed(context: CheckContext) -> Verdict:
         waiting=tuple(sorted(set(context.errors) - {*culprits, *suspects})),
         focus=operation,
         sides=(Side(alike, operation),),
-        **operation_failed(
-            operation, first.failure, [context.job.ranks[number] for number in alike], culprits
-        ),
+        **words,
     )
 
 

@@ -34,11 +34,13 @@ _SORTS: tuple[tuple[Test, int, Callable[[Ranks, Operation], Words]], ...] = (
 
 def check_gpu_work(context: CheckContext) -> Verdict:
     for test, patience, word in _SORTS:
-        latest = context.horizon - patience * context.job.stall_after
+        shortest = patience * context.job.stall_after
         held = {
             rank.number: operation
             for rank in context.ranks
-            if max(rank.active_at) <= latest and context.hears(rank) and (operation := _oldest(rank, test))
+            if _inactive_seconds(context, rank) >= shortest
+            and context.hears(rank)
+            and (operation := _oldest(rank, test))
         }
         if held:
             ranks, first = tuple(sorted(held)), held[min(held)]
@@ -47,11 +49,15 @@ def check_gpu_work(context: CheckContext) -> Verdict:
                 critical=False,
                 waiting=ranks,
                 focus=first,
-                waited_seconds=context.horizon - max(context.job.ranks[ranks[0]].active_at),
+                waited_seconds=_inactive_seconds(context, context.job.ranks[ranks[0]]),
                 sides=(Side(ranks, first),),
                 **word(ranks, first),
             )
     return None
+
+
+def _inactive_seconds(context: CheckContext, rank: Rank) -> float:
+    return rank.running_seconds(max(rank.active_at), context.horizon)
 
 
 def _oldest(rank: Rank, test: Test) -> Operation | None:

@@ -26,7 +26,8 @@ def check_idle(context: CheckContext) -> Finding | None:
     if any(each.excuses(context.horizon, 0) for each in expected):
         return None
     latest = max([latest, *(each.ended_at for each in expected if each.ended_at)])
-    seconds, threshold = context.horizon - latest, _threshold(job, ranks)
+    seconds = max(rank.running_seconds(latest, context.horizon) for rank in ranks)
+    threshold = _threshold(job, ranks)
     if seconds < threshold or any(_is_initialising(rank) for rank in ranks):
         return None
     return Finding(

@@ -40,7 +40,14 @@ class Wait:
     until: float | None = None  # when the rank gave up, by an error or by leaving
 
     def seconds(self, horizon: float) -> float:
-        return (horizon if self.until is None else self.until) - self.since
+        return self.operation.track.rank.running_seconds(
+            self.since, horizon if self.until is None else self.until
+        )
+
+    @property
+    def was_mostly_suspended(self) -> bool:
+        """A backend's timeout runs on while its process does not."""
+        return self.until is not None and 2 * self.seconds(self.until) < self.until - self.since
 
     @property
     def timed_out(self) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from rankwatch.daemon.checks import Finding
 from rankwatch.daemon.checks.context import CheckContext
@@ -14,10 +15,11 @@ from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.job_report import add_attempts
 from rankwatch.daemon.incidents.stacks import Subject
-from rankwatch.daemon.model.snapshot import NEVER
+from rankwatch.daemon.model.snapshot import NEVER, Interval
+from rankwatch.daemon.model.suspensions import in_common
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
-from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES
+from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES, decode_intervals
 from rankwatch.daemon.timing import timeline
 from rankwatch.daemon.timing.attribution import WaitAttribution
 from rankwatch.daemon.timing.steps import Mark, StepTimes
@@ -32,6 +34,10 @@ _MAX_CULPRITS = 64
 _REPORTED_SECONDS = 2.0
 _LEAST_LOSS_SECONDS = 0.01
 _MARKS_SECONDS = 60.0
+_CARRIED = (
+    "_timeline", "_step_times", "_started_at", "_communicated_at", "_progressed_at", "_counted_from",
+    "_hosts", "_has_start_up", "_marks",
+)  # fmt: skip
 
 
 class Account:
@@ -41,17 +47,34 @@ class Account:
         self._timeline = attribution.timeline
         self._step_times = StepTimes(attribution.timeline)
         self._marked_by: object = None
+        self._marks: deque[Mark] = deque(maxlen=MAX_MARKS)
         self._started_at = self._communicated_at = self._left_at = math.inf
         self._progressed_at = self._ended_at = self._counted_from = NEVER
         self._outcome = ""
         self._hosts: dict[int, str] = {}  # of culprits, which a lead that screens forgets
         self._has_start_up = False
         self._earlier: Attempt | None = None
+        self._suspensions: dict[object, tuple[list[Interval], float | None]] = {}  # by host, with its end
+        self._suspended_since = math.inf
+        self.is_resumed = False
 
-    def resume(self, earlier: Attempt, now: Now) -> None:
-        """From what a sidecar before this one has stored. Relays send some of that time again."""
-        self._earlier = earlier
-        self._counted_from = self._attribution.counted_from = earlier.until - (now.wall - now.monotonic)
+    @property
+    def has_outcome(self) -> bool:
+        return bool(self._outcome)
+
+    def carried(self) -> dict[str, Any]:
+        earlier = self._earlier.SerializeToString() if self._earlier else None
+        return {name: getattr(self, name) for name in _CARRIED} | {"_earlier": earlier}
+
+    def resume(self, carried: dict[str, Any]) -> None:
+        vars(self).update(carried)
+        self._earlier = Attempt.FromString(carried["_earlier"]) if carried["_earlier"] else None
+        self._subject.job.slowing, self.is_resumed = self._step_times.slowing(), True
+
+    def go_on_from(self, earlier: Attempt, at: float) -> None:
+        """From totals that reach up to that time: those in the store, or those of a lead that is lost."""
+        self._earlier, self._counted_from = earlier, at
+        self._attribution.count_from(at)
         self._has_start_up = earlier.split.training > 0
 
     def take(self, told: Progress, host: object = None, offset: float = 0.0) -> None:
@@ -73,15 +96,31 @@ class Account:
         for pause in told.pauses[:MAX_PAUSES]:
             if pause.kind in _PAUSE_KINDS:
                 self._add(Cause(pause.kind, short(pause.label)), pause.since + offset, pause.until + offset)
+        ended_at = time("ended_at", math.inf)
+        self._suspensions[host] = (
+            decode_intervals(told.suspensions, offset),
+            ended_at if ended_at < math.inf else None,
+        )
+        if host is None:
+            self.note_suspensions([host])
         if told.marked_steps:
             self._take_marks(told, host, offset)
+
+    def note_suspensions(self, hosts: Iterable[object]) -> None:
+        """One that lasts is not final: its relays may turn out to have been stopped without their ranks."""
+        self._suspended_since = math.inf
+        for since, until in in_common(self._suspensions.get(host, ([], None)) for host in hosts):
+            if until < math.inf:
+                self._timeline.suspend(since, until)
+            else:
+                self._suspended_since = since
 
     def note_hangs(self, findings: Iterable[Finding], now: float) -> None:
         for finding in findings:
             until = min(now, CheckContext(self._subject.job, now).horizon)
             if policy_of(finding.kind).is_about_pace or not (finding.waiting or finding.waited_seconds):
                 continue
-            since = until - finding.waited_seconds
+            since = self._timeline.earlier(until, finding.waited_seconds)
             if not finding.waited_seconds and finding.focus:
                 since = max(finding.focus.started_at, self._progressed_at)
             own = tuple(number for number in finding.culprits[:_MAX_CULPRITS] if type(number) is int)
@@ -92,10 +131,12 @@ class Account:
                 self._add(Cause(timeline.HANG, culprits=own), since, until)
 
     def last_progress_at(self, now: Now) -> float:
-        return max(self._progressed_at + now.wall - now.monotonic, 0)
+        return max(self._progressed_at + now.offset, 0)
 
     def attempt(self, now: Now, has_ended: bool) -> Attempt:
-        subject, job, to_wall = self._subject, self._subject.job, now.wall - now.monotonic
+        if has_ended:
+            self._count_marks()
+        subject, job, to_wall = self._subject, self._subject.job, now.offset
         until = min(now.monotonic, self._ended_at) if has_ended and self._ended_at > NEVER else now.monotonic
         since = min(self._counted_from if self._earlier else self._started_at, until)
         by_cause = self._timeline.seconds(since, until, self._open_stretches(since, until, has_ended))
@@ -105,6 +146,7 @@ class Account:
             run=subject.incident_key,
             job=subject.name,
             launch=subject.launch,
+            owner=subject.owner,
             slurm_job=next((rank.placement.slurm_job for rank in job.ranks.values()), ""),
             state=(self._outcome or "unknown") if has_ended else "running",
             world_size=job.world_size,
@@ -116,6 +158,7 @@ class Account:
             recent_step_seconds=self._step_times.recent_seconds,
             last_progress_at=self.last_progress_at(now),
             split=split,
+            suspended=self._suspended_since < math.inf and not has_ended,
             expecting="" if has_ended else self._timeline.label_since(now.monotonic - _REPORTED_SECONDS),
             step_times=self._points(to_wall),
             measurement_gaps=sorted(gaps)[:MAX_BLIND_SPOTS],
@@ -145,9 +188,17 @@ class Account:
         self._marked_by = host
         for steps, at in zip(told.marked_steps[:MAX_MARKS], told.marked_at, strict=False):
             if self._counted_from < at + offset < math.inf:
-                if step_times.last is None:
-                    self._attribution.forget_costs()  # those of its start-up
-                step_times.add(Mark(steps, at + offset), self._attribution.transfers)
+                self._marks.append(Mark(steps, at + offset))
+        # A hang or a suspension between two of them may be among what is held up.
+        if not self._attribution.collector.is_patient:
+            self._count_marks()
+
+    def _count_marks(self) -> None:
+        step_times = self._step_times
+        while self._marks:
+            if step_times.last is None and not self._earlier:
+                self._attribution.forget_costs()  # those of its start-up
+            step_times.add(self._marks.popleft(), self._attribution.transfers)
         self._subject.job.slowing = step_times.slowing()
         if not self._has_start_up and len(step_times.marks.items) > 3:
             self._has_start_up = True
@@ -163,6 +214,7 @@ class Account:
         )
 
     def _open_stretches(self, since: float, until: float, has_ended: bool) -> Iterator[Stretch]:
+        yield Stretch(self._suspended_since, until, Cause(timeline.SUSPENDED))
         if not self._has_start_up:
             yield Stretch(since, self._training_since(), Cause(timeline.START_UP))
         if has_ended:
@@ -174,7 +226,8 @@ class Account:
             dict.fromkeys([*marks, *filter(None, [self._step_times.last])])
         ):
             seconds = (mark.at - before.at) / (mark.steps - before.steps)
-            yield StepTime(at=mark.at + to_wall, step=mark.steps, seconds=seconds)
+            if mark.at > self._counted_from:
+                yield StepTime(at=mark.at + to_wall, step=mark.steps, seconds=seconds)
 
     def _add_losses(self, attempt: Attempt, waits: dict[int, float], by_cause: dict[Cause, float]) -> None:
         ranks, hung = self._subject.job.ranks, defaultdict[int, float](float)
@@ -218,5 +271,6 @@ def _split(
         waits=min(waited, left),
         hangs=totals[timeline.HANG],
         shutdown=totals[timeline.SHUTDOWN],
+        suspended=totals[timeline.SUSPENDED],
     )
     return split, {number: each * split.waits / waited for number, each in waits.items() if each}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from rankwatch.daemon.checks import Diagnosis, Finding
 from rankwatch.daemon.checks.slowdown import check_slowdown
@@ -14,7 +15,9 @@ from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.incidents.stacks import StackSurvey, Subject
 from rankwatch.daemon.incidents.tracker import IncidentTracker
-from rankwatch.daemon.timing.attribution import Episode, WaitAttribution
+from rankwatch.daemon.model.suspensions import is_suspended
+from rankwatch.daemon.timing.attribution import HOLD_SECONDS, Episode, WaitAttribution
+from rankwatch.daemon.timing.timeline import Hang
 from rankwatch.daemon.wording.pace import may_pass_a_delay_on, straggler_over
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
@@ -32,13 +35,35 @@ class Evaluator:
         on_saved: Callable[[Incident], None] = lambda _: None,
     ) -> None:
         self.job = subject.job
-        self.faults = IncidentTracker(subject, registry, on_saved=on_saved)
+        self.faults = IncidentTracker(subject, registry, on_saved=on_saved, hang_at=self._hang_at)
         self.pace = IncidentTracker(subject, registry, about_pace=True, on_saved=on_saved)
         self.survey = StackSurvey(subject)
         self._attribution = attribution
         self._joints = joints
         self.account = Account(subject, attribution)
         self._episode: Episode | None = None
+
+    def carried(self) -> dict[str, Any]:
+        pauses = {number: rank.longest_pause for number, rank in self.job.ranks.items() if rank.longest_pause}
+        return {
+            "attribution": self._attribution.carried(),
+            "account": self.account.carried(),
+            "episode": self._episode,
+            "samples": self.pace.samples,
+            "longest_pauses": self.job.longest_pauses | pauses,
+        }
+
+    def resume(self, carried: dict[str, Any], saved_at: float) -> None:
+        self._attribution.resume(carried["attribution"], saved_at)
+        self.account.resume(carried["account"])
+        self._episode, self.pace.inherited_samples = carried["episode"], carried["samples"]
+        self.job.longest_pauses = carried["longest_pauses"]
+
+    def note_suspension(self, now: float) -> None:
+        """Its ranks go on one after another, so for a while their silence and their pace say nothing."""
+        if is_suspended(self.job, now):
+            self.job.listening_since = now
+            self._attribution.hold(now + HOLD_SECONDS)
 
     def inspected(self, inspection: Inspection) -> None:
         self.faults.inspected(inspection)
@@ -49,11 +74,15 @@ class Evaluator:
         attribution = self._attribution
         if attribution.settle(now, slice_seconds):
             self.job.lateness = attribution.lateness(now)
-            self.job.pausing = attribution.pauses.pausing(now, list(attribution.waited))
+            self.job.pausing = attribution.pauses.pausing(
+                now, list(attribution.waited), attribution.timeline.running_time
+            )
 
     def judge_pace(self, now: float) -> Diagnosis:
-        known = {finding.kind: finding for finding in self.pace.findings}
-        straggler = check_straggler(self.job, known["straggler"].named if "straggler" in known else ())
+        if self._attribution.is_held(now):
+            return Diagnosis(self.job, undecided=True)
+        known = self.pace.named_by_kind()
+        straggler = check_straggler(self.job, known.get("straggler", ()))
         slowdown = check_slowdown(self.job, "slowdown" in known, straggler is not None)
         self._episode = self._episode if straggler else None
         return Diagnosis(
@@ -66,14 +95,18 @@ class Evaluator:
         if self._episode is None or self._episode.rank != rank:
             self._episode = Episode(rank)
         judged = max(each.seconds for each in (job.lateness, job.pausing) if each and each.rank == rank)
-        self._attribution.extend(episode := self._episode, now - judged)
-        if episode.lost:
+        since = self._attribution.timeline.earlier(now, judged)
+        self._attribution.extend(episode := self._episode, since)
+        if episode.lost and episode.seconds:
             summary = straggler_over(rank, episode.lost, episode.seconds)
             straggler = dataclasses.replace(straggler, lost_seconds=episode.lost, summary_when_over=summary)
-        if not self._attribution.may_inherit(rank, now - judged):
+        if not self._attribution.may_inherit(rank, since):
             return straggler
         advice = f"{may_pass_a_delay_on(rank)} {straggler.advice}"
         return dataclasses.replace(straggler, culprits=(), suspects=(rank,), advice=advice)
+
+    def _hang_at(self, at: float) -> Hang | None:
+        return self._attribution.timeline.hang_at(at)
 
     def end(self, now: Now) -> None:
         self.faults.end(now)

@@ -23,14 +23,23 @@ class Party(NamedTuple):
     name: str
     job: Job
     is_judged_here: bool
+    owner: object  # an incident shows all its parties' stacks, so only one owner's jobs are joined
 
 
 class JointGroups:
     def __init__(self) -> None:
-        self._agreed: dict[ChannelKey, int] = {}
+        self._agreed: dict[object, dict[ChannelKey, int]] = {}  # by owner
         self._troubled: dict[str, list[Party]] = {}  # by run: all that are joined with it, and itself
 
     def update(self, parties: Sequence[Party], now: float) -> None:
+        agreed, self._agreed, self._troubled = self._agreed, {}, {}
+        for owner in {party.owner for party in parties}:
+            own = [party for party in parties if party.owner == owner]
+            self._agreed[owner] = self._update(own, agreed.get(owner, {}), now)
+
+    def _update(
+        self, parties: Sequence[Party], agreed: dict[ChannelKey, int], now: float
+    ) -> dict[ChannelKey, int]:
         joined: UnionFind[object] = UnionFind(party.run for party in parties)
         troubled = set()
         shared: dict[ChannelKey, list[tuple[str, Track]]] = defaultdict(list)
@@ -40,14 +49,15 @@ class JointGroups:
                 shared[shared_key(joint, track)].append((party.run, track))
                 if _is_held_up(track, now - SHORT_WAIT * party.job.stall_after):
                     troubled.add(party.run)
-        self._agreed = {key: self._agreed.get(key, 0) for key in shared}
+        agreed = {key: agreed.get(key, 0) for key in shared}
         for key, members in shared.items():
-            if not self._compare(key, [track for _, track in members]):
+            if not _compare(agreed, key, [track for _, track in members]):
                 troubled.add(members[0][0])
         sets = {joined[run]: list[Party]() for run in troubled}
         for party in parties:
             sets.get(joined[party.run], []).append(party)
-        self._troubled = {party.run: each for each in sets.values() for party in each}
+        self._troubled |= {party.run: each for each in sets.values() for party in each}
+        return agreed
 
     def diagnose(self, run: str, job: Job, now: float) -> Diagnosis:
         """Less the faults that another of the joined jobs reports."""
@@ -55,26 +65,24 @@ class JointGroups:
         if not parties or is_gathering(job, now):
             return diagnose_all(job, now)
         others = {party.name: party.job for party in parties if party.run != run}
-        diagnosis = diagnose_all(joint_view(job, others, self._agreed), now)
+        diagnosis = diagnose_all(joint_view(job, others, self._agreed[parties[0].owner]), now)
         own = (finding for finding in diagnosis.findings if _is_reported_by(run, finding, parties))
         return dataclasses.replace(diagnosis, findings=tuple(own))
 
     def is_troubled(self, run: str) -> bool:
         return run in self._troubled
 
-    def _compare(self, key: ChannelKey, tracks: list[Track]) -> bool:
-        """False while members disagree.
 
-        Messages are compared only in the view, once one of them is held up.
-        """
-        last = min(map(agreement.settled, tracks))
-        for sequence in range(max(self._agreed[key], last - agreement.MAX_COMPARED) + 1, last + 1):
-            known = filter(None, (track.signature(sequence) for track in tracks))
-            if key[-2] == -1 and len({signature.agreement for signature in known}) > 1:
-                self._agreed[key] = sequence - 1
-                return False
-        self._agreed[key] = min(last, *(track.settled_until for track in tracks))
-        return True
+def _compare(agreed: dict[ChannelKey, int], key: ChannelKey, tracks: list[Track]) -> bool:
+    """False while members disagree. Messages are compared only in the view, once one of them is held up."""
+    last = min(map(agreement.settled, tracks))
+    for sequence in range(max(agreed[key], last - agreement.MAX_COMPARED) + 1, last + 1):
+        known = filter(None, (track.signature(sequence) for track in tracks))
+        if key[-2] == -1 and len({signature.agreement for signature in known}) > 1:
+            agreed[key] = sequence - 1
+            return False
+    agreed[key] = min(last, *(track.settled_until for track in tracks))
+    return True
 
 
 def _is_held_up(track: Track, since: float) -> bool:

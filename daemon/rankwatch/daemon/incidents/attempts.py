@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
+from rankwatch.daemon.owners import Caller, of_the_commonest_owner
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 
 MAX_ATTEMPTS = 1_000
@@ -22,7 +23,9 @@ class Attempts:
 
     def __init__(self, stored: Iterable[Attempt] = (), save: Save = lambda *_: None) -> None:
         self._attempts = {each.run: each for each in sorted(stored, key=lambda each: each.until)}
-        self._stored = {run: each for run, each in self._attempts.items() if each.state == "running"}
+        self._stored = {
+            run: each for run, each in self._attempts.items() if each.state in ("running", "unknown")
+        }
         self.on_ended: Callable[[str], None] = lambda _: None
         self._save = save
         self._saved_until: dict[str, float] = {}
@@ -33,8 +36,11 @@ class Attempts:
     def get(self, run: str) -> Attempt | None:
         return self._attempts.get(run)
 
+    def select(self, caller: Caller) -> list[Attempt]:
+        return list(filter(caller.may_read, self))
+
     def stored(self, run: str) -> Attempt | None:
-        """As a sidecar before this one left it, if it was running."""
+        """As a sidecar before this one left it, if that did not see its end."""
         return self._stored.get(run)
 
     def put(self, attempt: Attempt) -> None:
@@ -44,11 +50,11 @@ class Attempts:
             self._saved_until.pop(run, None)
             self._save(run, attempt)
             self.on_ended(run)
-        elif attempt.until - self._saved_until.get(run, 0) >= SAVE_SECONDS:
+        elif abs(attempt.until - self._saved_until.get(run, 0)) >= SAVE_SECONDS:
             self._saved_until[run] = attempt.until
             self._save(run, attempt)
         if before is None or before.state != attempt.state:
-            self.expire(attempt.until)
+            self._make_room()
 
     def delete(self, run: str) -> None:
         self._saved_until.pop(run, None)
@@ -61,27 +67,42 @@ class Attempts:
         for run in self._saved_until:
             self._save(run, self._attempts[run])
 
+    def abandon_all_but(self, running: Container[str]) -> None:
+        for attempt in [each for each in self if each.state == "running" and each.run not in running]:
+            self._saved_until.pop(attempt.run, None)
+            self._replace(_abandoned(attempt))
+
     def expire(self, wall_time: float) -> None:
-        ended = 0
-        for place, attempt in enumerate(reversed(list(self))):
-            if place >= MAX_ATTEMPTS or wall_time - attempt.until > MAX_AGE_SECONDS:
-                self.delete(attempt.run)
-                continue
-            kept = as_of(attempt, wall_time)
-            ended += kept.state != "running"
-            if ended > MAX_ATTEMPTS_WITH_OPERATIONS and kept.state != "running" and kept.operations:
-                kept = _copy(kept)
-                del kept.operations[:]
-            if kept is not attempt:
-                self._attempts[attempt.run] = kept
-                self._save(attempt.run, kept)
+        for attempt in [each for each in self._ended() if wall_time - each.until > MAX_AGE_SECONDS]:
+            self.delete(attempt.run)
+
+    def _ended(self) -> list[Attempt]:
+        return [each for each in self if each.state != "running"]
+
+    def _make_room(self) -> None:
+        while len(self._attempts) > MAX_ATTEMPTS and (ended := self._ended()):
+            self.delete(of_the_commonest_owner(ended)[0].run)
+        traced = [each for each in self._ended() if each.operations]
+        while len(traced) > MAX_ATTEMPTS_WITH_OPERATIONS:
+            traced.remove(oldest := of_the_commonest_owner(traced)[0])
+            kept = _copy(oldest)
+            del kept.operations[:]
+            self._replace(kept)
+
+    def _replace(self, attempt: Attempt) -> None:
+        self._attempts[attempt.run] = attempt
+        self._save(attempt.run, attempt)
 
 
 def as_of(attempt: Attempt, wall_time: float) -> Attempt:
-    if attempt.state != "running" or wall_time - attempt.until < _ABANDONED_SECONDS:
-        return attempt
+    """For a reader of the store, who cannot tell whether a sidecar still accounts for it."""
+    is_current = attempt.state != "running" or wall_time - attempt.until < _ABANDONED_SECONDS
+    return attempt if is_current else _abandoned(attempt)
+
+
+def _abandoned(attempt: Attempt) -> Attempt:
     abandoned = _copy(attempt)
-    abandoned.state, abandoned.expecting = "unknown", ""
+    abandoned.state, abandoned.expecting, abandoned.suspended = "unknown", "", False
     return abandoned
 
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from networkx.utils import UnionFind
 
 from rankwatch.daemon.incidents.registry import hosts_of
 from rankwatch.daemon.model.hardware import CONTAINED_XID
+from rankwatch.daemon.owners import owner_key, owner_name
 from rankwatch.proto.closing import CloseReason, was_closed_as
 from rankwatch.proto.failures import is_contained_error, proves_faulty_hardware
 from rankwatch.proto.text import count
+from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport
 
 _KINDS_A_HOST_CAN_CAUSE = ("exited", "failed", "absent", "stuck", "straggler")
@@ -31,13 +33,17 @@ class HostRecord:
     last_at: float = 0.0
     exclude: bool = False
     reason: str = ""
+    doubt: str = ""  # evidence that would do, if it were not from one other owner's jobs alone
     incident_ids: list[str] = field(default_factory=list)  # newest first
 
 
 def rank_hosts(
-    incidents: Iterable[Incident], reports: Iterable[JobReport], min_jobs: int
+    incidents: Iterable[Incident],
+    reports: Iterable[JobReport],
+    min_jobs: int,
+    is_own: Callable[[Owner], bool],
 ) -> list[HostRecord]:
-    """Worst first. Both may hold several copies of one thing."""
+    """Worst first. Both may hold several copies of one thing. `is_own` says for whom the list is made."""
     found, stories = _distinct_incidents(incidents), _distinct_reports(reports)
     records: dict[str, HostRecord] = {}
     for host, seconds in _losses(found, stories):
@@ -53,22 +59,42 @@ def rank_hosts(
         blamed = [each for each in named if host in (*_culprits_hosts(each), *_faulty_hardware(each))]
         faults = [each for each in blamed if _may_be_the_hosts(each) and _fault_key(each) not in moving]
         record.incidents, record.suspected = len(blamed), len(named) - len(blamed)
-        record.jobs = len({jobs[each.id] for each in blamed})
-        record.fault_jobs = len({jobs[each.id] for each in faults})
+        record.jobs = len({jobs[_key(each)] for each in blamed})
+        record.fault_jobs = len({jobs[_key(each)] for each in faults})
         record.hardware, record.last_at = len(hardware), named[0].opened_at
         record.incident_ids = [each.id for each in named]
-        if hardware:
-            record.reason = f"hardware: {_faulty_hardware(hardware[0])[host]}"
-        elif record.fault_jobs >= min_jobs:
-            record.reason = f"faults in {count(record.fault_jobs, 'different job')}"
+        record.reason = _reason(host, _credible(hardware, is_own), _credible(faults, is_own), jobs, min_jobs)
+        if not record.reason and (evidence := _reason(host, hardware, faults, jobs, min_jobs)):
+            record.doubt = f"only {owner_name((hardware or faults)[0].owner)}'s jobs say so ({evidence})"
         record.exclude = bool(record.reason)
     return sorted(records.values(), key=lambda r: (not r.exclude, -r.jobs, -r.lost_seconds, r.host))
+
+
+def _credible(evidence: list[Incident], is_own: Callable[[Owner], bool]) -> list[Incident]:
+    """A job can report anything of any host, so another owner's word needs that of a second."""
+    if len({owner_key(each.owner) for each in evidence}) > 1:
+        return evidence
+    return [each for each in evidence if is_own(each.owner)]
+
+
+def _reason(
+    host: str, hardware: list[Incident], faults: list[Incident], jobs: dict[object, object], min_jobs: int
+) -> str:
+    if hardware:
+        return f"hardware: {_faulty_hardware(hardware[0])[host]}"
+    different = len({jobs[_key(each)] for each in faults})
+    return f"faults in {count(different, 'different job')}" if different >= min_jobs else ""
+
+
+def _key(incident: Incident) -> object:
+    """Here and below, what one owner's records say never replaces or joins another's."""
+    return owner_key(incident.owner), incident.id
 
 
 def _distinct_incidents(incidents: Iterable[Incident]) -> list[Incident]:
     """Newest first. Of copies, the one that was last brought up to date."""
     best_last = sorted(incidents, key=lambda each: (not each.mirrored, each.updated_at))
-    return sorted({each.id: each for each in best_last}.values(), key=lambda each: -each.opened_at)
+    return sorted({_key(each): each for each in best_last}.values(), key=lambda each: -each.opened_at)
 
 
 def _distinct_reports(reports: Iterable[JobReport]) -> list[JobReport]:
@@ -77,9 +103,9 @@ def _distinct_reports(reports: Iterable[JobReport]) -> list[JobReport]:
     def completeness(report: JobReport) -> tuple[int, bool, float]:
         return len(report.attempts), not any(each.mirrored for each in report.attempts), report.until
 
-    chosen, seen = [], set[str]()
+    chosen, seen = [], set[object]()
     for report in sorted(reports, key=completeness, reverse=True):
-        if seen.isdisjoint(runs := {attempt.run for attempt in report.attempts}):
+        if seen.isdisjoint(runs := {(owner_key(report.owner), attempt.run) for attempt in report.attempts}):
             chosen.append(report)
             seen |= runs
     return chosen
@@ -146,7 +172,7 @@ def _fault_key(incident: Incident) -> object:
     """The same for a job that is submitted again and fails in the same way."""
     slurm_job = _slurm_job(incident)
     name = incident.job.removesuffix(f"-{slurm_job}") if slurm_job else incident.job
-    return name, incident.kind, tuple(incident.culprits)
+    return owner_key(incident.owner), name, incident.kind, tuple(incident.culprits)
 
 
 def _faults_that_move(incidents: Iterable[Incident]) -> set[object]:
@@ -157,12 +183,16 @@ def _faults_that_move(incidents: Iterable[Incident]) -> set[object]:
     return {key for key, seen_on in hosts.items() if len(seen_on) > 1}
 
 
-def _jobs(incidents: Sequence[Incident], reports: Iterable[JobReport]) -> dict[str, object]:
-    """By incident id. Whatever suggests that two runs are one job makes them one."""
+def _jobs(incidents: Sequence[Incident], reports: Iterable[JobReport]) -> dict[object, object]:
+    """By incident. Whatever suggests that two runs are one job makes them one."""
     same: UnionFind[object] = UnionFind()
     for report in reports:
-        same.union(*(("run", attempt.run) for attempt in report.attempts))
+        same.union(*((owner_key(report.owner), "run", attempt.run) for attempt in report.attempts))
     for each in incidents:
         names = {"run": each.run, "launch": each.launch, "name": each.job, "slurm": _slurm_job(each)}
-        same.union(each.id, _fault_key(each), *(pair for pair in names.items() if pair[1]))
-    return {each.id: same[each.id] for each in incidents}
+        same.union(
+            _key(each),
+            _fault_key(each),
+            *((owner_key(each.owner), *pair) for pair in names.items() if pair[1]),
+        )
+    return {_key(each): same[_key(each)] for each in incidents}

@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rankwatch.daemon.owners import is_named, owner_key
 from rankwatch.daemon.timing.steps import MAX_POINTS
 from rankwatch.proto.limits import MAX_LOSSES
 from rankwatch.proto.text import count, sentence
@@ -29,13 +30,13 @@ def stories(attempts: Iterable[Attempt]) -> list[Story]:
     found: list[Story] = []
     latest: dict[object, Story] = {}
     for attempt in sorted(attempts, key=lambda each: each.started_at):
-        owner = attempt.slurm_job or attempt.launch
-        story = latest.get((attempt.job, owner))
-        if story and _follows(attempt, story[-1], bool(owner)):
+        submission = attempt.slurm_job or attempt.launch
+        story = latest.get(key := (_identity(attempt), submission))
+        if story and _follows(attempt, story[-1], bool(submission)):
             story.append(attempt)
         else:
             found.append([attempt])
-            latest[attempt.job, owner] = found[-1]
+            latest[key] = found[-1]
     return sorted(found, key=lambda story: story[-1].started_at, reverse=True)
 
 
@@ -47,14 +48,18 @@ def find_report(
         story
         for story in every
         if any(
-            request.job in ("", each.job, each.run) and request.launch in ("", each.launch) for each in story
+            (is_named(each.job, each.owner, request.job) or request.job == each.run)
+            and request.launch in ("", each.launch)
+            for each in story
         )
     )
     if (story := next(fitting, None)) is None:
         return None
     report, runs = summary_of(story), {attempt.run for attempt in story}
     earlier = (
-        each[-1] for each in every if each[-1].job == report.job and each[-1].until <= report.started_at
+        each[-1]
+        for each in every
+        if _identity(each[-1]) == _identity(story[-1]) and each[-1].until <= report.started_at
     )
     report.earlier_step_seconds = next((each.step_seconds for each in earlier if each.step_seconds), 0)
     report.step_times.extend(_points(story, counting_on=True))
@@ -82,6 +87,7 @@ def summary_of(story: Story) -> JobReport:
     report = JobReport(
         id=first.run,
         job=last.job,
+        owner=last.owner if last.HasField("owner") else None,
         state=last.state,
         world_size=last.world_size,
         started_at=first.started_at,
@@ -122,10 +128,14 @@ def add_attempts(into: Attempt | JobReport, attempts: Sequence[Attempt]) -> None
         getattr(into, name).extend(entries)
 
 
-def _follows(attempt: Attempt, before: Attempt, has_owner: bool) -> bool:
+def _identity(attempt: Attempt) -> object:
+    return attempt.job, owner_key(attempt.owner)
+
+
+def _follows(attempt: Attempt, before: Attempt, of_one_submission: bool) -> bool:
     gap = attempt.started_at - before.until
     is_restart = before.state != "finished" and gap <= RESTART_SECONDS
-    return gap >= -_OVERLAP_SECONDS and (has_owner or is_restart)
+    return gap >= -_OVERLAP_SECONDS and (of_one_submission or is_restart)
 
 
 def _added(entries: Iterable[Any], *key_fields: str) -> list[Any]:

@@ -11,7 +11,7 @@ from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.incidents.sink_writer import Writer
 from rankwatch.daemon.incidents.sinks import SinkError
 from rankwatch.proto.reports import write_job_report
-from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport, ListIncidentsRequest
+from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport
 
 
 @contextlib.contextmanager
@@ -19,14 +19,13 @@ def writing_job_reports(folder: Path, registry: IncidentRegistry) -> Iterator[No
     def write(reports: Mapping[str, JobReport | None]) -> None:
         try:
             for report in filter(None, reports.values()):
-                write_job_report(folder, report)
+                write_job_report(folder, report, for_owner_only=True)
         except OSError as error:
             raise SinkError(f"cannot write a report in {folder}: {error.strerror}") from error
 
     def submit(run: str) -> None:
-        incidents = (each.incident for each in registry.select(ListIncidentsRequest()))
         if report := find_report(
-            GetReportRequest(job=run, with_operations=True), registry.attempts, incidents
+            GetReportRequest(job=run, with_operations=True), registry.attempts, registry.incidents()
         ):
             writer.submit(report.id, report)
 

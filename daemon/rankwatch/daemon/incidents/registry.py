@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
 import secrets
@@ -10,8 +11,12 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from rankwatch.daemon.incidents.attempts import Attempts
+from rankwatch.daemon.incidents.carryovers import Carryovers
 from rankwatch.daemon.incidents.sinks import IncidentRecord
+from rankwatch.daemon.owners import ADMINISTRATOR, Caller, is_named, of_the_commonest_owner
 from rankwatch.proto.documents import to_document
+from rankwatch.proto.v1.attempt_pb2 import Attempt
+from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
 
 MAX_INCIDENTS = 1_000
@@ -29,10 +34,17 @@ class Sinks(Protocol):
 
 
 class IncidentRegistry:
-    def __init__(self, stored: Iterable[Incident], sinks: Sinks, attempts: Attempts | None = None) -> None:
+    def __init__(
+        self,
+        stored: Iterable[Incident],
+        sinks: Sinks,
+        attempts: Attempts | None = None,
+        carryovers: Carryovers | None = None,
+    ) -> None:
         self.opened: Counter[str] = Counter()  # by kind, since the sidecar started
         self.sinks = sinks
         self.attempts = attempts or Attempts()
+        self.carryovers = carryovers or Carryovers()
         self.on_change: Callable[[Incident], None] = lambda _: None  # also of those that are not saved
         self._entries = {incident.id: _entry(incident) for incident in stored}
 
@@ -41,13 +53,24 @@ class IncidentRegistry:
             pass
         return incident_id
 
-    def get(self, incident_id: str) -> IncidentRecord | None:
-        return self._entries.get(incident_id)
+    def get(self, incident_id: str, caller: Caller) -> IncidentRecord | None:
+        entry = self._entries.get(incident_id)
+        return entry if entry and caller.may_read(entry.incident) else None
 
-    def select(self, request: ListIncidentsRequest) -> list[IncidentRecord]:
+    def select(self, request: ListIncidentsRequest, caller: Caller) -> list[IncidentRecord]:
         """Newest first."""
-        chosen = [entry for entry in reversed(self._entries.values()) if matches(entry.incident, request)]
+        readable = (entry for entry in reversed(self._entries.values()) if caller.may_read(entry.incident))
+        chosen = [entry for entry in readable if matches(entry.incident, request)]
         return chosen[: request.limit or None]
+
+    def incidents(self, caller: Caller = ADMINISTRATOR) -> list[Incident]:
+        """Newest first."""
+        return [entry.incident for entry in self.select(ListIncidentsRequest(), caller)]
+
+    def owner_of(self, run: str) -> Owner | None:
+        """As far as it is on record."""
+        records: Iterable[Attempt | Incident] = itertools.chain(self.attempts, self.incidents())
+        return next((each.owner for each in records if each.run == run), None)
 
     def open_incidents(self) -> list[Incident]:
         return [entry.incident for entry in self._entries.values() if entry.incident.open]
@@ -66,13 +89,16 @@ class IncidentRegistry:
                 "incident %s in %s: %s: %s", incident.id, incident.job, incident.kind, incident.summary
             )
         if before is None:
-            self.expire(incident.opened_at)
+            self._make_room()
 
     def expire(self, wall_time: float) -> None:
         """Drop closed incidents. Open ones are bounded by the limit on running jobs."""
         for incident in self._closed():
             if wall_time - incident.closed_at > MAX_AGE_SECONDS:
                 self._delete(incident)
+        self._make_room()
+
+    def _make_room(self) -> None:
         size = sum(len(entry.document) for entry in self._entries.values())
         while (len(self._entries) > MAX_INCIDENTS or size > MAX_BYTES) and (closed := self._closed()):
             size -= len(self._delete(_least_missed(closed)).document)
@@ -86,8 +112,9 @@ class IncidentRegistry:
 
 
 def _least_missed(oldest_first: list[Incident]) -> Incident:
-    """A warning before a critical incident, and of the job that has the most. The newest tenth stays."""
-    older = oldest_first[: len(oldest_first) - len(oldest_first) // 10]
+    """Of the owner who has the most: a warning first, of the job with most. The newest tenth stays."""
+    own = of_the_commonest_owner(oldest_first)
+    older = own[: len(own) - len(own) // 10]
     candidates = [incident for incident in older if incident.severity != "critical"] or older
     by_job = Counter(incident.job for incident in candidates)
     return max(candidates, key=lambda incident: by_job[incident.job])
@@ -95,7 +122,7 @@ def _least_missed(oldest_first: list[Incident]) -> Incident:
 
 def matches(incident: Incident, request: ListIncidentsRequest) -> bool:
     return (
-        request.job in ("", incident.job)
+        is_named(incident.job, incident.owner, request.job)
         and request.launch in ("", incident.launch)
         and (incident.open or not request.open_only)
         and (not request.host or request.host in hosts_of(incident))

@@ -10,6 +10,7 @@ from rankwatch.daemon.model.snapshot import NEVER, Job
 from rankwatch.daemon.wording.activity import activity_of
 from rankwatch.proto.limits import MAX_WORKER_STACKS
 from rankwatch.proto.text import count, name_ranks, sentence
+from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.process_pb2 import Inspection, Worker
 from rankwatch.proto.v1.query_pb2 import StackGroup, Stacks
 
@@ -29,6 +30,7 @@ class Subject(Protocol):
     id: str
     name: str
     launch: str
+    owner: Owner
     job: Job
 
     @property

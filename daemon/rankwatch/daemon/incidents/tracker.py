@@ -17,6 +17,8 @@ from rankwatch.daemon.incidents.sameness import is_at, is_same_fault, names_alik
 from rankwatch.daemon.incidents.stack_samples import StackSamples
 from rankwatch.daemon.incidents.stacks import MAX_STACKS, StackRound, Subject
 from rankwatch.daemon.model.snapshot import NEVER, Job
+from rankwatch.daemon.model.suspensions import is_frozen
+from rankwatch.daemon.timing.timeline import Hang
 from rankwatch.daemon.wording.mismatch import again
 from rankwatch.proto.closing import CloseReason, mark_closed, mark_open
 from rankwatch.proto.v1.process_pb2 import Inspection
@@ -36,6 +38,8 @@ _RETAKE_SECONDS = 5.0, 60.0
 _SAMPLE_SECONDS = 0.3, 0.9
 # While only the length of a wait changes, the disk is spared.
 _SAVE_SECONDS = 30.0
+# How long it takes to find again what an earlier sidecar left open: a fault, and something about pace.
+_INHERITED_SECONDS = 5.0, 20.0
 
 
 @dataclass(eq=False)
@@ -63,8 +67,12 @@ class IncidentTracker:
         registry: IncidentRegistry,
         about_pace: bool = False,
         on_saved: Callable[[Incident], None] = lambda _: None,
+        hang_at: Callable[[float], Hang | None] = lambda _: None,
     ) -> None:
+        self.inherited_samples: StackSamples | None = None
         self._on_saved = on_saved
+        self._hang_at = hang_at
+        self._inherited_until = run.job.first_heard_at + _INHERITED_SECONDS[about_pace]
         self._run = run
         self._registry = registry
         self._faults: list[_Fault] = []
@@ -83,6 +91,14 @@ class IncidentTracker:
     @property
     def found_at(self) -> float:
         return max((fault.found_at for fault in self._faults), default=NEVER)
+
+    @property
+    def samples(self) -> StackSamples | None:
+        return next((fault.samples for fault in self._faults if fault.samples), self.inherited_samples)
+
+    def named_by_kind(self) -> dict[str, tuple[int, ...]]:
+        inherited = {each.kind: (*each.culprits, *each.suspects) for each in self._still_open}
+        return inherited | {finding.kind: finding.named for finding in self.findings}
 
     def withdraw(self, reason: CloseReason, now: Now) -> None:
         self._close_all(reason, now)
@@ -144,7 +160,17 @@ class IncidentTracker:
         ):
             stacks = StackRound(self._run, MAX_INSPECTIONS)
             self._faults.append(_Fault(self._open(earlier, now), finding, job, stacks, now.monotonic))
+            if earlier:
+                self._inherit_stacks(self._faults[-1])
             self._found(self._faults[-1], finding, job, now)
+
+    def _inherit_stacks(self, fault: _Fault) -> None:
+        """So that its summary and advice stay as they are while the ranks are asked again."""
+        evidence = fault.incident.evidence
+        known = [each.inspection for each in evidence.ranks if each.inspection.taken_at]
+        fault.inspections = {each.rank: Inspection.FromString(each.SerializeToString()) for each in known}
+        if policy_of(fault.finding.kind).samples_stacks:
+            fault.samples, self.inherited_samples = self.inherited_samples, None
 
     def _found(self, fault: _Fault, finding: Finding, job: Job, now: Now) -> None:
         old = fault.finding
@@ -163,10 +189,11 @@ class IncidentTracker:
         self._ask_for_stacks(fault, now.monotonic)
 
     def _gone(self, faults: list[_Fault], now: Now) -> None:
-        for incident in [incident for incident in self._still_open if not _stays_open(incident.kind)]:
-            self._still_open.remove(incident)
-            self._close(incident, CloseReason.JOB_MOVED_ON, now)
-        for fault in itertools.filterfalse(self._lingers, faults):
+        if now.monotonic >= self._inherited_until:
+            for incident in [incident for incident in self._still_open if not _stays_open(incident.kind)]:
+                self._still_open.remove(incident)
+                self._close_inherited(incident, policy_of(incident.kind).when_gone, now)
+        for fault in [each for each in faults if not self._lingers(each) and not self._is_unheard(each, now)]:
             self._faults.remove(fault)
             if _stays_open(fault.finding.kind):
                 fault.incident.gathering = False
@@ -190,6 +217,13 @@ class IncidentTracker:
             for rank in involved
         )
 
+    def _is_unheard(self, fault: _Fault, now: Now) -> bool:
+        """Those who waited have gone silent, which does not show that their wait is over."""
+        job, waiting = self._run.job, fault.finding.waiting
+        ranks = (rank for number in waiting if (rank := job.watched(number)))
+        heard = [not is_frozen(rank, now.monotonic - job.silent_after) for rank in ranks]
+        return bool(fault.finding.waited_seconds and heard) and not any(heard)
+
     def _why_gone(self, fault: _Fault) -> CloseReason:
         ranks, usual = self._run.job.watched_ranks(), policy_of(fault.finding.kind).when_gone
         involved = [rank for rank in ranks if rank.number in fault.finding.involved]
@@ -201,6 +235,8 @@ class IncidentTracker:
 
     def _still_open_like(self, finding: Finding) -> Incident | None:
         kindred = [each for each in self._still_open if _stays_open(each.kind) == _stays_open(finding.kind)]
+        # A shorter wait than an incident's is a later one.
+        kindred = [each for each in kindred if not 0 < finding.waited_seconds < each.evidence.waited_seconds]
         if policy_of(finding.kind).is_about_pace:
             kindred = [each for each in kindred if each.kind == finding.kind]
         alike = [each for each in kindred if is_at(each, finding)] + [
@@ -257,6 +293,7 @@ class IncidentTracker:
         incident.evidence.recurrences.extend(recurrences)
         incident.evidence.notes.extend(before.evidence.notes[-len(recurrences) :] if recurrences else ())
         mark_open(incident)
+        incident.owner.CopyFrom(self._run.owner)
         awaited = fault.round.asked - fault.inspections.keys() - fault.asked_before
         incident.gathering = bool(awaited) and fault.round.is_awaited(now.monotonic)
         fault.described_at = now.monotonic
@@ -278,8 +315,19 @@ class IncidentTracker:
             self._on_saved(incident)
 
     def _close_all(self, reason: CloseReason, now: Now) -> None:
-        for incident in [*self._still_open, *(fault.incident for fault in self._faults)]:
-            self._close(incident, reason, now)
+        for incident in self._still_open:
+            self._close_inherited(incident, reason, now)
+        for fault in self._faults:
+            self._close(fault.incident, reason, now)
+
+    def _close_inherited(self, incident: Incident, reason: CloseReason, now: Now) -> None:
+        """A hang that ended while no sidecar ran has the end and the cost that the job's report has."""
+        hang = self._hang_at(incident.opened_at - now.offset)
+        if hang and incident.evidence.waited_seconds and not _stays_open(incident.kind):
+            seconds = max(hang.seconds, incident.evidence.waited_seconds)
+            incident.lost_seconds = incident.evidence.waited_seconds = seconds
+            now = Now(hang.until, max(hang.until + now.offset, incident.updated_at))
+        self._close(incident, reason, now)
 
     def _close(self, incident: Incident, reason: CloseReason, now: Now) -> None:
         self._on_saved(close(self._registry, incident, reason, now))

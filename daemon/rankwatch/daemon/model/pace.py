@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from rankwatch.daemon.model.snapshot import Channel
+
+class ChannelName(NamedTuple):
+    """Stands for a channel in totals, which outlive the snapshot when a sidecar restarts."""
+
+    name: str  # these three are its group's
+    description: str
+    joint: bool
+    size: int
+    others: tuple[object, ...]  # which tell apart the channels that share the above
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +51,7 @@ class Slowing:
     before: float
     now: float
     in_collectives: float  # of the difference, less waiting for late ranks
-    collective: tuple[Channel, str] | None  # the channel and op that took most of that
+    collective: tuple[ChannelName, str] | None  # the channel and op that took most of that
     extra: float  # over all those steps, where `now` is of the latest
 
 

@@ -24,6 +24,8 @@ SILENT_AFTER = 1.5
 # A thread that was held this long may have held up the rank's other threads too.
 LONG_WAIT_SECONDS = 0.5
 
+Interval = tuple[float, float]  # from, and until, which is infinite while it lasts
+
 
 @dataclass(frozen=True, slots=True)
 class Failure:
@@ -341,6 +343,7 @@ class Rank:
     heard_until: float = NEVER  # all it did before this is known; infinite once its stream has ended
     polled_at: float = NEVER
     stopped: bool = False
+    suspensions: list[Interval] = field(default_factory=list)  # the latest times in which it did not run
     relay_lost: bool = False  # its stream has broken off, so its sidecar is not what is silent
     # By flow: the last start or end, and the start of the newest finished operation.
     active_at: list[float] = field(default_factory=lambda: [NEVER, NEVER])
@@ -362,6 +365,18 @@ class Rank:
     checkpoint_failure: CheckpointFailure | None = None
     exclusive_gpus: dict[str, str] = field(default_factory=dict)  # UUIDs by device
     hardware: list[HardwareEvent] = field(default_factory=list)  # of its GPUs, and of its host's ports
+
+    def running_seconds(self, since: float, until: float) -> float:
+        """A rank that does not run neither waits nor idles."""
+        seconds = until - since
+        for stopped_at, continued_at in self.suspensions:
+            seconds -= max(min(until, continued_at) - max(since, stopped_at), 0.0)
+        return seconds
+
+    def was_suspended(self, since: float, until: float) -> bool:
+        return any(
+            since < continued_at and stopped_at < until for stopped_at, continued_at in self.suspensions
+        )
 
     @property
     def has_unseen_kernels(self) -> bool:
@@ -397,7 +412,8 @@ class Job:
     slowing: Slowing | None = None
     steps: int = 0
     silent_after: float = SILENT_AFTER
-    listening_since: float = NEVER  # the end of the sidecar's last pause
+    listening_since: float = NEVER  # the end of the sidecar's last pause, or of the job's suspension
+    longest_pauses: dict[int, float] = field(default_factory=dict)  # by rank, as an earlier sidecar knew them
     silences: list[tuple[float, float]] = field(default_factory=list)  # of hosts that are back: from, until
     # Where only some ranks are examined: by each of them, the others that it holds up or stands for.
     followers: dict[int, tuple[int, ...]] | None = None

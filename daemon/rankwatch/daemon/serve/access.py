@@ -1,70 +1,82 @@
-"""Beyond loopback, whatever can show a stack or an error text needs a token."""
+"""Finds out who sends an HTTP request, before anything that can show a stack or an error text."""
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import contextlib
-import hmac
-import logging
-import os
-import secrets
-from pathlib import Path
+import ipaddress
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from rankwatch.daemon.incidents.sinks import NO_SPACE
-from rankwatch.daemon.settings import Settings, StartupError
+from rankwatch.daemon.owners import ADMINISTRATOR, Caller
+from rankwatch.daemon.serve import page
+from rankwatch.daemon.serve.callers import loopback_caller
+from rankwatch.daemon.serve.token import Token
+from rankwatch.proto.text import sentence
 
 OPEN_PATHS = ("/metrics", "/-/healthy")
-TOKEN_FILE_NAME = "http-token"
-MIN_TOKEN_CHARS = 16
+# A browser asks for a password only where it is refused.
+LOGIN_PATH = "/login"
 
-log = logging.getLogger(__name__)
-
-
-def read_token(settings: Settings) -> bytes:
-    """From the file that was named, or else from one in the state folder, which is made if need be."""
-    path = settings.http_token_file or settings.state_dir / TOKEN_FILE_NAME
-    try:
-        if settings.http_token_file is None and not path.exists():
-            _make_token(path)
-        token = path.read_bytes().strip()
-    except OSError as error:
-        if error.errno in NO_SPACE:
-            log.error("cannot write %s: %s; the API and the page stay locked", path, error.strerror)
-            return secrets.token_urlsafe(32).encode()
-        raise StartupError(f"cannot use the token file {path}: {error.strerror}") from error
-    if len(token) < MIN_TOKEN_CHARS:
-        raise StartupError(f"the token in {path} is shorter than {MIN_TOKEN_CHARS} characters")
-    log.info("the API and the page need the token in %s", path)
-    return token
+_CALLER = "rankwatch.caller"
 
 
-def _make_token(path: Path) -> None:
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-    try:
-        with open(fd, "w") as file:
-            file.write(f"{secrets.token_urlsafe(32)}\n")
-    except OSError:
-        path.unlink()  # an empty file would stop the next start
-        raise
+def caller_of(request: web.Request) -> Caller:
+    caller: Caller = request[_CALLER]
+    return caller
 
 
-def require_token(token: bytes) -> Middleware:
+def access_control(token: Token, knows_local_users: bool) -> Middleware:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path in OPEN_PATHS or hmac.compare_digest(_offered(request), token):
+        if request.path in OPEN_PATHS:
             return await handler(request)
-        said = {"error": "this needs the sidecar's token, as a bearer token or as the password"}
-        return web.json_response(said, status=401, headers={"WWW-Authenticate": 'Basic realm="rankwatch"'})
+        offered = _offered(request)
+        if offered is not None:
+            caller = ADMINISTRATOR if token.fits(offered) else None
+        elif not knows_local_users or request.path == LOGIN_PATH:
+            caller = None
+        elif _is_for_loopback(request):
+            caller = await _local_caller(request)
+        else:  # a web page has had its own name resolved to this host, to read us through the user's browser
+            return _refusal(request, 403, "without the token, ask for this as localhost or 127.0.0.1")
+        if caller is None:
+            problem = (
+                "this needs the sidecar's token" if offered is None else "that is not the sidecar's token"
+            )
+            how = "give it as the password with any user name, or as a bearer token"
+            return _refusal(request, 401, f"{problem}: {token.whereabouts}; {how}")
+        request[_CALLER] = caller
+        return await handler(request)
 
     return guard
 
 
-def _offered(request: web.Request) -> bytes:
+def _offered(request: web.Request) -> bytes | None:
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":  # what a browser can send
         with contextlib.suppress(ValueError):
             return base64.b64decode(value).partition(b":")[2]
-    return value.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
+    return value.strip().encode(errors="replace") if scheme else None
+
+
+def _is_for_loopback(request: web.Request) -> bool:
+    with contextlib.suppress(ValueError):
+        name = (request.url.host or "").removesuffix(".")
+        return name.rpartition(".")[2] == "localhost" or ipaddress.ip_address(name).is_loopback
+    return False
+
+
+async def _local_caller(request: web.Request) -> Caller | None:
+    ends = [request.get_extra_info(name) for name in ("peername", "sockname")]
+    return await asyncio.to_thread(loopback_caller, *ends) if all(ends) else None
+
+
+def _refusal(request: web.Request, status: int, reason: str) -> web.Response:
+    headers = {"WWW-Authenticate": 'Basic realm="rankwatch"'} if status == 401 else {}
+    if request.path.startswith("/api/"):
+        return web.json_response({"error": reason}, status=status, headers=headers)
+    text = page.refused(sentence(reason))
+    return web.Response(text=text, status=status, content_type="text/html", headers=page.HEADERS | headers)

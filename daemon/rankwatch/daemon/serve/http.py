@@ -7,12 +7,14 @@ import time
 from urllib.parse import quote
 
 from aiohttp import web
+from aiohttp.typedefs import Middleware
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from rankwatch.daemon.clock import read_clock
 from rankwatch.daemon.incidents.job_report import no_such_job
 from rankwatch.daemon.serve import page, report_page, status
+from rankwatch.daemon.serve.access import LOGIN_PATH, caller_of
 from rankwatch.daemon.serve.metrics import SidecarCollector
 from rankwatch.daemon.serve.page.history import Selection
 from rankwatch.daemon.serve.page.jobs import view_jobs
@@ -25,8 +27,9 @@ from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport, ListIncide
 _MAX_DIGITS = 9
 
 
-def make_app(sidecar: Sidecar) -> web.Application:
-    routes, app = _Routes(sidecar), web.Application()
+def make_app(sidecar: Sidecar, access: Middleware) -> web.Application:
+    routes, app = _Routes(sidecar), web.Application(middlewares=[access])
+    app.router.add_get(LOGIN_PATH, routes.logged_in)
     app.router.add_get("/-/healthy", routes.healthy)
     app.router.add_get("/metrics", routes.metrics)
     app.router.add_get("/api/v1/jobs", routes.jobs)
@@ -49,24 +52,26 @@ class _Routes:
     async def healthy(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
+    async def logged_in(self, request: web.Request) -> web.Response:
+        raise web.HTTPFound("./")
+
     async def metrics(self, request: web.Request) -> web.Response:
         encode, content_type = choose_encoder(request.headers.get("Accept", ""))
         return web.Response(body=encode(self._metrics), headers={"Content-Type": content_type})
 
     async def jobs(self, request: web.Request) -> web.Response:
-        return web.json_response(
-            {"jobs": list(map(to_document, status.describe_jobs(self._sidecar, "", read_clock())))}
-        )
+        jobs = status.describe_jobs(self._sidecar, "", read_clock(), caller_of(request))
+        return web.json_response({"jobs": list(map(to_document, jobs))})
 
     async def incidents(self, request: web.Request) -> web.Response:
         try:
-            entries = self._sidecar.registry.select(_selection(request))
+            entries = self._sidecar.registry.select(_selection(request), caller_of(request))
         except ValueError as error:
             return web.json_response({"error": str(error)}, status=400)
         return web.json_response(text=f'{{"incidents":[{",".join(entry.document for entry in entries)}]}}')
 
     async def incident(self, request: web.Request) -> web.Response:
-        if entry := self._sidecar.registry.get(request.match_info["id"]):
+        if entry := self._sidecar.registry.get(request.match_info["id"], caller_of(request)):
             return web.json_response(text=entry.document)
         return web.json_response({"error": "there is no such incident"}, status=404)
 
@@ -76,21 +81,24 @@ class _Routes:
         return web.json_response(await asyncio.to_thread(to_document, report))
 
     async def overview(self, request: web.Request) -> web.Response:
-        sidecar, now, query = self._sidecar, read_clock(), request.query
+        sidecar, now, query, caller = self._sidecar, read_clock(), request.query, caller_of(request)
         try:
             selection = Selection(query.get("job", ""), query.get("q", ""), _whole_number(request, "page"))
         except ValueError as error:
             return _html(page.not_found(sentence(str(error)), now.wall, root="./"), 400)
-        jobs = view_jobs(sidecar, selection.job, now)
-        incidents = [entry.incident for entry in sidecar.registry.select(ListIncidentsRequest())]
-        attempts, host = list(sidecar.registry.attempts), sidecar.runs.host
+        jobs = view_jobs(sidecar, selection.job, now, caller)
+        incidents = [entry.incident for entry in sidecar.registry.select(ListIncidentsRequest(), caller)]
+        attempts, host = sidecar.registry.attempts.select(caller), sidecar.runs.host
         return _html(
-            await asyncio.to_thread(page.overview, host, jobs, incidents, attempts, selection, now.wall)
+            await asyncio.to_thread(
+                page.overview, host, jobs, incidents, attempts, selection, now.wall, not caller.sees_all
+            )
         )
 
     async def latest(self, request: web.Request) -> web.Response:
         """For alerts and dashboards, which know the job and not the incident."""
-        entries = self._sidecar.registry.select(ListIncidentsRequest(job=request.query.get("job", "")))
+        wanted = ListIncidentsRequest(job=request.query.get("job", ""))
+        entries = self._sidecar.registry.select(wanted, caller_of(request))
         if not entries:
             return _html(page.not_found("This sidecar has no incident of that job.", read_clock().wall), 404)
         # A straggler that is open on some other job is not what a link without a job means.
@@ -100,7 +108,7 @@ class _Routes:
 
     async def incident_page(self, request: web.Request) -> web.Response:
         registry, now = self._sidecar.registry, read_clock().wall
-        if not (entry := registry.get(request.match_info["id"])):
+        if not (entry := registry.get(request.match_info["id"], caller_of(request))):
             return _html(page.not_found("This sidecar has no such incident.", now), 404)
         incident, served = entry.incident, request.query.get("save") != "true"
         has_report = registry.attempts.get(incident.run) is not None
@@ -118,7 +126,7 @@ class _Routes:
         return web.Response(text=text, content_type="text/html", headers=report_page.HEADERS)
 
     def _report(self, request: web.Request) -> JobReport | None:
-        return self._sidecar.report(GetReportRequest(job=request.query.get("job", "")))
+        return self._sidecar.report(GetReportRequest(job=request.query.get("job", "")), caller_of(request))
 
 
 def _html(text: str, status_code: int = 200) -> web.Response:

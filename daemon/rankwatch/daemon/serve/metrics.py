@@ -15,7 +15,6 @@ from prometheus_client.utils import floatToGoString
 
 from rankwatch.daemon.checks.kinds import KINDS
 from rankwatch.daemon.cluster.lead.led_job import LedJob
-from rankwatch.daemon.incidents.attempts import as_of
 from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.incidents.job_report import stories, summary_of
 from rankwatch.daemon.model.snapshot import ChannelKind, Track
@@ -25,7 +24,7 @@ from rankwatch.daemon.sources.relay.feed import Feed
 from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRun
 from rankwatch.daemon.sources.relay.totals import DURATION_BUCKETS, Durations
 from rankwatch.proto.v1.attempt_pb2 import Attempt, TimeSplit
-from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
+from rankwatch.proto.v1.query_pb2 import Incident
 
 MAX_GROUPS_PER_RANK = 64
 MAX_ENDED_RANKS = 128
@@ -39,7 +38,7 @@ _TRACK = ("training_job", "group", "backend", "rank")
 _OP = ("training_job", "group", "rank", "op")
 _GROUP_OP = ("training_job", "group", "op")
 _CHECKPOINT = ("training_job", "rank", "operation")
-_STORY_FIELDS = "run", "job", "launch", "slurm_job", "state", "started_at", "until", "split"
+_STORY_FIELDS = "run", "job", "owner", "launch", "slurm_job", "state", "started_at", "until", "split"
 
 # Name after `rankwatch_`: labels and help. Those that end in `_total` are counters.
 FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
@@ -70,6 +69,7 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "group_size": ((*_JOB, "group", "description"), "Members of the group."),
     "job_running": (_JOB, "1 while the job runs, 0 for five minutes after its end."),
     "job_expecting": (_JOB, "1 while the job is in an expected wait that is within its limit."),
+    "job_suspended": (_JOB, "1 while all of the job's ranks are stopped or frozen."),
     "job_steps": (_JOB, "Optimizer steps of the job's latest attempt."),
     "job_step_seconds": (_JOB, "Time of a recent step, less checkpoints, expected waits and hangs."),
     "job_last_progress_timestamp_seconds": (
@@ -133,7 +133,7 @@ class SidecarCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         samples, now = _Samples(), self._clock()
-        runs = self._sidecar.runs.current()
+        runs, labels_by_run = _exported(self._sidecar), _job_labels(self._sidecar)
         for run in runs:
             _sample_job(samples, run)
         for run in _with_rank_series(runs):
@@ -141,12 +141,12 @@ class SidecarCollector(Collector):
             for number, (waited, caused) in sorted(
                 status.waits_by_rank(run, self._sidecar.reporter_of(run)).items()
             ):
-                samples.put("waited_seconds_total", waited, run.name, str(number))
-                samples.put("caused_wait_seconds_total", caused, run.name, str(number))
+                samples.put("waited_seconds_total", waited, run.label, str(number))
+                samples.put("caused_wait_seconds_total", caused, run.label, str(number))
         for lead in self._sidecar.leadership.running():
-            _sample_led_job(samples, lead.led)
-        _sample_pace(samples, self._sidecar)
-        _sample_incidents(samples, self._sidecar)
+            _sample_led_job(samples, lead.led, labels_by_run.get(lead.led.id, lead.led.name))
+        _sample_pace(samples, self._sidecar, labels_by_run)
+        _sample_incidents(samples, self._sidecar, labels_by_run)
         _sample_sidecar(samples, self._sidecar)
         for name, (labels, text) in FAMILIES.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
@@ -155,6 +155,15 @@ class SidecarCollector(Collector):
                 family.add_metric(values, value)
             yield family
         yield _histogram(samples)
+
+
+def _exported(sidecar: Sidecar) -> list[HostRun]:
+    """The series of a job that has ended give way to another owner's job of that name."""
+    return list({run.label: run for run in sidecar.runs.current()}.values())
+
+
+def _job_labels(sidecar: Sidecar) -> dict[str, str]:
+    return {key: run.label for run in sidecar.runs for key in (run.id, run.incident_key)}
 
 
 def _with_rank_series(runs: list[HostRun]) -> Iterator[HostRun]:
@@ -169,29 +178,33 @@ def _with_rank_series(runs: list[HostRun]) -> Iterator[HostRun]:
 
 
 def _sample_job(samples: _Samples, run: HostRun) -> None:
-    samples.put("job_running", run.ended_at is None, run.name)
-    samples.put("job_world_size", run.job.world_size, run.name)
-    samples.put("job_watched_ranks", len(run.job.watched_ranks()), run.name)
+    samples.put("job_running", run.ended_at is None, run.label)
+    samples.put("job_world_size", run.job.world_size, run.label)
+    samples.put("job_watched_ranks", len(run.job.watched_ranks()), run.label)
 
 
-def _sample_pace(samples: _Samples, sidecar: Sidecar) -> None:
-    attempts, wall = sidecar.registry.attempts, sidecar.checked.wall
-    for run in sidecar.runs.current():
+def _sample_pace(samples: _Samples, sidecar: Sidecar, labels: dict[str, str]) -> None:
+    attempts = sidecar.registry.attempts
+    for run in _exported(sidecar):
         # From every host, so that an alert is held back even if the lead is not scraped.
         attempt = attempts.get(run.incident_key)
-        samples.put("job_expecting", bool(attempt and as_of(attempt, wall).expecting), run.name)
-    latest = {each.job: each for each in sorted(_accounted_here(sidecar), key=lambda each: each.started_at)}
+        samples.put("job_expecting", bool(attempt and attempt.expecting), run.label)
+        samples.put("job_suspended", bool(attempt and attempt.suspended), run.label)
+    oldest_first = sorted(_accounted_here(sidecar), key=lambda each: each.started_at)
+    latest = {labels.get(each.run, each.job): each for each in oldest_first}
+    names = {each.job for each in latest.values()}
     # Without their lists, which would take long to add up for a job with many attempts.
     brief = (
         Attempt(**{name: getattr(each, name) for name in _STORY_FIELDS})
         for each in attempts
-        if each.job in latest
+        if each.job in names
     )
     story_of = {each.run: story for story in stories(brief) for each in story}
     for job, attempt in latest.items():
         story = story_of[attempt.run]
         report = summary_of(story)
-        samples.put("job_expecting", bool(as_of(attempt, wall).expecting), job)
+        samples.put("job_expecting", bool(attempt.expecting), job)
+        samples.put("job_suspended", attempt.suspended, job)
         samples.put("job_steps", attempt.steps, job)
         if attempt.recent_step_seconds:
             samples.put("job_step_seconds", attempt.recent_step_seconds, job)
@@ -215,23 +228,23 @@ def _accounted_here(sidecar: Sidecar) -> Iterator[Attempt]:
 
 def _sample_ranks(samples: _Samples, run: HostRun, now: float) -> None:
     for _, feed in sorted(run.feeds.items()):
-        _sample_process(samples, run.name, feed)
-        _sample_lanes(samples, run.name, feed, now)
-        _sample_checkpoints(samples, run.name, feed, now)
+        _sample_process(samples, run.label, feed)
+        _sample_lanes(samples, run.label, feed, now)
+        _sample_checkpoints(samples, run.label, feed, now)
     for group, op, algorithm, bus in run.attribution.bandwidth.rates():
-        if (run.name, group.name, group.description) in samples.values["group_size"]:
-            samples.put("algorithm_bandwidth_bytes_per_second", algorithm, run.name, group.name, op)
-            samples.put("bus_bandwidth_bytes_per_second", bus, run.name, group.name, op)
+        if (run.label, group.name, group.description) in samples.values["group_size"]:
+            samples.put("algorithm_bandwidth_bytes_per_second", algorithm, run.label, group.name, op)
+            samples.put("bus_bandwidth_bytes_per_second", bus, run.label, group.name, op)
 
 
-def _sample_led_job(samples: _Samples, led: LedJob) -> None:
-    samples.put("lead_watched_ranks", led.watched_ranks, led.name)
+def _sample_led_job(samples: _Samples, led: LedJob, job: str) -> None:
+    samples.put("lead_watched_ranks", led.watched_ranks, job)
     # A group within one host is that host's to export.
     spanning = {channel.group for channel in led.comparisons}
     rates = (each for each in led.attribution.bandwidth.rates() if each[0] in spanning)
     for group, op, algorithm, bus in itertools.islice(rates, MAX_BANDWIDTHS_PER_LED_JOB):
-        samples.put("algorithm_bandwidth_bytes_per_second", algorithm, led.name, group.name, op)
-        samples.put("bus_bandwidth_bytes_per_second", bus, led.name, group.name, op)
+        samples.put("algorithm_bandwidth_bytes_per_second", algorithm, job, group.name, op)
+        samples.put("bus_bandwidth_bytes_per_second", bus, job, group.name, op)
 
 
 def _sample_checkpoints(samples: _Samples, job: str, feed: Feed, now: float) -> None:
@@ -320,36 +333,34 @@ def _histogram(samples: _Samples) -> Metric:
     return family
 
 
-def _sample_incidents(samples: _Samples, sidecar: Sidecar) -> None:
+def _sample_incidents(samples: _Samples, sidecar: Sidecar, names: dict[str, str]) -> None:
     jobs = {run.id: run.job for run in sidecar.runs}
     jobs |= {key: lead.led.job for key, lead in sidecar.leadership.leads.items()}
     for incident in sidecar.registry.open_incidents():
         if not incident.mirrored and (job := jobs.get(incident.run)):
-            labels = incident.job, incident.kind, incident.severity
+            labels = names.get(incident.run, incident.job), incident.kind, incident.severity
             samples.add("open_incidents", 1, *labels)
-            _sample_hardware(samples, incident)
+            _sample_hardware(samples, incident, labels[0])
             for number in incident.culprits[:MAX_CULPRITS_PER_INCIDENT]:
                 samples.add("open_incident_culprit", 1, *labels, str(number), placement_of(job, number).host)
     # A crash ends its job, and so closes its incident, sooner than the next scrape.
-    for entry in sidecar.registry.select(ListIncidentsRequest(limit=MAX_CLOSED_INCIDENTS)):
-        incident = entry.incident
+    for incident in sidecar.registry.incidents()[:MAX_CLOSED_INCIDENTS]:
+        name = names.get(incident.run, incident.job)
         recent = not incident.open and sidecar.checked.wall - incident.closed_at < KEEP_ENDED_SECONDS
         if recent and not incident.mirrored:
-            _sample_hardware(samples, incident)
+            _sample_hardware(samples, incident, name)
         if recent and incident.severity == "critical" and not incident.mirrored:
             for where in (each.placement for each in incident.evidence.ranks if each.role == "culprit"):
-                samples.put(
-                    "closed_incident_culprit", 1, incident.job, incident.kind, str(where.rank), where.host
-                )
+                samples.put("closed_incident_culprit", 1, name, incident.kind, str(where.rank), where.host)
     for kind in KINDS:
         samples.put("incidents_total", sidecar.registry.opened[kind], kind)
 
 
-def _sample_hardware(samples: _Samples, incident: Incident) -> None:
+def _sample_hardware(samples: _Samples, incident: Incident, job: str) -> None:
     for each in incident.evidence.hardware:
         where = each.host, str(each.rank) if each.HasField("rank") else "", each.device
         what = each.kind, str(each.xid or ""), each.points_at
-        samples.put("incident_hardware_event", 1, incident.job, incident.kind, *where, *what)
+        samples.put("incident_hardware_event", 1, job, incident.kind, *where, *what)
 
 
 def _sample_sidecar(samples: _Samples, sidecar: Sidecar) -> None:

@@ -14,7 +14,7 @@ from rankwatch.daemon.incidents.notify.notifier import Notifier
 from rankwatch.daemon.incidents.notify.receivers import receivers
 from rankwatch.daemon.incidents.notify.sender import LocalRanks, sidecar_sends
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
+from rankwatch.proto.v1.query_pb2 import Incident
 
 _LOOK_SECONDS = 0.2
 
@@ -30,8 +30,7 @@ async def notifying(sidecar: Sidecar) -> AsyncIterator[None]:
             deliveries.submit(notice)
 
     notifier = Notifier(send)
-    stored = sidecar.registry.select(ListIncidentsRequest())
-    notifier.resume((entry.incident for entry in reversed(stored)), time.monotonic())
+    notifier.resume(reversed(sidecar.registry.incidents()), time.monotonic())
     sidecar.registry.on_change = lambda incident: notifier.take(incident, time.monotonic())
     timer = asyncio.create_task(_advance(notifier))
     try:

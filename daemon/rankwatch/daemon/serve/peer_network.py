@@ -47,7 +47,7 @@ class Network:
         reporters = set(self._sidecar.reporters())
         for reporter in reporters - self._connections.keys():
             self._connections[reporter] = asyncio.create_task(
-                keep_reporting(reporter, self._client_credentials)
+                keep_reporting(reporter, self._client_credentials, self._settings.peer_tls_name)
             )
         for reporter in self._connections.keys() - reporters:
             self._connections.pop(reporter).cancel()

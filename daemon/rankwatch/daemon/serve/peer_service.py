@@ -12,6 +12,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from rankwatch.daemon.cluster.lead.host import Host
+from rankwatch.daemon.cluster.lead.leadership import NotLedHere
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.serve.local_services import Context, status_of
 from rankwatch.daemon.sidecar import Sidecar
@@ -62,7 +63,8 @@ class _Service:
                     self._sidecar.take_summary(led, host, request.summary, time.monotonic())
                     host.wake()
         except Refusal as refusal:
-            self._sidecar.refused(None, refusal)
+            if not isinstance(refusal, NotLedHere):
+                self._sidecar.refused(None, refusal)
             await context.abort(status_of(refusal), str(refusal))
 
 

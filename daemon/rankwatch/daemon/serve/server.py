@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import ipaddress
 import logging
-import os
 import resource
 import signal
 import time
@@ -14,24 +14,28 @@ import time
 from aiohttp import web
 
 from rankwatch.daemon.clock import read_clock
+from rankwatch.daemon.evaluate.carrying import CARRIED_MODULES
 from rankwatch.daemon.garbage import collect_rarely
 from rankwatch.daemon.incidents.attempts import Attempts
+from rankwatch.daemon.incidents.carryovers import CarryoverFiles
 from rankwatch.daemon.incidents.job_report_files import writing_job_reports
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.incidents.sink_writer import SinkWriters, Writer
 from rankwatch.daemon.incidents.sinks import open_sinks
 from rankwatch.daemon.incidents.sinks.store import Store, StoreError, StoreUnwritable
-from rankwatch.daemon.serve.access import read_token, require_token
+from rankwatch.daemon.incidents.state_folder import claim_store_folder
+from rankwatch.daemon.serve.access import access_control
 from rankwatch.daemon.serve.handover import taking_descriptors
 from rankwatch.daemon.serve.http import make_app
 from rankwatch.daemon.serve.listening import bind_port, claim_socket
 from rankwatch.daemon.serve.local_services import make_server
 from rankwatch.daemon.serve.notifying import notifying
 from rankwatch.daemon.serve.peer_network import Network
+from rankwatch.daemon.serve.socket_proxy import SocketProxy
 from rankwatch.daemon.serve.tls import http_context
+from rankwatch.daemon.serve.token import read_token
 from rankwatch.daemon.settings import Settings, StartupError, join_address
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.proto.addresses import grpc_target
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -62,6 +66,7 @@ async def _serve(settings: Settings) -> None:
         stack.enter_context(claim_socket(settings.socket))
         port = stack.enter_context(bind_port(settings.http))
         sidecar = Sidecar(settings, _open_registry(settings, stack), read_clock())
+        stack.callback(sidecar.save_carryovers)
         sidecar.http_address = join_address(*port.getsockname()[:2])
 
         stack.push_async_callback(_let_calls_unwind)
@@ -72,19 +77,18 @@ async def _serve(settings: Settings) -> None:
         await network.start()
 
         stack.enter_context(taking_descriptors(sidecar))
-        server = await make_server(sidecar)
-        try:
-            server.add_insecure_port(grpc_target(settings.socket))
-            # Who may connect is for the folder's permissions to say.
-            os.chmod(settings.socket, 0o666)
-        except (RuntimeError, OSError) as error:
-            raise StartupError(f"cannot listen on {settings.socket}: {error}") from error
+        token, proxy = read_token(settings), SocketProxy()
+        server = await make_server(sidecar, proxy, token)
         await server.start()
         stack.push_async_callback(server.stop, None)
+        try:
+            await stack.enter_async_context(proxy.listening(settings.socket))
+        except OSError as error:
+            raise StartupError(f"cannot listen on {settings.socket}: {error.strerror}") from error
 
-        app = make_app(sidecar)
-        if settings.http_token_file or not ipaddress.ip_address(port.getsockname()[0]).is_loopback:
-            app.middlewares.append(require_token(read_token(settings)))
+        # Beyond loopback, a local connection may be that of a proxy or a port-forward, as root.
+        is_local = ipaddress.ip_address(port.getsockname()[0]).is_loopback and not settings.http_token_file
+        app = make_app(sidecar, access_control(token, knows_local_users=is_local))
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1.0)
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
@@ -101,7 +105,8 @@ async def _let_calls_unwind() -> None:
 
 
 def _open_registry(settings: Settings, stack: contextlib.AsyncExitStack) -> IncidentRegistry:
-    store = Store(settings.state_dir)
+    own_folder = claim_store_folder(settings, stack)
+    store = Store(own_folder)
     stored: list[Incident] = []
     attempts: list[Attempt] = []
     try:
@@ -109,17 +114,18 @@ def _open_registry(settings: Settings, stack: contextlib.AsyncExitStack) -> Inci
         attempts = store.load_attempts()
         store.prepare()
     except StoreError as error:
-        # Nobody is there to mend the settings of a sidecar that `rankwatch run` has started.
-        if not isinstance(error, StoreUnwritable) and settings.exit_when_idle is None:
+        if not isinstance(error, StoreUnwritable) and not settings.is_unattended:
             raise StartupError(str(error)) from error
     else:
         if damaged:
             log.warning("%d incidents in %s cannot be read, and are left as they are", damaged, store.path)
-    writers = SinkWriters(open_sinks(settings))
+    writers = SinkWriters(open_sinks(dataclasses.replace(settings, state_dir=own_folder)))
     stack.callback(writers.close)
     attempt_writer = Writer(store.write_attempts, "Store")
     stack.callback(attempt_writer.close)
-    registry = IncidentRegistry(stored, writers, Attempts(attempts, attempt_writer.submit))
+    carryovers = CarryoverFiles(settings.state_dir, CARRIED_MODULES)
+    stack.callback(carryovers.close)
+    registry = IncidentRegistry(stored, writers, Attempts(attempts, attempt_writer.submit), carryovers)
     stack.callback(registry.attempts.save_running)
     if settings.report_dir:
         stack.enter_context(writing_job_reports(settings.report_dir, registry))

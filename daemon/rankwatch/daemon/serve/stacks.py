@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable
 
 from rankwatch.daemon.cluster.lead.lead import Lead
+from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.incidents.stacks import ANSWER_SECONDS
+from rankwatch.daemon.owners import Caller, full_name, is_named
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.runs import HostRun
@@ -24,8 +27,8 @@ class NoStacks(Exception):
     """The text is one line for the user."""
 
 
-async def take_stacks(sidecar: Sidecar, name: str) -> GetStacksResponse:
-    name, source = _find(sidecar, name)
+async def take_stacks(sidecar: Sidecar, name: str, caller: Caller) -> GetStacksResponse:
+    name, source = _find(sidecar, name, caller)
     if isinstance(source, Lead):
         stacks = await _ask(source.evaluator.survey.request, STACKS_SECONDS)
     else:
@@ -38,20 +41,25 @@ async def take_stacks(sidecar: Sidecar, name: str) -> GetStacksResponse:
     return GetStacksResponse(job=name, stacks=stacks)
 
 
-def _find(sidecar: Sidecar, name: str) -> tuple[str, HostRun | Lead]:
-    running: dict[str, HostRun | Lead] = {
-        run.name: run for run in sidecar.runs.current() if run.ended_at is None
+def _find(sidecar: Sidecar, name: str, caller: Caller) -> tuple[str, HostRun | Lead]:
+    sources: list[tuple[HostRun | LedJob, HostRun | Lead]] = [
+        (run, run) for run in sidecar.runs.current() if run.ended_at is None
+    ]
+    sources += ((lead.led, lead) for lead in sidecar.leadership.running())
+    running = {
+        full_name(job.name, job.owner): (job, source) for job, source in sources if caller.may_read(job)
     }
-    running |= {lead.led.name: lead for lead in sidecar.leadership.running()}
-    if name in running or (not name and len(running) == 1):
-        name = name or next(iter(running))
-        return name, running[name]
-    names = ", ".join(sorted(running)[:_NAMES_LISTED])
+    fitting = [(job.name, source) for job, source in running.values() if is_named(job.name, job.owner, name)]
+    if len(fitting) == 1:
+        return fitting[0]
+    uses = Counter(job.name for job, _ in running.values())
+    listed = sorted(job.name if uses[job.name] == 1 else full for full, (job, _) in running.items())
+    names = ", ".join(listed[:_NAMES_LISTED])
     if not running:
         raise NoStacks("no job is running")
     raise NoStacks(
         f"{short(name)!r} is not among the running jobs: {names}"
-        if name
+        if not fitting
         else f"name one of the running jobs: {names}"
     )
 

@@ -13,6 +13,7 @@ from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.model.joint_view import joint_of
 from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Checkpoint, Track
+from rankwatch.daemon.owners import Caller
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.feed import Feed
 from rankwatch.daemon.sources.relay.runs import HostRun
@@ -26,7 +27,7 @@ VERSION = importlib.metadata.version("rankwatch")
 _WAITING_SECONDS = 1.0
 
 
-def describe_sidecar(sidecar: Sidecar) -> query.GetSidecarResponse:
+def describe_sidecar(sidecar: Sidecar, caller: Caller) -> query.GetSidecarResponse:
     settings = sidecar.settings
     return query.GetSidecarResponse(
         version=VERSION,
@@ -40,16 +41,18 @@ def describe_sidecar(sidecar: Sidecar) -> query.GetSidecarResponse:
         exits_when_idle=settings.exit_when_idle is not None,
         peer_address=sidecar.peer_address,
         refusals=sidecar.health.latest_refusals,
+        own_jobs_only=not caller.sees_all,
     )
 
 
-def describe_jobs(sidecar: Sidecar, launch: str, now: Now) -> list[query.Job]:
+def describe_jobs(sidecar: Sidecar, launch: str, now: Now, caller: Caller) -> list[query.Job]:
     """A launch's jobs include the runs that later ones have replaced."""
     runs = [run for run in sidecar.runs if run.launch == launch] if launch else sidecar.runs.current()
     incidents = sidecar.registry.open_incidents()
     return [
         query.Job(
             name=run.name,
+            owner=run.owner,
             run=run.incident_key,
             lead=reporter.lead if reporter else "",
             watched_ranks=_watched(run, reporter),
@@ -64,15 +67,16 @@ def describe_jobs(sidecar: Sidecar, launch: str, now: Now) -> list[query.Job]:
                 incident.id for incident in incidents if incident.run in (run.id, run.incident_key)
             ],
         )
-        for run, reporter in ((run, sidecar.reporter_of(run)) for run in runs)
-    ] + ([] if launch else _jobs_led_from_afar(sidecar, now))
+        for run, reporter in ((run, sidecar.reporter_of(run)) for run in runs if caller.may_read(run))
+    ] + ([] if launch else _jobs_led_from_afar(sidecar, now, caller))
 
 
-def _jobs_led_from_afar(sidecar: Sidecar, now: Now) -> list[query.Job]:
+def _jobs_led_from_afar(sidecar: Sidecar, now: Now, caller: Caller) -> list[query.Job]:
     local, incidents = {run.incident_key for run in sidecar.runs}, sidecar.registry.open_incidents()
     return [
         query.Job(
             name=lead.led.name,
+            owner=lead.led.owner,
             run=key,
             state="running" if lead.ended_at is None else "ended",
             world_size=lead.led.job.world_size,
@@ -83,7 +87,7 @@ def _jobs_led_from_afar(sidecar: Sidecar, now: Now) -> list[query.Job]:
             watched_ranks=lead.led.watched_ranks,
         )
         for key, lead in sidecar.leadership.leads.items()
-        if key not in local
+        if key not in local and caller.may_read(lead.led)
     ]
 
 
@@ -99,6 +103,7 @@ def _pace(sidecar: Sidecar, run: str, started_at: float) -> dict[str, Any]:
         "last_progress_at": attempt.last_progress_at,
         "outcome": attempt.state,
         "expecting": attempt.expecting,
+        "suspended": attempt.suspended,
         "ended_at": 0 if attempt.state == "running" else attempt.until,
     }
 
@@ -132,7 +137,7 @@ def collective_channels(run: HostRun) -> list[Channel]:
 def oldest_pending_seconds(tracks: Iterable[Track], now: float) -> float:
     """Leaves out what may be over, and messages that nobody waits for yet."""
     ages = (
-        min(now, track.rank.heard_until) - operation.started_at
+        track.rank.running_seconds(operation.started_at, min(now, track.rank.heard_until))
         for track in tracks
         if track.rank.watched and track.rank.departure is None
         for operation in track.pending.values()

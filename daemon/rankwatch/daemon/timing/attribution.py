@@ -11,10 +11,11 @@ import itertools
 import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from typing import Any
 
 from rankwatch.daemon.model.calls import BACKGROUND
-from rankwatch.daemon.model.pace import Lateness
-from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind
+from rankwatch.daemon.model.pace import ChannelName, Lateness
+from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind, Group
 from rankwatch.daemon.timing.bandwidth import Bandwidth
 from rankwatch.daemon.timing.collector import OperationTimings, Timing, TimingCollector
 from rankwatch.daemon.timing.pauses import Pauses
@@ -26,6 +27,8 @@ MAX_WINDOW_SECONDS = 600.0
 MIN_STEPS = 8
 MAX_TOTALS = 80_000  # slices times ranks
 MAX_SITES = 4_096  # in each slice
+# How long the durations that a restart or a suspension has held up take to come in.
+HOLD_SECONDS = 3.0
 
 _SLICE_SECONDS = 1.0
 # Being later by less than this is jitter.
@@ -34,6 +37,9 @@ _SIGNIFICANT_SECONDS = 0.001
 _MAIN_THREAD_SECONDS = 60.0
 # A second in which a straggler costs less than this is not the end of its episode.
 _STILL_LATE_SHARE = 0.05
+# A relay reports an operation within this time of its end.
+_REPORTED_SECONDS = 1.0
+_CARRIED = "timeline", "pauses", "transfers", "waited", "_caused", "_cost", "_main_thread_at"
 
 Seconds = defaultdict[int, float]
 
@@ -82,8 +88,10 @@ class WaitAttribution:
     def __init__(self, hang_seconds: float = math.inf) -> None:
         self.timeline = Timeline()
         self.pauses = Pauses()
-        self.transfers: defaultdict[tuple[Channel, str], float] = defaultdict(float)
-        self.counted_from = NEVER
+        self.transfers: defaultdict[tuple[ChannelName, str], float] = defaultdict(float)
+        self._counted_from = self._charged_until = self._held_until = NEVER
+        self._names: dict[Channel, ChannelName] = {}
+        self._window_since = NEVER
         self._hang_seconds = hang_seconds
         self._main_thread_at = NEVER
         self._cost = _seconds()  # the part of `_caused` that held up training
@@ -98,6 +106,29 @@ class WaitAttribution:
             Channel, tuple[int, int]
         ] = {}  # the last, and how many since the one before
         self._step, self._step_charges = 0, _seconds()
+
+    def carried(self) -> dict[str, Any]:
+        window = deque(each for each in self._slices if each.began_at >= self._window_since)
+        kept = {name: getattr(self, name) for name in _CARRIED}
+        return kept | {"_slices": window, "_counted_from": max(self._charged_until, self._counted_from)}
+
+    def resume(self, carried: dict[str, Any], saved_at: float) -> None:
+        vars(self).update(carried)
+        self.collector.skips_until = saved_at - _REPORTED_SECONDS
+
+    def count_from(self, at: float) -> None:
+        """What came before is accounted for elsewhere."""
+        self._counted_from = at
+        self._cost.clear()
+        self.timeline.count_from(at)
+
+    def hold(self, until: float) -> None:
+        """Some durations are held up. Until then one slice takes all that come, and nothing is judged."""
+        self._held_until = max(self._held_until, until)
+        self.collector.is_patient = True
+
+    def is_held(self, now: float) -> bool:
+        return now < self._held_until
 
     def caused(self, rank: int) -> float:
         """The seconds by which the rank has made the average other rank wait."""
@@ -115,11 +146,11 @@ class WaitAttribution:
         self._cost.clear()
 
     def extend(self, episode: Episode, since: float) -> None:
+        running_time = self.timeline.running_time
         for each, following in itertools.pairwise(self._slices):
             if following.began_at >= since:
-                episode.count(
-                    each.began_at, following.began_at, each.caused.get(episode.rank, 0) / self._others
-                )
+                caused = each.caused.get(episode.rank, 0) / self._others
+                episode.count(running_time(each.began_at), running_time(following.began_at), caused)
 
     @property
     def _others(self) -> int:
@@ -128,35 +159,45 @@ class WaitAttribution:
     def forget(self, channels: set[Channel]) -> None:
         self.collector.forget(channels)
         self.bandwidth.forget(channels)
-        for key in [key for key in self.transfers if key[0] in channels]:
+        names = {self._names.pop(channel, None) for channel in channels}
+        for key in [key for key in self.transfers if key[0] in names]:
             del self.transfers[key]
         self._sampled_steps = {key: each for key, each in self._sampled_steps.items() if key not in channels}
         self._leads = {key: lead for key, lead in self._leads.items() if key[0] not in channels}
 
     def settle(self, now: float, slice_seconds: float = _SLICE_SECONDS) -> bool:
         """True when there is a new window to judge."""
-        rolled = not self._slices or now - self._slices[-1].began_at >= slice_seconds
+        is_held = self.collector.is_patient = self.is_held(now)
+        rolled = not self._slices or (now - self._slices[-1].began_at >= slice_seconds and not is_held)
         if rolled:
             self._slices.append(_Slice(now))
         for timed, stands_for in self.collector.take_complete():
             self.bandwidth.add(timed)
-            self._charge(timed, stands_for)
+            if timed.at > self._counted_from:
+                self._charged_until = max(self._charged_until, timed.at)
+                self._charge(timed, stands_for)
         return rolled
 
     def lateness(self, now: float) -> Lateness | None:
-        while self._slices and now - self._slices[0].began_at > MAX_WINDOW_SECONDS:
+        def age(at: float) -> float:
+            return self.timeline.running_time(now) - self.timeline.running_time(at)
+
+        while self._slices and age(self._slices[0].began_at) > MAX_WINDOW_SECONDS:
             self._slices.popleft()
         while len(self._slices) > max(MAX_TOTALS // max(len(self.waited), 1), 4):
             self._slices.popleft()
-        total = _Slice(now)
+        total, self._window_since = _Slice(now), now
         for each in reversed(self._slices):
             steps = total.samples.get(None) or max(total.samples.values(), default=0)
-            if now - each.began_at > WINDOW_SECONDS and steps >= MIN_STEPS:
+            # By the slice's end, since one that was held can be long.
+            if age(self._window_since) > WINDOW_SECONDS - _SLICE_SECONDS and steps >= MIN_STEPS:
                 break
+            self._window_since = each.began_at
             if each.rounds or each.waited:
                 total.began_at = each.began_at
                 _merge(total, each)
-        return self._summarise(total, now - total.began_at) if total.caused and now > total.began_at else None
+        seconds = age(total.began_at)
+        return self._summarise(total, seconds) if total.caused and seconds > 0 else None
 
     def _summarise(self, total: _Slice, seconds: float) -> Lateness:
         rank = max(total.caused, key=total.caused.__getitem__)
@@ -180,7 +221,7 @@ class WaitAttribution:
         weight = stands_for * max(timing.weight for timing in timed.timings)
         holds_training = self._holds_training(timed)
         if holds_training and last.seconds < self._hang_seconds:
-            self.transfers[timed.channel, last.signature.op] += last.seconds * weight
+            self.transfers[self._name_of(timed.channel), last.signature.op] += last.seconds * weight
         if not _shows_who_came_last(timed, last):
             return
         if last.step and not any(timing.blocking for timing in timed.timings):
@@ -206,22 +247,38 @@ class WaitAttribution:
         current = self._slices[-1]
         most, longest = max(charges, key=charges.__getitem__), max(waits.values())
         if longest >= self._hang_seconds:
-            self.timeline.add(Cause(HANG, culprits=(most,)), timed.at - longest, timed.at)
+            self.timeline.add(
+                Cause(HANG, culprits=(most,)), self.timeline.earlier(timed.at, longest), timed.at
+            )
             return
         if last.may_inherit:
             current.may_inherit.add(last.rank)
         for rank, wait in waits.items():
             current.waited[rank] += wait * weight
         for rank, seconds in charges.items():
-            self._cost[rank] += seconds * weight if timed.at > self.counted_from else 0
+            self._cost[rank] += seconds * weight
             current.caused[rank] += seconds * weight
             current.longest[rank] = max(current.longest[rank], seconds)
-        site = timed.channel, last.signature.op, last.signature.elements, last.signature.call_site
+        site = (
+            self._name_of(timed.channel),
+            last.signature.op,
+            last.signature.elements,
+            last.signature.call_site,
+        )
         self.pauses.add(timed.at, site, most, charges[most] / self._others)
         if last.step and is_whole:
             self._count_step(last, charges, weight, current)
         elif site in current.rounds or len(current.rounds) < MAX_SITES:
             _count_round(current, site, charges, len(timed.timings) - 1, weight)
+
+    def _name_of(self, channel: Channel) -> ChannelName:
+        if channel not in self._names:
+            group, members = channel.group or Group("", "", ()), channel.members
+            others = group.incarnation, channel.backend, channel.tag, channel.variant, members[0], members[-1]
+            self._names[channel] = ChannelName(
+                group.name, group.description, bool(group.joint), len(members), others
+            )
+        return self._names[channel]
 
     def _holds_training(self, timed: OperationTimings) -> bool:
         if not all(timing.signature.flow == BACKGROUND for timing in timed.timings):

@@ -11,7 +11,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from rankwatch.daemon.model.calls import Signature
-from rankwatch.daemon.model.snapshot import Channel, OperationBlock, Track
+from rankwatch.daemon.model.snapshot import NEVER, Channel, OperationBlock, Track
 from rankwatch.proto.ring import WAITED
 
 MAX_INCOMPLETE = 4_096  # for each channel
@@ -40,6 +40,7 @@ class Timing(NamedTuple):
     may_inherit: bool = False  # the rank also waits for other ranks, in operations that are not timed
 
 
+TimingCopy = tuple[Channel, int, Timing, float]  # with its sequence number, and when it ended
 # A Timing's fields. A plain tuple takes a tenth of the time to make, and most are never looked at.
 Row = tuple[int, float, float, bool, int, Signature, bool, int, bool, float, bool]
 
@@ -91,23 +92,25 @@ class OperationTimings:
 
 class TimingCollector:
     def __init__(self) -> None:
-        self.copies: deque[tuple[Channel, int, Timing]] | None = None  # for the job's lead
+        self.copies: deque[TimingCopy] | None = None  # for the job's lead
+        self.skips_until = NEVER  # an earlier sidecar has counted those
+        self.is_patient = False  # some members' durations are held up
         self._complete: deque[tuple[float, Channel, dict[int, Row]]] = deque(maxlen=MAX_UNSETTLED)
         self._incomplete: defaultdict[Channel, dict[int, dict[int, Row]]] = defaultdict(dict)
         self._blocks: dict[Channel, list[TimedBlock]] = {}
 
     def add(self, channel: Channel, sequence: int, timing: Row, at: float) -> None:
         # The last to arrive could be any member, so all must be seen.
-        if not channel.aligned:
+        if not channel.aligned or at <= self.skips_until:
             return
         if self.copies is not None:
-            self.copies.append((channel, sequence, Timing._make(timing)))
+            self.copies.append((channel, sequence, Timing._make(timing), at))
         waiting = self._incomplete[channel]
         timings = waiting.get(sequence)
         if timings is None:
             timings = waiting[sequence] = {}
             if len(waiting) > MAX_INCOMPLETE_AFAR:
-                _make_room(channel, waiting)
+                _make_room(waiting, self.is_patient or len(channel.tracks) == len(channel.members))
         timings[timing[0]] = timing
         if len(timings) == len(channel.members):
             self._complete.append((at, channel, waiting.pop(sequence)))
@@ -181,6 +184,6 @@ def _within(blocks: Iterable[TimedBlock], limit: int) -> list[TimedBlock]:
     ]
 
 
-def _make_room(channel: Channel, waiting: dict[int, dict[int, Row]]) -> None:
-    if len(waiting) > MAX_INCOMPLETE or len(channel.tracks) != len(channel.members):
+def _make_room(waiting: dict[int, dict[int, Row]], all_will_come: bool) -> None:
+    while len(waiting) > (MAX_INCOMPLETE if all_will_come else MAX_INCOMPLETE_AFAR):
         del waiting[next(iter(waiting))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rankwatch.daemon.model.pace import Pausing
@@ -51,11 +51,16 @@ class Pauses:
         else:
             self._pauses.append(_Pause(at, rank, seconds, site))
 
-    def pausing(self, now: float, waiting: Sequence[int]) -> Pausing | None:
+    def pausing(
+        self, now: float, waiting: Sequence[int], running_time: Callable[[float], float]
+    ) -> Pausing | None:
         # A call in which ranks wait nearly each time is there for that, as a barrier after evaluating is.
         pauses = [
-            each for each in self._pauses if 2 * self._late_rounds[each.site] <= self._rounds[each.site]
+            _Pause(running_time(each.at), *each[1:])
+            for each in self._pauses
+            if 2 * self._late_rounds[each.site] <= self._rounds[each.site]
         ]
+        now = running_time(now)
         found = (_within([p for p in pauses if now - p.at <= w], now, waiting) for w in WINDOWS_SECONDS)
         return next(filter(None, found), None)
 

@@ -59,6 +59,8 @@ class RankTimes:
                 singles += ((each.track.channel, n, self._row(each, n), each.ended_at(n)) for n in each.left)
         for end, spent in zip(ends, elsewhere[taken:], strict=True):
             ended_at, began_at, track, sequence, step, signature, flags = end
+            if track.rank.suspensions and track.rank.was_suspended(began_at, ended_at):
+                continue  # its length says nothing of who came last
             blocking = flags & WAITED != 0
             excused = bool(signature.checkpoint_phase) or self.excuses.cover(track, began_at)
             number, seconds = track.rank.number, ended_at - began_at
@@ -87,6 +89,8 @@ class RankTimes:
 
     def on_device(self, track: Track, sequence: int, timing: Timing, at: float) -> None:
         """Not all operations are timed, so the time spent elsewhere is an estimate from those that are."""
+        if track.rank.was_suspended(at, at + timing.seconds):
+            return
         spent, count, last_at = self._recent.get(track, (0.0, 0.0, at))
         fading = _decay(at - last_at)
         spent, count = spent * fading + timing.seconds * timing.weight, count * fading + timing.weight

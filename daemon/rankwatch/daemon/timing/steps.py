@@ -8,9 +8,15 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Generic, NamedTuple, TypeVar
 
-from rankwatch.daemon.model.pace import Slowing
-from rankwatch.daemon.model.snapshot import Channel
-from rankwatch.daemon.timing.timeline import BACKGROUND_CHECKPOINT, CHECKPOINT, EXPECTED, HANG, Timeline
+from rankwatch.daemon.model.pace import ChannelName, Slowing
+from rankwatch.daemon.timing.timeline import (
+    BACKGROUND_CHECKPOINT,
+    CHECKPOINT,
+    EXPECTED,
+    HANG,
+    SUSPENDED,
+    Timeline,
+)
 
 SLOWER_TO_BEGIN, SLOWER_TO_STAY = 1.3, 1.15
 MAX_POINTS = 256
@@ -21,7 +27,7 @@ _RECENT_STRETCHES, _JUDGED_STRETCHES = 9, 31
 
 _Item = TypeVar("_Item")
 # Seconds spent moving data, by channel and op.
-Transfers = Mapping[tuple[Channel, str], float]
+Transfers = Mapping[tuple[ChannelName, str], float]
 
 
 class Mark(NamedTuple):
@@ -85,7 +91,9 @@ class StepTimes:
             self._first_transfers = dict(transfers)
         else:
             seconds = (
-                mark.at - last.at - self._timeline.covered(last.at, mark.at, (CHECKPOINT, EXPECTED, HANG))
+                mark.at
+                - last.at
+                - self._timeline.covered(last.at, mark.at, (CHECKPOINT, EXPECTED, HANG, SUSPENDED))
             )
             self._add_stretch(last, mark, max(seconds, 0.0) / (mark.steps - last.steps))
         self._transfers = dict(transfers)
@@ -104,7 +112,7 @@ class StepTimes:
         # Groups run side by side, so a step is held up by about the worst of each sort.
         by_sort: dict[object, float] = {}
         for (channel, op), rise in rises.items():
-            sort = op, len(channel.members)
+            sort = op, channel.size
             by_sort[sort] = max(rise, by_sort.get(sort, 0.0))
         inside = min(sum(by_sort.values()), now - run.before)
         steps, seconds = run.slow_until

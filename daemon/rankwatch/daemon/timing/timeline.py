@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 # Where they overlap, the first of these has the time.
-KINDS = EXPECTED, HANG, CHECKPOINT, START_UP, SHUTDOWN, BACKGROUND_CHECKPOINT = (
+KINDS = SUSPENDED, EXPECTED, HANG, CHECKPOINT, START_UP, SHUTDOWN, BACKGROUND_CHECKPOINT = (
+    "suspended",
     "expected",
     "hang",
     "checkpoint",
@@ -21,7 +22,11 @@ KINDS = EXPECTED, HANG, CHECKPOINT, START_UP, SHUTDOWN, BACKGROUND_CHECKPOINT = 
 MAX_STRETCHES = 512
 MAX_LABELS = 32
 OTHER_LABELS = "(others)"
+MAX_SUSPENSIONS = 64
 _MERGED_WITH_LAST = 8
+_SHORTEST_SUSPENSION = 0.2
+# An incident opens a moment after the time as of which its ranks are judged.
+_HANG_NOTED_SECONDS = 1.0
 
 
 class Cause(NamedTuple):
@@ -39,12 +44,55 @@ class Stretch(NamedTuple):
     cause: Cause
 
 
+class Hang(NamedTuple):
+    until: float
+    seconds: float
+
+
 class Timeline:
     def __init__(self, counted_from: float = -math.inf) -> None:
         self._stretches: list[Stretch] = []
         self._added_up_until = counted_from
         self._totals: defaultdict[Cause, float] = defaultdict(float)
         self._labels = {""}
+        self._suspensions: list[tuple[float, float]] = []
+        self._suspended_before_them = 0.0
+
+    def suspend(self, since: float, until: float) -> None:
+        """In order. Those that are known may come again."""
+        since = max(since, self._suspensions[-1][1]) if self._suspensions else since
+        if until - since >= _SHORTEST_SUSPENSION:
+            self.add(Cause(SUSPENDED), since, until)
+            self._suspensions.append((since, until))
+        if len(self._suspensions) > MAX_SUSPENSIONS:
+            since, until = self._suspensions.pop(0)
+            self._suspended_before_them += until - since
+
+    def running_time(self, at: float) -> float:
+        """On a clock that stands still while the job is suspended."""
+        suspended = sum(min(at, until) - since for since, until in self._suspensions if since < at)
+        return at - self._suspended_before_them - suspended
+
+    def earlier(self, at: float, running_seconds: float) -> float:
+        found = at - running_seconds
+        for since, until in reversed(self._suspensions):
+            found -= min(until, at) - since if since < at and found < until else 0.0
+        return found
+
+    def hang_at(self, at: float) -> Hang | None:
+        """Unless it is so old that it has been added up."""
+        since, until = math.inf, -math.inf
+        for each in sorted(each for each in self._stretches if each.cause.kind == HANG):
+            if each.since > until >= at:
+                break
+            since, until = since if each.since <= until else each.since, max(until, each.until)
+        if not since <= at <= until + _HANG_NOTED_SECONDS:
+            return None
+        return Hang(until, self.running_time(until) - self.running_time(since))
+
+    def count_from(self, at: float) -> None:
+        self._add_up(max(at, self._added_up_until))
+        self._totals.clear()
 
     def add(self, cause: Cause, since: float, until: float) -> None:
         """One that is still going on is added again as it grows."""

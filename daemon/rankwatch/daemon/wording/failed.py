@@ -8,7 +8,7 @@ from rankwatch.daemon.model.snapshot import CheckpointFailure, Failure, Operatio
 from rankwatch.daemon.wording import gpu_errors, phrases
 from rankwatch.daemon.wording.words import Words
 from rankwatch.proto.failures import FailureCode
-from rankwatch.proto.text import name_ranks, sentence
+from rankwatch.proto.text import duration, name_ranks, sentence
 
 _WHAT_TO_DO = {
     FailureCode.OUT_OF_MEMORY: ("code", "Leave more GPU memory free. NCCL allocates outside torch's cache."),
@@ -61,6 +61,15 @@ def operation_failed(
         notes=(sentence(gpu_errors.CONTAINED),)
         if failure.code is FailureCode.DEVICE and not culprits
         else (),
+    )
+
+
+def timed_out_in_a_suspension(operation: Operation, ranks: Collection[int], seconds: float) -> Words:
+    return Words(
+        summary=f"The {phrases.waited_in(operation)} timed out on {name_ranks(ranks)} after being"
+        f" suspended for {duration(seconds)}.",
+        advice="A group's timeout runs on while the job is suspended. Give init_process_group one that is"
+        " longer than any suspension, or have the scheduler requeue the job instead.",
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankwatch.daemon.model.pace import Expectation, Lateness, Pausing, Slowing
-from rankwatch.daemon.wording.phrases import group_label
+from rankwatch.daemon.wording.phrases import named_group
 from rankwatch.daemon.wording.words import Words
 from rankwatch.proto.text import count, duration, step_time
 
@@ -83,4 +83,4 @@ def _where(slowing: Slowing) -> tuple[str, bool]:
     if slowing.collective is None or 2 * slowing.in_collectives < slowing.now - slowing.before:
         return "between collectives", False
     channel, op = slowing.collective
-    return f"into collectives, most of all {op} on {group_label(channel)}", True
+    return f"into collectives, most of all {op} on {named_group(channel)}", True

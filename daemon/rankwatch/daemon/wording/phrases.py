@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from rankwatch.daemon.model.calls import Signature
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Operation, Rank
+from rankwatch.daemon.model.pace import ChannelName
+from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Group, Operation, Rank
 from rankwatch.proto.text import name_ranks, printable, ranges
 
 FAILED_MEETING = (
@@ -46,6 +47,10 @@ def group_label(channel: Channel) -> str:
     group = channel.group
     if group is None:
         return "the making of groups"
+    return named_group(group)
+
+
+def named_group(group: Group | ChannelName) -> str:
     if group.description == "default_pg":
         return group.description
     name = group.name if group.joint else group.name[:12]

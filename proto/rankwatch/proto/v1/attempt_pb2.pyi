@@ -11,6 +11,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import rankwatch.proto.v1.owner_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -45,6 +46,8 @@ class Attempt(google.protobuf.message.Message):
     NUMBER_FIELD_NUMBER: builtins.int
     DOWNTIME_SECONDS_FIELD_NUMBER: builtins.int
     MEASUREMENT_GAPS_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    SUSPENDED_FIELD_NUMBER: builtins.int
     run: builtins.str
     """As in its incidents."""
     job: builtins.str
@@ -59,7 +62,7 @@ class Attempt(google.protobuf.message.Message):
     steps: builtins.int
     """Optimizer steps since it began."""
     step_seconds: builtins.float
-    """The median, less checkpoints, expected waits and hangs. 0 when not known."""
+    """The median, less checkpoints, expected waits, hangs and suspensions. 0 when not known."""
     recent_step_seconds: builtins.float
     """Of the latest steps, likewise."""
     last_progress_at: builtins.float
@@ -73,6 +76,8 @@ class Attempt(google.protobuf.message.Message):
     number: builtins.int
     """In a report: its place from 1, and the time from the last progress of the one before to its own training."""
     downtime_seconds: builtins.float
+    suspended: builtins.bool
+    """All its ranks are stopped or frozen now."""
     @property
     def split(self) -> global___TimeSplit: ...
     @property
@@ -94,6 +99,10 @@ class Attempt(google.protobuf.message.Message):
     @property
     def measurement_gaps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Why the times of some GPUs were not measured, in words. Waits for those GPUs count as training."""
+
+    @property
+    def owner(self) -> rankwatch.proto.v1.owner_pb2.Owner:
+        """Missing in what releases before 0.2 stored."""
 
     def __init__(
         self,
@@ -122,9 +131,11 @@ class Attempt(google.protobuf.message.Message):
         number: builtins.int = ...,
         downtime_seconds: builtins.float = ...,
         measurement_gaps: collections.abc.Iterable[builtins.str] | None = ...,
+        owner: rankwatch.proto.v1.owner_pb2.Owner | None = ...,
+        suspended: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["downtime_seconds", b"downtime_seconds", "expected", b"expected", "expecting", b"expecting", "job", b"job", "last_progress_at", b"last_progress_at", "launch", b"launch", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "measurement_gaps", b"measurement_gaps", "mirrored", b"mirrored", "number", b"number", "operations", b"operations", "recent_step_seconds", b"recent_step_seconds", "run", b"run", "slurm_job", b"slurm_job", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_times", b"step_times", "steps", b"steps", "until", b"until", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["owner", b"owner", "split", b"split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["downtime_seconds", b"downtime_seconds", "expected", b"expected", "expecting", b"expecting", "job", b"job", "last_progress_at", b"last_progress_at", "launch", b"launch", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "measurement_gaps", b"measurement_gaps", "mirrored", b"mirrored", "number", b"number", "operations", b"operations", "owner", b"owner", "recent_step_seconds", b"recent_step_seconds", "run", b"run", "slurm_job", b"slurm_job", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_times", b"step_times", "steps", b"steps", "suspended", b"suspended", "until", b"until", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
 
 global___Attempt = Attempt
 
@@ -142,6 +153,7 @@ class TimeSplit(google.protobuf.message.Message):
     HANGS_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
     SHUTDOWN_FIELD_NUMBER: builtins.int
+    SUSPENDED_FIELD_NUMBER: builtins.int
     training: builtins.float
     """What is left of the time once the rest is taken out."""
     start_up: builtins.float
@@ -157,6 +169,8 @@ class TimeSplit(google.protobuf.message.Message):
     """From the end of one attempt's work to the next one's training. 0 in an Attempt."""
     shutdown: builtins.float
     """From the last progress until the processes were gone."""
+    suspended: builtins.float
+    """All ranks were stopped or frozen, as by `scontrol suspend`."""
     def __init__(
         self,
         *,
@@ -168,8 +182,9 @@ class TimeSplit(google.protobuf.message.Message):
         hangs: builtins.float = ...,
         restarts: builtins.float = ...,
         shutdown: builtins.float = ...,
+        suspended: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "expected_waits", b"expected_waits", "hangs", b"hangs", "restarts", b"restarts", "shutdown", b"shutdown", "start_up", b"start_up", "training", b"training", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "expected_waits", b"expected_waits", "hangs", b"hangs", "restarts", b"restarts", "shutdown", b"shutdown", "start_up", b"start_up", "suspended", b"suspended", "training", b"training", "waits", b"waits"]) -> None: ...
 
 global___TimeSplit = TimeSplit
 

@@ -375,6 +375,7 @@ class Hello(google.protobuf.message.Message):
     LAUNCHED_NS_FIELD_NUMBER: builtins.int
     TAP_FIELD_NUMBER: builtins.int
     EARLIER_RENDEZVOUS_FIELD_NUMBER: builtins.int
+    DELIVERED_EVENTS_FIELD_NUMBER: builtins.int
     instance: builtins.str
     """Random, and new for each initialisation of each process."""
     rendezvous: builtins.str
@@ -410,6 +411,8 @@ class Hello(google.protobuf.message.Message):
     """"native" or "python". Empty from a release that does not say."""
     earlier_rendezvous: builtins.str
     """The rendezvous of the run that the process had before, whose relay may be slower than this one."""
+    delivered_events: builtins.int
+    """Events that earlier streams have delivered. Where the ring has overwritten them, they are not lost."""
     @property
     def placement(self) -> rankwatch.proto.v1.process_pb2.Placement: ...
     @property
@@ -440,9 +443,10 @@ class Hello(google.protobuf.message.Message):
         launched_ns: builtins.int = ...,
         tap: builtins.str = ...,
         earlier_rendezvous: builtins.str = ...,
+        delivered_events: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["placement", b"placement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["announced_ns", b"announced_ns", "device_timing_period", b"device_timing_period", "earlier_rendezvous", b"earlier_rendezvous", "helper", b"helper", "idle_after_seconds", b"idle_after_seconds", "instance", b"instance", "job", b"job", "launch", b"launch", "launched_ns", b"launched_ns", "local_ranks", b"local_ranks", "pid_namespace", b"pid_namespace", "placement", b"placement", "rendezvous", b"rendezvous", "run", b"run", "sent_ns", b"sent_ns", "stall_after_seconds", b"stall_after_seconds", "started_ns", b"started_ns", "switched_on_by_environment", b"switched_on_by_environment", "tap", b"tap", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["announced_ns", b"announced_ns", "delivered_events", b"delivered_events", "device_timing_period", b"device_timing_period", "earlier_rendezvous", b"earlier_rendezvous", "helper", b"helper", "idle_after_seconds", b"idle_after_seconds", "instance", b"instance", "job", b"job", "launch", b"launch", "launched_ns", b"launched_ns", "local_ranks", b"local_ranks", "pid_namespace", b"pid_namespace", "placement", b"placement", "rendezvous", b"rendezvous", "run", b"run", "sent_ns", b"sent_ns", "stall_after_seconds", b"stall_after_seconds", "started_ns", b"started_ns", "switched_on_by_environment", b"switched_on_by_environment", "tap", b"tap", "torch_version", b"torch_version", "world_size", b"world_size"]) -> None: ...
 
 global___Hello = Hello
 
@@ -532,6 +536,7 @@ class Batch(google.protobuf.message.Message):
     HARDWARE_FIELD_NUMBER: builtins.int
     OPTIMIZER_STEPS_FIELD_NUMBER: builtins.int
     EXPECTATIONS_FIELD_NUMBER: builtins.int
+    SUSPENSIONS_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 on each stream."""
     complete_until_ns: builtins.int
@@ -598,6 +603,10 @@ class Batch(google.protobuf.message.Message):
 
     @property
     def expectations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Expectation]: ...
+    @property
+    def suspensions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Suspension]:
+        """The latest, oldest first. Sent when they have changed, and then replace those sent before."""
+
     def __init__(
         self,
         *,
@@ -627,11 +636,33 @@ class Batch(google.protobuf.message.Message):
         hardware: global___HardwareEvents | None = ...,
         optimizer_steps: builtins.int = ...,
         expectations: collections.abc.Iterable[global___Expectation] | None = ...,
+        suspensions: collections.abc.Iterable[global___Suspension] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "hardware", b"hardware", "membership", b"membership", "position", b"position", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "expectations", b"expectations", "failures", b"failures", "graph_parts", b"graph_parts", "groups", b"groups", "hardware", b"hardware", "lanes", b"lanes", "leavings", b"leavings", "measurement_gaps", b"measurement_gaps", "membership", b"membership", "number", b"number", "optimizer_steps", b"optimizer_steps", "paths", b"paths", "polled_ns", b"polled_ns", "position", b"position", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "expectations", b"expectations", "failures", b"failures", "graph_parts", b"graph_parts", "groups", b"groups", "hardware", b"hardware", "lanes", b"lanes", "leavings", b"leavings", "measurement_gaps", b"measurement_gaps", "membership", b"membership", "number", b"number", "optimizer_steps", b"optimizer_steps", "paths", b"paths", "polled_ns", b"polled_ns", "position", b"position", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "suspensions", b"suspensions", "usage", b"usage"]) -> None: ...
 
 global___Batch = Batch
+
+@typing.final
+class Suspension(google.protobuf.message.Message):
+    """A time in which the rank's process was stopped or frozen."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_NS_FIELD_NUMBER: builtins.int
+    UNTIL_NS_FIELD_NUMBER: builtins.int
+    since_ns: builtins.int
+    until_ns: builtins.int
+    """0 while it lasts."""
+    def __init__(
+        self,
+        *,
+        since_ns: builtins.int = ...,
+        until_ns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["since_ns", b"since_ns", "until_ns", b"until_ns"]) -> None: ...
+
+global___Suspension = Suspension
 
 @typing.final
 class Expectation(google.protobuf.message.Message):

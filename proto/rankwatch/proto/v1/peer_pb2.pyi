@@ -13,6 +13,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import rankwatch.proto.v1.ingest_pb2
+import rankwatch.proto.v1.owner_pb2
 import rankwatch.proto.v1.process_pb2
 import typing
 
@@ -59,6 +60,7 @@ class Introduction(google.protobuf.message.Message):
     LAUNCH_FIELD_NUMBER: builtins.int
     DIGEST_VERSION_FIELD_NUMBER: builtins.int
     IDLE_AFTER_SECONDS_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     run: builtins.str
     """The job's run: the first 32 hexadecimal digits of the secret's SHA-256."""
     secret: builtins.str
@@ -76,6 +78,10 @@ class Introduction(google.protobuf.message.Message):
     """The latest way of making digests that it knows."""
     idle_after_seconds: builtins.float
     """0 for the default."""
+    @property
+    def owner(self) -> rankwatch.proto.v1.owner_pb2.Owner:
+        """For a dedicated lead. Any other takes the owner of its own ranks."""
+
     def __init__(
         self,
         *,
@@ -90,8 +96,10 @@ class Introduction(google.protobuf.message.Message):
         launch: builtins.str = ...,
         digest_version: builtins.int = ...,
         idle_after_seconds: builtins.float = ...,
+        owner: rankwatch.proto.v1.owner_pb2.Owner | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["digest_version", b"digest_version", "helper", b"helper", "idle_after_seconds", b"idle_after_seconds", "job", b"job", "launch", b"launch", "member", b"member", "run", b"run", "secret", b"secret", "sidecar", b"sidecar", "stall_after_seconds", b"stall_after_seconds", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["owner", b"owner"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["digest_version", b"digest_version", "helper", b"helper", "idle_after_seconds", b"idle_after_seconds", "job", b"job", "launch", b"launch", "member", b"member", "owner", b"owner", "run", b"run", "secret", b"secret", "sidecar", b"sidecar", "stall_after_seconds", b"stall_after_seconds", "world_size", b"world_size"]) -> None: ...
 
 global___Introduction = Introduction
 
@@ -337,6 +345,7 @@ class Progress(google.protobuf.message.Message):
     MARKED_STEPS_FIELD_NUMBER: builtins.int
     MARKED_AT_FIELD_NUMBER: builtins.int
     PAUSES_FIELD_NUMBER: builtins.int
+    SUSPENSIONS_FIELD_NUMBER: builtins.int
     started_at: builtins.float
     communicated_at: builtins.float
     """When an operation that moves data was first started."""
@@ -355,6 +364,10 @@ class Progress(google.protobuf.message.Message):
     def marked_at(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def pauses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Pause]: ...
+    @property
+    def suspensions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Interval]:
+        """The latest times in which none of its ranks ran. They replace those sent before."""
+
     def __init__(
         self,
         *,
@@ -368,9 +381,10 @@ class Progress(google.protobuf.message.Message):
         marked_steps: collections.abc.Iterable[builtins.int] | None = ...,
         marked_at: collections.abc.Iterable[builtins.float] | None = ...,
         pauses: collections.abc.Iterable[global___Pause] | None = ...,
+        suspensions: collections.abc.Iterable[global___Interval] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_communicated_at", b"_communicated_at", "_ended_at", b"_ended_at", "_left_at", b"_left_at", "_progressed_at", b"_progressed_at", "_started_at", b"_started_at", "communicated_at", b"communicated_at", "ended_at", b"ended_at", "left_at", b"left_at", "progressed_at", b"progressed_at", "started_at", b"started_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_communicated_at", b"_communicated_at", "_ended_at", b"_ended_at", "_left_at", b"_left_at", "_progressed_at", b"_progressed_at", "_started_at", b"_started_at", "communicated_at", b"communicated_at", "ended_at", b"ended_at", "left_at", b"left_at", "marked_at", b"marked_at", "marked_steps", b"marked_steps", "outcome", b"outcome", "pauses", b"pauses", "progressed_at", b"progressed_at", "started_at", b"started_at", "steps", b"steps"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_communicated_at", b"_communicated_at", "_ended_at", b"_ended_at", "_left_at", b"_left_at", "_progressed_at", b"_progressed_at", "_started_at", b"_started_at", "communicated_at", b"communicated_at", "ended_at", b"ended_at", "left_at", b"left_at", "marked_at", b"marked_at", "marked_steps", b"marked_steps", "outcome", b"outcome", "pauses", b"pauses", "progressed_at", b"progressed_at", "started_at", b"started_at", "steps", b"steps", "suspensions", b"suspensions"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_communicated_at", b"_communicated_at"]) -> typing.Literal["communicated_at"] | None: ...
     @typing.overload
@@ -383,6 +397,27 @@ class Progress(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_started_at", b"_started_at"]) -> typing.Literal["started_at"] | None: ...
 
 global___Progress = Progress
+
+@typing.final
+class Interval(google.protobuf.message.Message):
+    """A stretch of time."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    since: builtins.float
+    until: builtins.float
+    """Infinite while it lasts."""
+    def __init__(
+        self,
+        *,
+        since: builtins.float = ...,
+        until: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["since", b"since", "until", b"until"]) -> None: ...
+
+global___Interval = Interval
 
 @typing.final
 class Pause(google.protobuf.message.Message):
@@ -725,6 +760,7 @@ class Timings(google.protobuf.message.Message):
     ROOTS_FIELD_NUMBER: builtins.int
     SITES_FIELD_NUMBER: builtins.int
     SPANS_FIELD_NUMBER: builtins.int
+    AGES_FIELD_NUMBER: builtins.int
     @property
     def channels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -767,6 +803,10 @@ class Timings(google.protobuf.message.Message):
         The column is empty if all would be 0.
         """
 
+    @property
+    def ages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """How long before the summary each ended."""
+
     def __init__(
         self,
         *,
@@ -783,8 +823,9 @@ class Timings(google.protobuf.message.Message):
         roots: collections.abc.Iterable[builtins.int] | None = ...,
         sites: collections.abc.Iterable[builtins.int] | None = ...,
         spans: collections.abc.Iterable[builtins.float] | None = ...,
+        ages: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "channels", b"channels", "elsewhere", b"elsewhere", "flags", b"flags", "ops", b"ops", "ranks", b"ranks", "roots", b"roots", "seconds", b"seconds", "sequences", b"sequences", "sites", b"sites", "spans", b"spans", "steps", b"steps", "weights", b"weights"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ages", b"ages", "bytes", b"bytes", "channels", b"channels", "elsewhere", b"elsewhere", "flags", b"flags", "ops", b"ops", "ranks", b"ranks", "roots", b"roots", "seconds", b"seconds", "sequences", b"sequences", "sites", b"sites", "spans", b"spans", "steps", b"steps", "weights", b"weights"]) -> None: ...
 
 global___Timings = Timings
 
@@ -817,6 +858,7 @@ class RankDetail(google.protobuf.message.Message):
     SURVIVED_SIGNAL_AT_FIELD_NUMBER: builtins.int
     RIVALS_FIELD_NUMBER: builtins.int
     EXPECTATION_FIELD_NUMBER: builtins.int
+    SUSPENSIONS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     watched: builtins.bool
     stopped: builtins.bool
@@ -863,6 +905,8 @@ class RankDetail(google.protobuf.message.Message):
 
     @property
     def expectation(self) -> global___ExpectationDetail: ...
+    @property
+    def suspensions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Interval]: ...
     def __init__(
         self,
         *,
@@ -889,9 +933,10 @@ class RankDetail(google.protobuf.message.Message):
         survived_signal_at: builtins.float | None = ...,
         rivals: collections.abc.Iterable[rankwatch.proto.v1.process_pb2.Placement] | None = ...,
         expectation: global___ExpectationDetail | None = ...,
+        suspensions: collections.abc.Iterable[global___Interval] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_peers_starting_at", b"_peers_starting_at", "_stop_signal_at", b"_stop_signal_at", "_survived_signal_at", b"_survived_signal_at", "_worked_at", b"_worked_at", "checkpoint_failure", b"checkpoint_failure", "departure", b"departure", "expectation", b"expectation", "peers_starting_at", b"peers_starting_at", "stop_signal_at", b"stop_signal_at", "survived_signal_at", b"survived_signal_at", "worked_at", b"worked_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_peers_starting_at", b"_peers_starting_at", "_stop_signal_at", b"_stop_signal_at", "_survived_signal_at", b"_survived_signal_at", "_worked_at", b"_worked_at", "active_at", b"active_at", "blind_spots", b"blind_spots", "checkpoint_failed_at", b"checkpoint_failed_at", "checkpoint_failure", b"checkpoint_failure", "checkpoints", b"checkpoints", "departure", b"departure", "expectation", b"expectation", "gpus", b"gpus", "idle_channels", b"idle_channels", "idle_sequences", b"idle_sequences", "longest_pause", b"longest_pause", "overtaken_before", b"overtaken_before", "peers_starting_at", b"peers_starting_at", "rank", b"rank", "recovered", b"recovered", "relay_lost", b"relay_lost", "rivals", b"rivals", "stop_signal_at", b"stop_signal_at", "stopped", b"stopped", "survived_signal_at", b"survived_signal_at", "tracks", b"tracks", "watched", b"watched", "worked_at", b"worked_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_peers_starting_at", b"_peers_starting_at", "_stop_signal_at", b"_stop_signal_at", "_survived_signal_at", b"_survived_signal_at", "_worked_at", b"_worked_at", "active_at", b"active_at", "blind_spots", b"blind_spots", "checkpoint_failed_at", b"checkpoint_failed_at", "checkpoint_failure", b"checkpoint_failure", "checkpoints", b"checkpoints", "departure", b"departure", "expectation", b"expectation", "gpus", b"gpus", "idle_channels", b"idle_channels", "idle_sequences", b"idle_sequences", "longest_pause", b"longest_pause", "overtaken_before", b"overtaken_before", "peers_starting_at", b"peers_starting_at", "rank", b"rank", "recovered", b"recovered", "relay_lost", b"relay_lost", "rivals", b"rivals", "stop_signal_at", b"stop_signal_at", "stopped", b"stopped", "survived_signal_at", b"survived_signal_at", "suspensions", b"suspensions", "tracks", b"tracks", "watched", b"watched", "worked_at", b"worked_at"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_peers_starting_at", b"_peers_starting_at"]) -> typing.Literal["peers_starting_at"] | None: ...
     @typing.overload

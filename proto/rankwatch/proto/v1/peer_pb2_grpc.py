@@ -27,8 +27,9 @@ class PeerServiceServicer(object):
     """
 
     def Summarize(self, request_iterator, context):
-        """The host sends an Introduction and then summaries, and the lead sends orders. Without the job's secret
-        the stream ends with PERMISSION_DENIED. A stream stands alone: a new one says everything again.
+        """The host sends an Introduction and then summaries, and the lead sends orders. Without the job's secret,
+        or for a job that the sidecar does not lead, the stream ends with PERMISSION_DENIED.
+        A stream stands alone: a new one says everything again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -29,8 +29,9 @@ class PeerServiceStub:
         rankwatch.proto.v1.peer_pb2.SummarizeRequest,
         rankwatch.proto.v1.peer_pb2.SummarizeResponse,
     ]
-    """The host sends an Introduction and then summaries, and the lead sends orders. Without the job's secret
-    the stream ends with PERMISSION_DENIED. A stream stands alone: a new one says everything again.
+    """The host sends an Introduction and then summaries, and the lead sends orders. Without the job's secret,
+    or for a job that the sidecar does not lead, the stream ends with PERMISSION_DENIED.
+    A stream stands alone: a new one says everything again.
     """
 
 class PeerServiceAsyncStub:
@@ -40,8 +41,9 @@ class PeerServiceAsyncStub:
         rankwatch.proto.v1.peer_pb2.SummarizeRequest,
         rankwatch.proto.v1.peer_pb2.SummarizeResponse,
     ]
-    """The host sends an Introduction and then summaries, and the lead sends orders. Without the job's secret
-    the stream ends with PERMISSION_DENIED. A stream stands alone: a new one says everything again.
+    """The host sends an Introduction and then summaries, and the lead sends orders. Without the job's secret,
+    or for a job that the sidecar does not lead, the stream ends with PERMISSION_DENIED.
+    A stream stands alone: a new one says everything again.
     """
 
 class PeerServiceServicer(metaclass=abc.ABCMeta):
@@ -53,8 +55,9 @@ class PeerServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[rankwatch.proto.v1.peer_pb2.SummarizeRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[rankwatch.proto.v1.peer_pb2.SummarizeResponse], collections.abc.AsyncIterator[rankwatch.proto.v1.peer_pb2.SummarizeResponse]]:
-        """The host sends an Introduction and then summaries, and the lead sends orders. Without the job's secret
-        the stream ends with PERMISSION_DENIED. A stream stands alone: a new one says everything again.
+        """The host sends an Introduction and then summaries, and the lead sends orders. Without the job's secret,
+        or for a job that the sidecar does not lead, the stream ends with PERMISSION_DENIED.
+        A stream stands alone: a new one says everything again.
         """
 
 def add_PeerServiceServicer_to_server(servicer: PeerServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -13,6 +13,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import rankwatch.proto.v1.attempt_pb2
+import rankwatch.proto.v1.owner_pb2
 import rankwatch.proto.v1.process_pb2
 import typing
 
@@ -125,6 +126,7 @@ class JobReport(google.protobuf.message.Message):
     INCIDENT_COUNT_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The run of its first attempt."""
     job: builtins.str
@@ -168,6 +170,10 @@ class JobReport(google.protobuf.message.Message):
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the figures leave out, in words."""
 
+    @property
+    def owner(self) -> rankwatch.proto.v1.owner_pb2.Owner:
+        """Missing in what releases before 0.2 stored."""
+
     def __init__(
         self,
         *,
@@ -192,9 +198,10 @@ class JobReport(google.protobuf.message.Message):
         incident_count: builtins.int = ...,
         operations: collections.abc.Iterable[rankwatch.proto.v1.attempt_pb2.HostOperations] | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
+        owner: rankwatch.proto.v1.owner_pb2.Owner | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "earlier_step_seconds", b"earlier_step_seconds", "expected", b"expected", "goodput", b"goodput", "id", b"id", "incident_count", b"incident_count", "incidents", b"incidents", "job", b"job", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "notes", b"notes", "operations", b"operations", "seconds", b"seconds", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_times", b"step_times", "steps", b"steps", "until", b"until", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["owner", b"owner", "split", b"split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "earlier_step_seconds", b"earlier_step_seconds", "expected", b"expected", "goodput", b"goodput", "id", b"id", "incident_count", b"incident_count", "incidents", b"incidents", "job", b"job", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "notes", b"notes", "operations", b"operations", "owner", b"owner", "seconds", b"seconds", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_times", b"step_times", "steps", b"steps", "until", b"until", "world_size", b"world_size"]) -> None: ...
 
 global___JobReport = JobReport
 
@@ -334,6 +341,7 @@ class GetSidecarResponse(google.protobuf.message.Message):
     REFUSALS_FIELD_NUMBER: builtins.int
     EXITS_WHEN_IDLE_FIELD_NUMBER: builtins.int
     PEER_ADDRESS_FIELD_NUMBER: builtins.int
+    OWN_JOBS_ONLY_FIELD_NUMBER: builtins.int
     version: builtins.str
     host: builtins.str
     pid: builtins.int
@@ -348,6 +356,8 @@ class GetSidecarResponse(google.protobuf.message.Message):
     """It goes away with its last job, as one that `rankwatch run` started does."""
     peer_address: builtins.str
     """Where other sidecars reach it. Empty if they cannot, and without a host if any of its addresses will do."""
+    own_jobs_only: builtins.bool
+    """The caller is shown only jobs of its own."""
     @property
     def refusals(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The latest reasons for which relays were turned away."""
@@ -366,8 +376,9 @@ class GetSidecarResponse(google.protobuf.message.Message):
         refusals: collections.abc.Iterable[builtins.str] | None = ...,
         exits_when_idle: builtins.bool = ...,
         peer_address: builtins.str = ...,
+        own_jobs_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["exits_when_idle", b"exits_when_idle", "host", b"host", "http", b"http", "peer_address", b"peer_address", "pid", b"pid", "refusals", b"refusals", "socket", b"socket", "stall_after_seconds", b"stall_after_seconds", "state_dir", b"state_dir", "store_problem", b"store_problem", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exits_when_idle", b"exits_when_idle", "host", b"host", "http", b"http", "own_jobs_only", b"own_jobs_only", "peer_address", b"peer_address", "pid", b"pid", "refusals", b"refusals", "socket", b"socket", "stall_after_seconds", b"stall_after_seconds", "state_dir", b"state_dir", "store_problem", b"store_problem", "version", b"version"]) -> None: ...
 
 global___GetSidecarResponse = GetSidecarResponse
 
@@ -522,6 +533,8 @@ class Job(google.protobuf.message.Message):
     OUTCOME_FIELD_NUMBER: builtins.int
     EXPECTING_FIELD_NUMBER: builtins.int
     ENDED_AT_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
+    SUSPENDED_FIELD_NUMBER: builtins.int
     name: builtins.str
     run: builtins.str
     """New for each initialisation."""
@@ -542,6 +555,8 @@ class Job(google.protobuf.message.Message):
     expecting: builtins.str
     ended_at: builtins.float
     """0 while it runs."""
+    suspended: builtins.bool
+    """All its ranks are stopped or frozen."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]:
         """The ranks that report to this sidecar."""
@@ -556,6 +571,8 @@ class Job(google.protobuf.message.Message):
     def open_incidents(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The ids of its open incidents."""
 
+    @property
+    def owner(self) -> rankwatch.proto.v1.owner_pb2.Owner: ...
     def __init__(
         self,
         *,
@@ -577,8 +594,11 @@ class Job(google.protobuf.message.Message):
         outcome: builtins.str = ...,
         expecting: builtins.str = ...,
         ended_at: builtins.float = ...,
+        owner: rankwatch.proto.v1.owner_pb2.Owner | None = ...,
+        suspended: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "ended_at", b"ended_at", "expecting", b"expecting", "groups", b"groups", "last_progress_at", b"last_progress_at", "lead", b"lead", "name", b"name", "open_incidents", b"open_incidents", "outcome", b"outcome", "ranks", b"ranks", "run", b"run", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "steps", b"steps", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["owner", b"owner"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "ended_at", b"ended_at", "expecting", b"expecting", "groups", b"groups", "last_progress_at", b"last_progress_at", "lead", b"lead", "name", b"name", "open_incidents", b"open_incidents", "outcome", b"outcome", "owner", b"owner", "ranks", b"ranks", "run", b"run", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "steps", b"steps", "suspended", b"suspended", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
 
 global___Job = Job
 
@@ -711,6 +731,7 @@ class Incident(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     HOSTS_FIELD_NUMBER: builtins.int
     LOST_SECONDS_FIELD_NUMBER: builtins.int
+    OWNER_FIELD_NUMBER: builtins.int
     id: builtins.str
     job: builtins.str
     kind: builtins.str
@@ -766,6 +787,10 @@ class Incident(google.protobuf.message.Message):
     def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Of its culprits, or else of its suspects. Empty in incidents of earlier releases."""
 
+    @property
+    def owner(self) -> rankwatch.proto.v1.owner_pb2.Owner:
+        """Of its job. Missing in what releases before 0.2 stored, and from `rankwatch analyze`."""
+
     def __init__(
         self,
         *,
@@ -794,9 +819,10 @@ class Incident(google.protobuf.message.Message):
         step: builtins.int | None = ...,
         hosts: collections.abc.Iterable[builtins.str] | None = ...,
         lost_seconds: builtins.float = ...,
+        owner: rankwatch.proto.v1.owner_pb2.Owner | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_step", b"_step", "evidence", b"evidence", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_step", b"_step", "advice", b"advice", "close_reason", b"close_reason", "closed_at", b"closed_at", "closed_because", b"closed_because", "culprits", b"culprits", "evidence", b"evidence", "gathering", b"gathering", "hosts", b"hosts", "id", b"id", "job", b"job", "kind", b"kind", "launch", b"launch", "lead", b"lead", "lost_seconds", b"lost_seconds", "mirrored", b"mirrored", "open", b"open", "opened_at", b"opened_at", "points_at", b"points_at", "run", b"run", "severity", b"severity", "step", b"step", "summary", b"summary", "suspects", b"suspects", "updated_at", b"updated_at", "waiting", b"waiting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_step", b"_step", "evidence", b"evidence", "owner", b"owner", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_step", b"_step", "advice", b"advice", "close_reason", b"close_reason", "closed_at", b"closed_at", "closed_because", b"closed_because", "culprits", b"culprits", "evidence", b"evidence", "gathering", b"gathering", "hosts", b"hosts", "id", b"id", "job", b"job", "kind", b"kind", "launch", b"launch", "lead", b"lead", "lost_seconds", b"lost_seconds", "mirrored", b"mirrored", "open", b"open", "opened_at", b"opened_at", "owner", b"owner", "points_at", b"points_at", "run", b"run", "severity", b"severity", "step", b"step", "summary", b"summary", "suspects", b"suspects", "updated_at", b"updated_at", "waiting", b"waiting"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_step", b"_step"]) -> typing.Literal["step"] | None: ...
 
 global___Incident = Incident

@@ -6,7 +6,7 @@ from rankwatch.proto.v1 import query_pb2 as rankwatch_dot_proto_dot_v1_dot_query
 
 
 class QueryServiceStub(object):
-    """Read-only questions to a sidecar.
+    """Read-only questions to a sidecar. The answers hold only the jobs that the caller may see.
     """
 
     def __init__(self, channel):
@@ -53,7 +53,7 @@ class QueryServiceStub(object):
 
 
 class QueryServiceServicer(object):
-    """Read-only questions to a sidecar.
+    """Read-only questions to a sidecar. The answers hold only the jobs that the caller may see.
     """
 
     def GetSidecar(self, request, context):
@@ -152,7 +152,7 @@ def add_QueryServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class QueryService(object):
-    """Read-only questions to a sidecar.
+    """Read-only questions to a sidecar. The answers hold only the jobs that the caller may see.
     """
 
     @staticmethod

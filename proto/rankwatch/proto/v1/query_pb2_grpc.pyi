@@ -22,7 +22,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class QueryServiceStub:
-    """Read-only questions to a sidecar."""
+    """Read-only questions to a sidecar. The answers hold only the jobs that the caller may see."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     GetSidecar: grpc.UnaryUnaryMultiCallable[
@@ -70,7 +70,7 @@ class QueryServiceStub:
     """Lists the same for many jobs, newest first, without their incidents, step times and operations."""
 
 class QueryServiceAsyncStub:
-    """Read-only questions to a sidecar."""
+    """Read-only questions to a sidecar. The answers hold only the jobs that the caller may see."""
 
     GetSidecar: grpc.aio.UnaryUnaryMultiCallable[
         rankwatch.proto.v1.query_pb2.GetSidecarRequest,
@@ -117,7 +117,7 @@ class QueryServiceAsyncStub:
     """Lists the same for many jobs, newest first, without their incidents, step times and operations."""
 
 class QueryServiceServicer(metaclass=abc.ABCMeta):
-    """Read-only questions to a sidecar."""
+    """Read-only questions to a sidecar. The answers hold only the jobs that the caller may see."""
 
     @abc.abstractmethod
     def GetSidecar(

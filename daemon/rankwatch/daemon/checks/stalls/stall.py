@@ -25,7 +25,7 @@ _STARTING_SEEN_SECONDS = 2.0
 def has_stalled(context: CheckContext, wait: Wait) -> bool:
     if is_unreached(wait.operation):  # so the rank computes, and waits for nobody
         return False
-    if wait.certainty is Certainty.OVERTAKEN or wait.timed_out:
+    if wait.certainty is Certainty.OVERTAKEN or (wait.timed_out and not wait.was_mostly_suspended):
         return wait.certainty is not Certainty.OVERTAKEN
     if wait.until is not None and context.is_cancelled(wait.until):
         return False

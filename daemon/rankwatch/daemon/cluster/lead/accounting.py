@@ -39,8 +39,10 @@ class LeadAccounting:
         period = min(max(1.0, led.job.world_size / _RANKS_ACCOUNTED_PER_SECOND), SAVE_SECONDS / 2)
         if led.job.is_helper or not (has_ended or at - self._published_at >= period):
             return
-        if self._published_at == NEVER and (earlier := self._attempts.stored(led.id)):
-            self._account.resume(earlier, now)
+        if self._published_at == NEVER and not self._take_over(now, has_ended):
+            return
+        if led.is_ready(at):
+            self._account.note_suspensions(led.hosts)
         self._published_at = at
         if has_ended or at - self._read_at >= _OPERATIONS_SECONDS * period:
             self._read_at, self._operations = at, list(self._read_operations(now))
@@ -63,12 +65,22 @@ class LeadAccounting:
         if not any(host.is_own for host in led.hosts.values()):
             self._attempts.put(attempt)
 
+    def _take_over(self, now: Now, has_ended: bool) -> bool:
+        """False while hosts are coming back, and what an earlier lead has stored is still the better."""
+        if (earlier := self._attempts.stored(self._led.id)) is None:
+            return True
+        if not (has_ended or self._led.is_ready(now.monotonic)):
+            return False
+        if not self._account.is_resumed:
+            self._account.go_on_from(earlier, min(earlier.until - now.offset, now.monotonic))
+        return True
+
     def _read_operations(self, now: Now) -> Iterator[HostOperations]:
         hosts = list(self._led.examined.values())
         for host in hosts[:: -(-len(hosts) // MAX_HOSTS_IN_A_TRACE) or 1]:
             with contextlib.suppress(DecodeError):
                 operations = HostOperations.FromString(host.operations)
-                operations.origin = now.wall - now.monotonic + host.offset
+                operations.origin = now.offset + host.offset
                 if operations.ranks and is_sound(operations):
                     make_printable(operations, 2 * MAX_NAME_CHARS)
                     yield operations

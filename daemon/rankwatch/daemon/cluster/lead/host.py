@@ -20,6 +20,7 @@ class Host:
     connected: bool = True
     status: HostStatus = field(default_factory=HostStatus)
     digest_version: int = 0
+    timings_known_until: float = -math.inf  # from its earlier stream
     offset: float = math.inf  # from its clock to the lead's
     ranks: set[int] = field(default_factory=set)
     rivals: set[int] = field(default_factory=set)  # ranks that it claims, and another host has

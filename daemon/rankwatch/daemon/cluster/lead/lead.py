@@ -11,11 +11,13 @@ from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.lead.accounting import LeadAccounting
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.cluster.lead.state import LeadState
+from rankwatch.daemon.evaluate.carrying import Carrier
 from rankwatch.daemon.evaluate.job import JobEvaluator
 from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.model.snapshot import NEVER, Channel
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS
+from rankwatch.daemon.timing.attribution import HOLD_SECONDS
 
 MAX_FOCUSES = 16
 MAX_HOSTS_ASKED = 64  # hosts that have a wait of their own report unasked
@@ -36,6 +38,10 @@ class Lead:
         self.led = led
         self.evaluator = JobEvaluator(led, led.attribution, registry, joints, led.publisher.publish)
         self._accounting = LeadAccounting(led, self.evaluator.account, registry.attempts)
+        self.carrier = Carrier(led, self.evaluator, registry.carryovers)
+        if carryover := registry.carryovers.load(led.id):
+            self.carrier.resume(carryover, led.job.first_heard_at)
+            led.attribution.hold(led.job.first_heard_at + HOLD_SECONDS)
         self._machine = led.machine
         self._check_at = self._recheck_at = self._compare_at = NEVER
         self._is_comparing = False  # some digests are still to come
@@ -51,6 +57,7 @@ class Lead:
     def check(self, now: Now) -> None:
         led, at = self.led, now.monotonic
         led.screen(at)
+        self.evaluator.note_suspension(at)
         # A huge job's details and its verdict come first.
         busy = led.is_huge and at - self._machine.collecting_since < led.job.stall_after
         if busy:
@@ -67,6 +74,7 @@ class Lead:
         self.evaluator.survey.advance(at)
         if not busy and self.ended_at is None:
             self._accounting.publish(now)
+            self.carrier.save_if_due(at)
 
     def _evaluate(self, now: Now, busy: bool) -> None:
         led, at, began = self.led, now.monotonic, time.process_time()
@@ -93,6 +101,9 @@ class Lead:
         self._is_comparing = bool(busy)
         led.unsettled = {each for each in led.unsettled if each in busy or not each.is_settled}
         led.count_watched(live, now)
+        away = (host for host in led.examined.values() if not host.connected and not host.status.has_ended)
+        if any(now - host.heard_at < LOST_AFTER_SECONDS for host in away):  # its sidecar may be restarting
+            led.attribution.hold(now + HOLD_SECONDS)
 
     def _advance(self, now: float) -> None:
         led, focuses, wanted = self.led, self._focuses(), self._machine.state.wants_details
@@ -189,5 +200,6 @@ class Lead:
             self._machine.end(at)
             self.evaluator.end(now)
             self._accounting.publish(now, has_ended=True)
+            self.carrier.end()
             for host in self.led.examined.values():
                 host.wake()

@@ -13,18 +13,24 @@ from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.cluster.lead.screened_job import ScreenedJob
 from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.settings import AUTO, Settings
+from rankwatch.daemon.settings import Settings
+from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRuns
 from rankwatch.daemon.sources.validation import NotAllowed, require, within
 from rankwatch.proto import limits
 from rankwatch.proto.limits import MAX_WORLD_SIZE
 from rankwatch.proto.membership import run_of
+from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.peer_pb2 import Introduction
 
 MAX_LED_JOBS = 256
 MAX_ENDED_LED_JOBS = 16
 
 log = logging.getLogger(__name__)
+
+
+class NotLedHere(NotAllowed):
+    """Usual for a moment, when a peer is quicker than the relay of rank 0."""
 
 
 class Leadership:
@@ -48,8 +54,9 @@ class Leadership:
             self._begin(told, now)
         lead = self.leads[told.run]
         host = lead.led.connect(told, told.sidecar == self.sidecar_id, now)
-        if host.is_own:  # so that its incidents and its ranks' series have one name
-            lead.led.name = next((run.name for run in self._runs if run.id == told.member), lead.led.name)
+        for run in self._runs if host.is_own else ():
+            if run.id == told.member:  # so that its incidents and its ranks have one name and owner
+                lead.led.name, lead.led.owner = run.name, run.owner
         return lead.led, host
 
     def forget_ended(self, now: float) -> None:
@@ -58,10 +65,17 @@ class Leadership:
             if index >= MAX_ENDED_LED_JOBS or now - ended_at > KEEP_ENDED_SECONDS:
                 del self.leads[key]
 
+    def _owner(self, told: Introduction) -> Owner:
+        """Anybody can make up a secret, so a job must be known on this host, or its peer be certified."""
+        local = next((run.owner for run in self._runs if run.incident_key == told.run), None)
+        if (owner := local or self._registry.owner_of(told.run)) is not None:
+            return owner
+        if self._settings.peer_tls != "mutual":
+            raise NotLedHere("it leads only jobs with a rank on its host, unless it has --peer-tls mutual")
+        return Owner(uid=told.owner.uid, user=short(told.owner.user), namespace=short(told.owner.namespace))
+
     def _begin(self, told: Introduction, now: float) -> None:
-        # Nobody chose to open the port of a sidecar that `rankwatch run` started.
-        if self._settings.peer_listen == AUTO and all(run.incident_key != told.run for run in self._runs):
-            raise NotAllowed("this sidecar leads only jobs that have a rank on its host")
+        owner = self._owner(told)
         require(told.world_size and told.job and told.member, "an Introduction needs a job, size and member")
         require(0 < told.stall_after_seconds < math.inf, "stall_after_seconds must be finite and above 0")
         require(0 <= told.idle_after_seconds < math.inf, "idle_after_seconds must be finite and not negative")
@@ -70,5 +84,6 @@ class Leadership:
         led = (ScreenedJob if told.world_size > limits.MAX_RANKS_UNSCREENED else LedJob)(
             told, self._runs.host, now
         )
+        led.owner = owner
         self.leads[told.run] = Lead(led, self._registry, self._joints)
         log.info("leading %s, a job of %d ranks", led.name, told.world_size)

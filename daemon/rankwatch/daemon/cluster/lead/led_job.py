@@ -30,6 +30,7 @@ from rankwatch.daemon.sources.validation import require, require_ranks, within
 from rankwatch.daemon.timing.attribution import WaitAttribution
 from rankwatch.daemon.wording.phrases import group_label
 from rankwatch.proto.v1 import peer_pb2 as peer
+from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.process_pb2 import Placement
 
 MAX_CHANNELS_PER_HOST = 65_536
@@ -55,6 +56,7 @@ class LedJob:
     def __init__(self, told: peer.Introduction, lead: str, now: float) -> None:
         self.id = self.incident_key = told.run
         self.name, self.launch, self.lead = short(told.job), "", lead
+        self.owner = Owner()
         self.job = Job(told.world_size, told.stall_after_seconds, now, compare_limit=COMPARED_IN_DETAILS)
         self.job.is_helper, self.job.idle_after = told.helper, told.idle_after_seconds or None
         self.is_huge = told.world_size > MAX_RANKS_WITH_FULL_DETAILS
@@ -102,6 +104,7 @@ class LedJob:
         host = self.hosts[member] = Host(
             member, is_own, now, incidents={} if is_own else dict(self.publisher.latest)
         )
+        host.timings_known_until = earlier.heard_at if earlier else host.timings_known_until
         self.machine.resume()
         host.epoch, host.digest_version = self._next_epoch(), min(told.digest_version, digests.VERSION)
         if is_own:
@@ -166,7 +169,14 @@ class LedJob:
             known = heard if summary.epoch else min(heard, summary.sent_at)
             rank.heard_until, rank.polled_at = known + host.offset, polled + host.offset
         if summary.timings.ranks and not host.rivals:
-            read_timings(summary.timings, host.channels, host.ranks, self.attribution.collector, now)
+            read_timings(
+                summary.timings,
+                host.channels,
+                host.ranks,
+                self.attribution.collector,
+                now,
+                host.timings_known_until,
+            )
 
     def orders(self, host: Host, now: float) -> peer.SummarizeResponse | None:
         """None while there is nothing to say. The host must still hear that its lead is alive."""

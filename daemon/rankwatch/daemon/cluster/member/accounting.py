@@ -6,8 +6,9 @@ from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.evaluate.account import Account
 from rankwatch.daemon.incidents.attempts import Attempts
+from rankwatch.daemon.model.reconcile import is_gathering
 from rankwatch.daemon.model.snapshot import NEVER
-from rankwatch.daemon.sources.relay.progress import host_progress
+from rankwatch.daemon.sources.relay.progress import encode_intervals, host_progress, host_suspensions
 from rankwatch.daemon.sources.relay.recent_operations import recent_operations
 from rankwatch.daemon.sources.relay.runs import HostRun
 from rankwatch.proto.v1.attempt_pb2 import Attempt, HostOperations
@@ -27,6 +28,7 @@ class Accounting:
         self._has_told_of_the_end = False
         self._progress_at = self._recorded_at = self._operations_at = NEVER
         self._copied: Attempt | None = None
+        self._copied_at = NEVER
 
     def take_progress(self, reporter: Reporter | None, ranks_have_ended: bool, now: float) -> None:
         """Before the lead hears that the ranks have ended."""
@@ -34,6 +36,7 @@ class Accounting:
         if is_end or now - self._progress_at >= _PROGRESS_SECONDS:
             self._progress_at, run = now, self._run
             told = host_progress([feed.progress for feed in run.feeds.values()], run.started_at, now)
+            told.suspensions.extend(encode_intervals(host_suspensions(run.job, now)))
             self._account.take(told)
             if reporter:
                 reporter.add_progress(told)
@@ -53,18 +56,28 @@ class Accounting:
         is_due = at_once or leads is not self._copied or now.monotonic - self._recorded_at >= _RECORD_SECONDS
         if run.job.is_helper or run.is_rival or not is_due:
             return
-        self._recorded_at, self._copied = now.monotonic, leads
+        if run.is_resumed and is_gathering(run.job, now.monotonic):  # what is stored is the better until then
+            return
+        if leads is not self._copied:
+            if leads is None and self._copied:
+                self._account.go_on_from(self._copied, self._copied_at)
+            self._copied, self._copied_at = leads, now.monotonic
+        self._recorded_at = now.monotonic
         if self._key != run.incident_key:
             self._attempts.delete(self._key)
             self._key = run.incident_key
-            if earlier := self._attempts.stored(self._key):
-                self._account.resume(earlier, now)
+            # With a lead, what is stored is of the whole job, and what was carried over of this host alone.
+            if (earlier := self._attempts.stored(self._key)) and (
+                run.membership or not self._account.is_resumed
+            ):
+                self._account.go_on_from(earlier, min(earlier.until - now.offset, now.monotonic))
         attempt = Attempt()
         attempt.CopyFrom(leads or self._account.attempt(now, run.ended_at is not None))
         # The lead's wall clock may be behind this host's.
         attempt.last_progress_at = max(attempt.last_progress_at, self._account.last_progress_at(now))
         attempt.run, attempt.job, attempt.launch = self._key, run.name, run.launch
+        attempt.owner.CopyFrom(run.owner)
         if not any(each.host == self._operations.host for each in attempt.operations):
             attempt.operations.append(self._operations)
-            attempt.operations[-1].origin = now.wall - now.monotonic
+            attempt.operations[-1].origin = now.offset
         self._attempts.put(attempt)

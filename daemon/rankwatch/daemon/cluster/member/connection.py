@@ -35,7 +35,10 @@ _OPTIONS = [
 ]
 
 
-async def keep_reporting(reporter: Reporter, credentials: grpc.ChannelCredentials | None) -> None:
+async def keep_reporting(
+    reporter: Reporter, credentials: grpc.ChannelCredentials | None, certified_name: str = ""
+) -> None:
+    naming = [("grpc.ssl_target_name_override", certified_name)] if certified_name else []
     addresses = itertools.cycle(reporter.membership.addresses)
     address = next(addresses)
     logged: set[type] = set()
@@ -46,7 +49,7 @@ async def keep_reporting(reporter: Reporter, credentials: grpc.ChannelCredential
         # The scheme is ours, so that a job cannot name a Unix socket or another resolver.
         target = f"dns:///{address}"
         if credentials:
-            channel = grpc.aio.secure_channel(target, credentials, _OPTIONS)
+            channel = grpc.aio.secure_channel(target, credentials, [*_OPTIONS, *naming])
         else:
             channel = grpc.aio.insecure_channel(target, _OPTIONS)
         try:

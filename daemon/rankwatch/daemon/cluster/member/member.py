@@ -15,14 +15,16 @@ from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.member.accounting import Accounting
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.cluster.status import Alarm, HostStatus
+from rankwatch.daemon.evaluate.carrying import Carrier
 from rankwatch.daemon.evaluate.host import HostEvaluator
 from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.daemon.incidents.registry import IncidentRegistry
+from rankwatch.daemon.model.reconcile import is_gathering
 from rankwatch.daemon.model.snapshot import Job
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun
 from rankwatch.proto.closing import CloseReason, was_closed_as
 from rankwatch.proto.v1.process_pb2 import Inspection
-from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest, Stacks
+from rankwatch.proto.v1.query_pb2 import Incident, Stacks
 
 # After its own ranks have ended, how long a host waits for the lead's verdict before it ends the run.
 _LAST_VERDICT_SECONDS = 3.0
@@ -46,6 +48,7 @@ class Member:
         self._sidecar_id = sidecar_id
         self._evaluator = HostEvaluator(run, run.attribution, registry, joints)
         self._accounting = Accounting(run, self._evaluator.account, registry.attempts)
+        self.carrier = Carrier(run, self._evaluator, registry.carryovers)
         self._ranks_ended_at: float | None = None
 
     def state(self, now: float) -> MemberState:
@@ -127,6 +130,9 @@ class Member:
             run.ended_at = at
             self._evaluator.end(now)
             self._accounting.record(self.reporter, now, at_once=True)
+            self.carrier.end()
+        elif not is_gathering(run.job, at):
+            self.carrier.save_if_due(at)
 
     def update_attempt(self, now: Now, with_operations: bool = False) -> None:
         """For a report that is asked for, and for what the lead says after this host's ranks have ended."""
@@ -141,7 +147,7 @@ class Member:
             return Diagnosis(faults.job)
         if not faults.findings or not self.run.earlier_run or self.run.has_communicated:
             return faults
-        earlier = (each.incident for each in self._registry.select(ListIncidentsRequest()))
+        earlier = self._registry.incidents()
         lasting = (each for each in earlier if each.run == self.run.earlier_run and _has_lasted(each))
         named = {number for each in lasting for number in (*each.culprits, *each.suspects)}
         return dataclasses.replace(

@@ -13,20 +13,22 @@ from google.protobuf.message import DecodeError
 from rankwatch.daemon.cluster.digests import VERSION, digest
 from rankwatch.daemon.cluster.member.screening import Screening
 from rankwatch.daemon.cluster.status import HostStatus
+from rankwatch.daemon.evaluate.carrying import LONGEST_SAVE_SECONDS
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.model import agreement
 from rankwatch.daemon.model.hardware import HardwareEvent
 from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind, Placement
+from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.sources.peers import codec
 from rankwatch.daemon.sources.peers.channels import define_channel
-from rankwatch.daemon.sources.peers.timings import TimingSampler
+from rankwatch.daemon.sources.peers.timings import MAX_TIMINGS_PER_SUMMARY, TimingSampler
 from rankwatch.daemon.sources.peers.writer import DetailWriter
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
 from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES
 from rankwatch.daemon.sources.relay.runs import MAX_RANKS, HostRun, Membership
 from rankwatch.daemon.sources.validation import Malformed, require, within
-from rankwatch.daemon.timing.collector import MAX_UNSETTLED, Timing
+from rankwatch.daemon.timing.collector import MAX_UNSETTLED, TimingCopy
 from rankwatch.proto import limits
 from rankwatch.proto.documents import make_printable
 from rankwatch.proto.limits import MAX_TEXT_CHARS
@@ -38,6 +40,7 @@ from rankwatch.proto.v1.query_pb2 import Incident, Stacks
 
 MAX_PARTS = 32
 _RANKS_PER_SECOND = 8_192
+_UNSAVED_SECONDS = LONGEST_SAVE_SECONDS + 1
 MAX_INSPECTIONS_WAITING = MAX_RANKS
 MAX_INSPECTIONS_PER_SUMMARY = 32
 MAX_HISTORIES_IN_ORDERS = 16
@@ -76,8 +79,8 @@ class Reporter:
         self._registry = registry
         self._stack_receivers: dict[object, Callable[[Stacks], None]] = {}
         self._sidecar_id = sidecar_id
-        self._timings: deque[tuple[Channel, int, Timing]] = deque(maxlen=MAX_UNSETTLED)
-        run.attribution.collector.copies = self._timings
+        self._timings = run.timings_for_the_lead
+        self._sent_timings: deque[TimingCopy] = deque(maxlen=MAX_TIMINGS_PER_SUMMARY)
         self.begin_stream(now)
 
     def begin_stream(self, now: float) -> peer.Introduction:
@@ -98,6 +101,10 @@ class Reporter:
         self._screening.begin_stream()
         self._positions_seconds = self._positions_at = 0.0
         self._sampler, self._summarised_at = TimingSampler(), now
+        # A lead that has restarted lacks those since it last saved.
+        unsaved = [each for each in self._sent_timings if each[-1] > self.lead_heard_at - _UNSAVED_SECONDS]
+        self._timings.extendleft(reversed(unsaved[: MAX_UNSETTLED - len(self._timings)]))
+        self._sent_timings.clear()
         run = self.run
         return peer.Introduction(
             run=self.membership.run,
@@ -110,6 +117,7 @@ class Reporter:
             helper=run.job.is_helper,
             sidecar=self._sidecar_id,
             launch=run.launch,
+            owner=run.owner,
             digest_version=VERSION,
         )
 
@@ -135,6 +143,7 @@ class Reporter:
 
     def add_progress(self, told: peer.Progress) -> None:
         progress = self._progress = self._progress or peer.Progress()
+        del progress.suspensions[:]
         progress.MergeFrom(told)
         del progress.marked_steps[:-MAX_MARKS], progress.marked_at[:-MAX_MARKS], progress.pauses[:-MAX_PAUSES]
 
@@ -186,10 +195,7 @@ class Reporter:
             self._add_details(summary)
         while self._inspections and len(summary.inspections) < MAX_INSPECTIONS_PER_SUMMARY:
             summary.inspections.append(self._inspections.popleft())
-        seconds, self._summarised_at = now - self._summarised_at, now
-        if not self._orders.screening_seconds:
-            self._sampler.write(summary.timings, self._timings, self._ids, seconds, self._timings_per_second)
-        self._timings.clear()
+        self._add_timings(summary, now)
         return summary
 
     def take_orders(self, orders: peer.SummarizeResponse, now: float) -> None:
@@ -239,6 +245,16 @@ class Reporter:
         if orders.examined and not self._orders.examined:
             self._positions = {}
         self._orders = orders
+
+    def _add_timings(self, summary: peer.Summary, now: float) -> None:
+        """They wait until the lead has said how many it takes."""
+        seconds, self._summarised_at = now - self._summarised_at, now
+        if self._orders.screening_seconds:
+            self._timings.clear()
+        elif per_second := self._timings_per_second:
+            self._sampler.write(summary.timings, self._timings, self._ids, seconds, per_second, now)
+            self._sent_timings += self._timings
+            self._timings.clear()
 
     def _add_progress(self, summary: peer.Summary, now: float) -> None:
         """Less often to a lead that has more hosts."""
@@ -324,11 +340,12 @@ class Reporter:
 
     def _mirror(self, data: bytes) -> None:
         incident = _parsed(Incident, data)
-        known = self._registry.get(incident.id)
+        known = self._registry.get(incident.id, ADMINISTRATOR)
         # A lead may speak of its own job only.
         if incident.id and incident.kind and (known is None or known.incident.run == self.membership.run):
             incident.run, incident.launch, incident.job = self.membership.run, self.run.launch, self.run.name
             incident.lead, incident.mirrored = self.lead, True
+            incident.owner.CopyFrom(self.run.owner)
             self._registry.put(incident)
 
 

@@ -9,6 +9,7 @@ import socket
 from typing import IO
 
 from rankwatch.daemon.incidents.notify.delivery import NotDelivered
+from rankwatch.daemon.incidents.notify.notice import Notice
 from rankwatch.daemon.settings import NOTIFY_VARIABLES
 
 DEADLINE_SECONDS = 30.0
@@ -25,9 +26,9 @@ class Command:
         self._command = command
         self._pid: int | None = None
 
-    def send(self, body: bytes) -> None:
+    def send(self, notice: Notice) -> None:
         try:
-            code = self._run(body)
+            code = self._run(notice.body())
         except TimeoutError:
             # It may have done half of its work.
             raise NotDelivered(f"it was killed after {DEADLINE_SECONDS:g} s", may_pass=False) from None

@@ -30,7 +30,7 @@ class NotDelivered(Exception):
 class Receiver(Protocol):
     name: str
 
-    def send(self, body: bytes) -> None:
+    def send(self, notice: Notice) -> None:
         """Within a deadline of its own. Raises NotDelivered."""
 
     def cancel(self) -> None:
@@ -122,7 +122,7 @@ class _Queue:
         try:
             if self._has_given_up:
                 return NotDelivered("there was no time left")
-            self._receiver.send(notice.body())
+            self._receiver.send(notice)
         except NotDelivered as problem:
             return problem
         except Exception as error:  # its text may hold the URL

@@ -28,18 +28,14 @@ class Notice:
     number: int  # among those of its incident
     remark: str = ""
 
+    def slack_body(self) -> bytes:
+        """Slack shows only the text, so it gets no stacks and no source lines."""
+        return json.dumps(self._message()).encode() + b"\n"
+
     def body(self) -> bytes:
         incident = to_document(self.incident)
-        document = {
-            "text": self.text(),
-            # Slack would take a job's * and _ for formatting, and fetch its links.
-            "mrkdwn": False,
-            "unfurl_links": False,
-            "unfurl_media": False,
-            "event": self.event,
-            "notice": f"{self.incident.id}-{self.event}-{self.number}",
-            "incident": incident,
-        }
+        notice = f"{self.incident.id}-{self.event}-{self.number}"
+        document = self._message() | {"event": self.event, "notice": notice, "incident": incident}
         if len(json.dumps(document)) >= MAX_BYTES:
             incident["evidence"] = None
             for name in ("culprits", "suspects", "waiting"):
@@ -60,6 +56,10 @@ class Notice:
             lines = [f"{start}: {what}{step}{_blame(incident)}", incident.summary, incident.advice]
         lines.append(f"More: rankwatch explain {incident.id}")
         return html.escape("\n".join(printable(line, MAX_LINE_CHARS) for line in lines if line), quote=False)
+
+    def _message(self) -> dict[str, object]:
+        # Slack would take a job's * and _ for formatting, and fetch its links.
+        return {"text": self.text(), "mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
 
 
 def _blame(incident: Incident) -> str:

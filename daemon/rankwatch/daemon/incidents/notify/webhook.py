@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
 import socket
 from http import HTTPStatus
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
 from rankwatch.daemon.incidents.notify.delivery import NotDelivered
+from rankwatch.daemon.incidents.notify.notice import Notice
 
 DEADLINE_SECONDS = 5.0
+
+_SLACK_HOST = re.compile(r"(^|\.)slack(-gov)?\.com\.?$")
+_SLACK_PATH = re.compile(r"/services/T\w+/B\w+/")
 
 
 class Webhook:
@@ -21,8 +27,8 @@ class Webhook:
     def __init__(self, url: str) -> None:
         self._url = url
 
-    def send(self, body: bytes) -> None:
-        loop = _Loop()
+    def send(self, notice: Notice) -> None:
+        body, loop = notice.slack_body() if _is_slack(self._url) else notice.body(), _Loop()
         try:
             loop.run_until_complete(self._post(body))
         except asyncio.TimeoutError:
@@ -55,6 +61,12 @@ class Webhook:
                     may_pass=busy or reply.status >= 500,
                     retry_after=float(after) if after.isdecimal() else 0.0,
                 )
+
+
+def _is_slack(url: str) -> bool:
+    """Also behind a gateway, which keeps the path."""
+    parts = urlsplit(url)
+    return bool(_SLACK_HOST.search(parts.hostname or "") or _SLACK_PATH.search(parts.path))
 
 
 class _Loop(asyncio.SelectorEventLoop):

@@ -29,6 +29,6 @@ class ReportFiles:
     def write(self, changes: Changes) -> None:
         try:
             for entry in filter(None, changes.values()):  # report files are never deleted
-                write_report(self._folder, entry.incident)
+                write_report(self._folder, entry.incident, for_owner_only=True)
         except OSError as error:
             raise SinkError(f"cannot write a report in {self._folder}: {error.strerror}") from error

@@ -17,6 +17,8 @@ from rankwatch.proto.v1.query_pb2 import Incident
 FILE_NAME = "incidents.sqlite"
 SCHEMA_VERSION = 2
 
+_SIDE_PREFIX = "side-"
+
 _BUSY_SECONDS = 5.0
 
 
@@ -37,6 +39,21 @@ class Store:
 
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / FILE_NAME
+
+    @staticmethod
+    def side_folder(state_dir: Path, number: int) -> Path:
+        return state_dir / f"{_SIDE_PREFIX}{number}"
+
+    def take_in(self, side: Store) -> None:
+        """Moves its rows here. Those of one run are newer there, since it ran after this store's writer."""
+        side.prepare()
+        with self._connection("rwc") as connection:
+            _create(connection)
+            connection.execute("ATTACH ? AS side", (f"{side.path.absolute().as_uri()}?mode=rw",))
+            connection.execute("INSERT OR REPLACE INTO main.incidents SELECT * FROM side.incidents")
+            connection.execute("INSERT OR REPLACE INTO main.attempts SELECT * FROM side.attempts")
+            connection.commit()
+            side.path.unlink()
 
     def prepare(self) -> None:
         """Make the file if it is missing, and fail now if it cannot be written."""
@@ -101,6 +118,7 @@ class Store:
         try:
             if mode == "rwc":
                 self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+                _keep_private(self.path)
             address = f"{self.path.absolute().as_uri()}?mode={mode}"
             with (
                 contextlib.closing(sqlite3.connect(address, _BUSY_SECONDS, uri=True)) as connection,
@@ -119,6 +137,22 @@ class Store:
             # A damaged file gives a plain DatabaseError.
             kind = StoreUnwritable if isinstance(error, sqlite3.OperationalError) else StoreError
             raise kind(f"cannot use the incident store {self.path}: {error}") from error
+
+
+def side_stores(state_dir: Path) -> list[Store]:
+    """Of sidecars that ran while another had the state folder."""
+    with contextlib.suppress(OSError):
+        return [Store(each.parent) for each in sorted(state_dir.glob(f"{_SIDE_PREFIX}*/{FILE_NAME}"))]
+    return []
+
+
+def _keep_private(path: Path) -> None:
+    """It has all users' jobs, and its folder may be open to them. SQLite gives its journal the same mode."""
+    if not path.exists():  # closing a descriptor would release the locks of another thread's connection
+        path.touch(0o600)
+    if path.stat().st_mode & 0o077:
+        with contextlib.suppress(OSError):  # it is another user's, or its file system has no modes
+            path.chmod(0o600)
 
 
 def _create(connection: sqlite3.Connection) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from rankwatch.daemon.checks.kinds import policy_of
+from rankwatch.daemon.owners import owner_name
 from rankwatch.daemon.serve.page.conditions import outcome_condition
 from rankwatch.daemon.serve.page.graph import wait_graph
 from rankwatch.daemon.serve.page.grid import sequence_grid
@@ -47,6 +48,7 @@ def overview(
     attempts: Sequence[Attempt],
     selection: Selection,
     as_of: float,
+    own_jobs_only: bool = False,
 ) -> str:
     return _render(
         "overview.html",
@@ -57,6 +59,7 @@ def overview(
         history=history(incidents, selection),
         earlier=earlier_jobs(attempts, {view.job.run for view in jobs}, selection),
         selection=selection,
+        own_jobs_only=own_jobs_only,
     )
 
 
@@ -78,6 +81,10 @@ def incident_page(incident: Incident, served: bool, as_of: float = 0.0, has_repo
 def not_found(reason: str, as_of: float, root: str = "../") -> str:
     """`root` leads from the page to the overview."""
     return _render("not_found.html", as_of, 0, reason=reason, root=root)
+
+
+def refused(reason: str) -> str:
+    return _render("refused.html", 0, 0, reason=reason)
 
 
 def _render(template: str, as_of: float, refresh: int, **values: object) -> str:
@@ -102,6 +109,7 @@ _TEMPLATES = jinja2.Environment(
 )
 _TEMPLATES.filters.update(
     site=site_of,
+    owner_name=owner_name,
     counted=text.count,
     duration=text.duration,
     percent="{:.0%}".format,

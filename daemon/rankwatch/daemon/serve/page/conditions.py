@@ -19,6 +19,7 @@ class Condition(enum.Enum):
     FROZEN = "❄", "bad"
     UNREACHABLE = "⊘", "warn"
     SLOW = "▼", "warn"
+    SUSPENDED = "z", "quiet"
     PAUSED = "…", "good"
     STARTING = "▷", "good"
     RUNNING = "▶", "good"
@@ -56,6 +57,8 @@ def job_condition(job: Job, incidents: Sequence[Incident], still: float | None) 
     """`incidents` are its open ones, and `still` the seconds since its last progress, if it has made any."""
     if job.state != "running":
         return outcome_condition(job.outcome if job.outcome != "running" else "")
+    if job.suspended:
+        return Condition.SUSPENDED
     found = {_BY_KIND.get(incident.kind, Condition.FAULTY) for incident in incidents}
     if job.expecting:
         found.add(Condition.PAUSED)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from urllib.parse import urlencode
 
 from rankwatch.daemon.incidents.job_report import stories
+from rankwatch.daemon.owners import is_named
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -44,7 +45,11 @@ class History:
 def history(newest_first: Iterable[Incident], selection: Selection) -> History:
     """Open incidents come first. A page past the last is the last, since old incidents are deleted."""
     found = sorted(
-        (each for each in newest_first if selection.job in ("", each.job) and selection.finds(*_texts(each))),
+        (
+            each
+            for each in newest_first
+            if is_named(each.job, each.owner, selection.job) and selection.finds(*_texts(each))
+        ),
         key=lambda each: not each.open,
     )
     pages = -(-len(found) // INCIDENTS_PER_PAGE) or 1
@@ -56,7 +61,9 @@ def earlier_jobs(attempts: Iterable[Attempt], shown: Collection[str], selection:
     """The last attempt of each job that has no run among those `shown`."""
     lasts = (story[-1] for story in stories(attempts) if not any(each.run in shown for each in story))
     found = [
-        last for last in lasts if selection.job in ("", last.job) and selection.finds(last.job, last.run)
+        last
+        for last in lasts
+        if is_named(last.job, last.owner, selection.job) and selection.finds(last.job, last.run)
     ]
     return found[:MAX_EARLIER_JOBS]
 

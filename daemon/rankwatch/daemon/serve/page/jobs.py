@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.lead.led_job import LedJob
+from rankwatch.daemon.owners import Caller, is_named
 from rankwatch.daemon.serve.page.conditions import Condition, job_condition
 from rankwatch.daemon.serve.page.heat_map import RankView
 from rankwatch.daemon.serve.status import describe_jobs
@@ -40,14 +41,16 @@ class JobView:
         return found
 
 
-def view_jobs(sidecar: Sidecar, name: str, now: Now) -> list[JobView]:
+def view_jobs(sidecar: Sidecar, name: str, now: Now, caller: Caller) -> list[JobView]:
     """Running jobs first and the worst of them on top, then the others from the one that ended last."""
     by_run = defaultdict(list)
-    for entry in sidecar.registry.select(ListIncidentsRequest(job=name)):
+    for entry in sidecar.registry.select(ListIncidentsRequest(job=name), caller):
         by_run[entry.incident.run].append(entry.incident)
     own = {run.incident_key: run for run in sidecar.runs}
     views = []
-    for job in (job for job in describe_jobs(sidecar, "", now) if name in ("", job.name)):
+    for job in (
+        job for job in describe_jobs(sidecar, "", now, caller) if is_named(job.name, job.owner, name)
+    ):
         run, lead = own.get(job.run), sidecar.leadership.leads.get(job.run)
         keys = dict.fromkeys([job.run, run.id] if run else [job.run])
         incidents = _current(job, [incident for key in keys for incident in by_run[key]])
@@ -59,7 +62,8 @@ def view_jobs(sidecar: Sidecar, name: str, now: Now) -> list[JobView]:
         known |= {rank.placement.rank: _own_rank(rank) for rank in job.ranks}
         since = lead.led.job.first_heard_at if lead else own[job.run].started_at
         until = (lead.ended_at if lead else own[job.run].ended_at) or now.monotonic
-        views.append(JobView(job, condition, incidents, still, known, until - since, bool(lead)))
+        seconds = attempt.until - attempt.started_at - attempt.split.suspended if attempt else until - since
+        views.append(JobView(job, condition, incidents, still, known, seconds, bool(lead)))
     order = list(Condition)
     return sorted(
         views, key=lambda view: (view.job.state != "running", -view.job.ended_at, order.index(view.condition))

@@ -27,6 +27,7 @@ from rankwatch.daemon.sources.relay.definitions import (
 from rankwatch.daemon.sources.relay.departures import raised_exception
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
 from rankwatch.daemon.sources.relay.hardware import KINDS_BY_NAME
+from rankwatch.daemon.sources.relay.progress import decode_intervals, encode_intervals
 from rankwatch.daemon.sources.relay.runs import MAX_RIVALS
 from rankwatch.daemon.sources.validation import Malformed, require, within
 from rankwatch.proto import ring as layout
@@ -143,6 +144,7 @@ RANK = Codec(
     peer.RankDetail,
     watched=_AS_IT_IS,
     stopped=_AS_IT_IS,
+    suspensions=Field(encode_intervals, decode_intervals),
     relay_lost=_AS_IT_IS,
     active_at=Field(decode=_times_of_flows),
     overtaken_before=Field(decode=_times_of_flows),

@@ -13,7 +13,7 @@ from rankwatch.daemon.model.snapshot import Channel
 from rankwatch.daemon.sources.peers.writer import OP_NUMBERS
 from rankwatch.daemon.sources.relay.definitions import OP_NAMES
 from rankwatch.daemon.sources.validation import require, within
-from rankwatch.daemon.timing.collector import Timing, TimingCollector
+from rankwatch.daemon.timing.collector import Timing, TimingCollector, TimingCopy
 from rankwatch.proto.sampling import is_sampled
 from rankwatch.proto.v1.peer_pb2 import Timings
 
@@ -32,15 +32,16 @@ class TimingSampler:
     def write(
         self,
         columns: Timings,
-        taken: Iterable[tuple[Channel, int, Timing]],
+        taken: Iterable[TimingCopy],
         ids: Mapping[Channel, int],
         seconds: float,
         per_second: int,
+        now: float,
     ) -> None:
         by_channel = defaultdict(list)
-        for channel, sequence, timing in taken:
+        for channel, sequence, timing, at in taken:
             if channel in ids and (timing.signature.op != "all_to_all" or timing.signature.needs_everyone):
-                by_channel[channel].append((sequence, timing))
+                by_channel[channel].append((sequence, timing, at))
         fading = math.exp(-seconds / _RATE_SECONDS)
         self._rates = {channel: rate * fading for channel, rate in self._rates.items() if rate > 0.01}
         for channel, timings in by_channel.items():
@@ -48,9 +49,10 @@ class TimingSampler:
         share = max(per_second, 1) / max(len(self._rates), 1)
         for channel, timings in by_channel.items():
             period = 2 ** max(math.ceil(math.log2(self._rates[channel] / share)), 0)
-            for sequence, timing in timings:
+            for sequence, timing, at in timings:
                 if len(columns.ranks) < MAX_TIMINGS_PER_SUMMARY and is_sampled(sequence + _SALT, period):
                     _append(columns, ids[channel], sequence, timing, period)
+                    columns.ages.append(max(now - at, 0.0))
 
 
 def _append(columns: Timings, channel: int, sequence: int, timing: Timing, period: int) -> None:
@@ -74,24 +76,31 @@ def _append(columns: Timings, channel: int, sequence: int, timing: Timing, perio
 
 
 def read_timings(
-    columns: Timings, ids: Sequence[Channel], own: Container[int], collector: TimingCollector, now: float
+    columns: Timings,
+    ids: Sequence[Channel],
+    own: Container[int],
+    collector: TimingCollector,
+    now: float,
+    known_until: float,
 ) -> None:
+    """An earlier stream has brought those that ended before `known_until`."""
     within(len(columns.ranks), MAX_TIMINGS_PER_SUMMARY, "timings in a summary")
     every = [getattr(columns, field.name) for field in Timings.DESCRIPTOR.fields]
-    every[-1] = columns.spans or [0.0] * len(columns.ranks)
+    every[-2:] = (optional or [0.0] * len(columns.ranks) for optional in (columns.spans, columns.ages))
     require(len(set(map(len, every))) == 1, "the columns of the timings differ in length")
-    for channel, sequence, rank, seconds, elsewhere, flags, step, weight, *call, span in zip(
+    for channel, sequence, rank, seconds, elsewhere, flags, step, weight, *call, span, age in zip(
         *every, strict=True
     ):
         valid = channel < len(ids) and rank in own and 0 <= seconds < math.inf and 0 <= elsewhere < math.inf
-        require(valid and weight and 0 <= span < math.inf, "a timing is malformed")
+        require(valid and weight and 0 <= span < math.inf and 0 <= age < math.inf, "a timing is malformed")
         blocking, polled = bool(flags & _BLOCKING), bool(flags & _POLLED)
         signature = _signature(BACKGROUND if flags & _IN_BACKGROUND else MAIN, *call)
         excused, may_inherit = bool(flags & _EXCUSED), bool(flags & _MAY_INHERIT)
         timing = Timing(
             rank, seconds, elsewhere, blocking, step, signature, polled, weight, excused, span, may_inherit
         )
-        collector.add(ids[channel], sequence, timing, now)
+        if now - age > known_until:
+            collector.add(ids[channel], sequence, timing, now - age)
 
 
 @functools.lru_cache(maxsize=4_096)

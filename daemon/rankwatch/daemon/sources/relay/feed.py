@@ -71,6 +71,7 @@ class Feed:
                 del track.channel.tracks[told.rank]
                 track.channel.partly_forgotten |= track.closed_at is not None
         self.rank = job.ranks[told.rank] = Rank(told.rank, placement, joined_at=clock.at(hello.sent_ns))
+        self.rank.longest_pause = earlier.longest_pause if earlier else job.longest_pauses.get(told.rank, 0.0)
         self.instance = short(hello.instance)
         self.torch_version = short(hello.torch_version)
         self.tap = short(hello.tap)
@@ -81,7 +82,7 @@ class Feed:
         self.closed_at: float | None = None  # its stream is over, with or without that
         self.wanted_inspections: list[int] = []
         self.times = RankTimes(collector, hello.device_timing_period)
-        self.progress = RankProgress(self.rank, self.times.excuses, clock.at)
+        self.progress = RankProgress(self.rank, self.times.excuses, clock.at, is_resumed=bool(hello.run))
         self._job = job
         self.clock = clock
         self.position = ingest.RingPosition()
@@ -91,6 +92,8 @@ class Feed:
         self._signals = departures.StopSignals(self.rank)
         self._largest_joint_group = 0
         self._is_waiting = False
+        self._delivered_events = hello.delivered_events
+        self._taken_at = math.inf
 
     def take(self, batch: ingest.Batch, now: float) -> None:
         """Raises Refusal, after which the rank must be treated as unwatched."""
@@ -99,14 +102,16 @@ class Feed:
             [self._largest_joint_group, *(each.joint.size for each in batch.groups)]
         )
         validate_batch(batch, self._job.world_size, self._largest_joint_group)
-        rank, clock = self.rank, self.clock
+        rank, clock, self._taken_at = self.rank, self.clock, now
         self.position.CopyFrom(batch.position)
         clock.observe(max(batch.complete_until_ns, batch.polled_ns), now)
         self.definitions.take(batch)
         self.progress.take_pauses(batch)
         if batch.dropped_events:
-            self.totals.dropped_events += batch.dropped_events
+            delivered = min(batch.dropped_events, self._delivered_events)
+            self.totals.dropped_events += batch.dropped_events - delivered
             events.lose_events(rank, clock.at(batch.events.times_ns[0]) if batch.events.kinds else now)
+        self._delivered_events = 0  # they are the oldest, so only the first batch can have lost them
         if batch.events.kinds:
             events.apply_events(batch.events, clock.offset, self.definitions, self.totals, self.times)
             pending = sum(len(track.pending) for track in rank.tracks)
@@ -135,6 +140,8 @@ class Feed:
         if self.closed_at is None:
             self.closed_at = now
             self.rank.relay_lost = not self.ended
+            if not self.ended and now - self._taken_at > self._job.silent_after:  # killed while it was frozen
+                self.rank.suspensions = [*self.rank.suspensions, (self._taken_at, now)]
             self.changes += 1
             if not self.may_be_recovered:
                 self.definitions.forget_signatures()
@@ -155,7 +162,7 @@ class Feed:
             return
         before, rank.worked_at = rank.worked_at, self.clock.at(usage.worked_ns)
         if before is not None and not self._is_waiting:
-            rank.longest_pause = max(rank.longest_pause, rank.worked_at - before)
+            rank.longest_pause = max(rank.longest_pause, rank.running_seconds(before, rank.worked_at))
         # As of the end of the pause, if this is the last look before it.
         self._is_waiting = any(op.blocking or op.waited_at for t in rank.tracks for op in t.pending.values())
 

@@ -9,13 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rankwatch.daemon.model.departures import left_cleanly, was_told_to_stop
 from rankwatch.daemon.model.pace import Expectation
-from rankwatch.daemon.model.snapshot import NEVER, Rank
+from rankwatch.daemon.model.reconcile import is_gathering
+from rankwatch.daemon.model.snapshot import NEVER, Interval, Job, Rank
+from rankwatch.daemon.model.suspensions import in_common, is_frozen
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.timing.excuses import Excuse, Excuses
 from rankwatch.daemon.timing.steps import Mark
 from rankwatch.daemon.timing.timeline import BACKGROUND_CHECKPOINT, CHECKPOINT, EXPECTED
+from rankwatch.proto.limits import MAX_SUSPENSIONS
 from rankwatch.proto.ring import REPLAY_START, START
 from rankwatch.proto.v1 import ingest_pb2 as ingest
+from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.peer_pb2 import Pause, Progress
 
 # Of each, in one Progress.
@@ -26,14 +30,19 @@ _MAIN_THREAD = "MainThread"
 
 
 class RankProgress:
-    def __init__(self, rank: Rank, excuses: Excuses, time_of: Callable[[int], float]) -> None:
+    def __init__(
+        self, rank: Rank, excuses: Excuses, time_of: Callable[[int], float], is_resumed: bool = False
+    ) -> None:
         self.rank = rank
         self.marks: deque[Mark] | None = deque(maxlen=MAX_MARKS)
         self.stepped_at = NEVER
         self.communicated_at = math.inf
         self._excuses = excuses
         self._time_of = time_of
-        self._marked_steps = self._counted_steps = 0
+        self._marked_steps = 0
+        # The steps that a rank has made before a stream was resumed are no progress now.
+        self._counted_steps: int | None = None if is_resumed else 0
+        self._suspended_until = NEVER
         self._ended: deque[Pause] = deque(maxlen=MAX_PAUSES)
         self._under_way: dict[str | None, tuple[Pause, Excuse]] = {}  # by thread, and None for `expected`
 
@@ -48,11 +57,15 @@ class RankProgress:
             elif thread not in self._under_way and len(self._under_way) < MAX_MARKS:
                 kind = CHECKPOINT if thread == _MAIN_THREAD else BACKGROUND_CHECKPOINT
                 self._begin(thread, Pause(kind=kind, since=at, until=math.inf))
+        if batch.suspensions:
+            self._take_suspensions(batch.suspensions[-MAX_SUSPENSIONS:])
 
     def take_steps(self, batch: ingest.Batch) -> None:
         rank = self.rank
         rank.steps = max(rank.steps, batch.optimizer_steps)
-        if rank.steps > self._counted_steps:
+        if self._counted_steps is None:
+            self._counted_steps = max(rank.steps, batch.optimizer_steps)
+        elif rank.steps > self._counted_steps:
             self._counted_steps, self.stepped_at = (
                 rank.steps,
                 self._time_of(batch.complete_until_ns or batch.polled_ns),
@@ -82,11 +95,32 @@ class RankProgress:
                     break
                 found = Mark(steps, self._time_of(time_ns))
         # A rank that has stepped twice with no operation between may not communicate for long.
-        if self.rank.steps > max(self._marked_steps, found.steps if found else 0) + 1:
+        if (
+            self.stepped_at > NEVER
+            and self.rank.steps > max(self._marked_steps, found.steps if found else 0) + 1
+        ):
             found = Mark(self.rank.steps, self.stepped_at)
         if found and found.steps > self._marked_steps:
             self._marked_steps = found.steps
             marks.append(found)
+
+    def _take_suspensions(self, told: Sequence[ingest.Suspension]) -> None:
+        rank, time_of = self.rank, self._time_of
+        rank.suspensions = [
+            (time_of(s.since_ns), time_of(s.until_ns) if s.until_ns else math.inf) for s in told
+        ]
+        for since, until in rank.suspensions:
+            if self._suspended_until < until < math.inf:
+                self._extend_expectation(max(since, self._suspended_until), until)
+                self._suspended_until = until
+
+    def _extend_expectation(self, since: float, until: float) -> None:
+        """A suspension does not use up the limit of an expected wait."""
+        expected = self.rank.expectation
+        if expected and None in self._under_way and expected.since < since < expected.limit_at:
+            pause, excuse = self._under_way[None]
+            pause.until = excuse.until = expected.limit_at + until - since
+            self.rank.expectation = dataclasses.replace(expected, limit_at=pause.until)
 
     def _expect(self, told: ingest.Expectation, at: float) -> None:
         rank, before, label = self.rank, self.rank.expectation, short(told.label)
@@ -138,6 +172,23 @@ def host_progress(ranks: Sequence[RankProgress], started_at: float, now: float) 
         for each in ranks:
             each.marks = deque(maxlen=MAX_MARKS) if each is marking or marking.rank.departure else None
     return told
+
+
+def host_suspensions(job: Job, now: float) -> list[Interval]:
+    def of(rank: Rank) -> tuple[Sequence[Interval], float | None]:
+        frozen = [(rank.heard_until, math.inf)] if is_frozen(rank, now - job.silent_after) else []
+        return [*rank.suspensions, *frozen], rank.departure.ended_at if rank.departure else None
+
+    return [] if is_gathering(job, now) else in_common(map(of, job.watched_ranks()))[-MAX_SUSPENSIONS:]
+
+
+def encode_intervals(intervals: Sequence[Interval]) -> list[peer.Interval]:
+    return [peer.Interval(since=since, until=until) for since, until in intervals]
+
+
+def decode_intervals(told: Sequence[peer.Interval], offset: float) -> list[Interval]:
+    intervals = ((each.since + offset, each.until + offset) for each in told[-MAX_SUSPENSIONS:])
+    return [(since, until) for since, until in intervals if -math.inf < since < until]
 
 
 def _outcome(rank: Rank) -> str:

@@ -6,23 +6,27 @@ import itertools
 import math
 import re
 import secrets
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rankwatch.daemon.model.prune import prune
 from rankwatch.daemon.model.reconcile import is_gathering
 from rankwatch.daemon.model.snapshot import Channel, Job, Rank
+from rankwatch.daemon.owners import Caller, full_name, owner_key
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import Clock, Feed
 from rankwatch.daemon.sources.validation import require, validate_hello, within
 from rankwatch.daemon.timing.attribution import WaitAttribution
+from rankwatch.daemon.timing.collector import MAX_UNSETTLED, TimingCopy
 from rankwatch.proto.addresses import host_name
 from rankwatch.proto.limits import MAX_TEXT_CHARS
 from rankwatch.proto.membership import MAX_ADDRESSES, is_address, run_of
 from rankwatch.proto.text import printable
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.ingest_pb2 import Hello
+from rankwatch.proto.v1.owner_pb2 import Owner
 
 MAX_RUNNING_JOBS = 256
 MAX_ENDED_JOBS = 256
@@ -45,8 +49,12 @@ class Membership:
 
 
 class HostRun:
-    def __init__(self, run_id: str, name: str, hello: Hello, settings: Settings, now: float) -> None:
+    def __init__(
+        self, run_id: str, name: str, owner: Owner, hello: Hello, settings: Settings, now: float
+    ) -> None:
         self.id = run_id
+        self.owner = owner
+        self.label = name  # in metrics, where all owners' jobs meet
         self.name, self.wanted_name = name, short(hello.job)
         self.membership: Membership | None = None
         self._told_by_rank_0 = False
@@ -64,8 +72,10 @@ class HostRun:
         self.earlier_run = ""  # the `incident_key` of the run that its processes had before
         self.is_rival = False  # its processes claim ranks that others have, in whose run that is reported
         self.attribution = WaitAttribution(self.job.stall_after)
+        self.timings_for_the_lead: deque[TimingCopy] = deque(maxlen=MAX_UNSETTLED)
         self.started_at = math.inf  # of its first process, or of the command that launched it
         self.is_first_of_launch = False
+        self.is_resumed = False  # an earlier sidecar has watched it
         self.feeds: dict[int, Feed] = {}
         self.ended_at: float | None = None
         self.replaced = False  # a later run has its name, and its series
@@ -89,6 +99,7 @@ class HostRun:
         addresses = tuple(told.lead_addresses)
         valid = 0 < len(addresses) <= MAX_ADDRESSES and all(map(is_address, addresses))
         require(valid and 0 < len(told.secret) <= 128, "a membership needs a secret and the lead's HOST:PORT")
+        self.attribution.collector.copies = self.timings_for_the_lead
         # Other ranks may first have read what an earlier try left in the store.
         if rank == 0 or not self._told_by_rank_0:
             self.membership, self._told_by_rank_0 = (
@@ -154,18 +165,26 @@ class HostRuns:
     def current(self) -> list[HostRun]:
         return [run for run in self if not run.replaced]
 
+    def is_of_an_earlier_sidecar(self, run_id: str) -> bool:
+        return bool(_RUN_ID.fullmatch(run_id)) and run_id not in self._runs
+
     def connected_ranks(self) -> int:
         return sum(feed.closed_at is None for run in self for feed in run.feeds.values())
 
-    def join(self, hello: Hello, now: float) -> tuple[HostRun, Feed]:
+    def join(self, hello: Hello, caller: Caller, now: float, earlier_name: str = "") -> tuple[HostRun, Feed]:
+        """Only its owner's runs have any bearing on a rank. `earlier_name` is from before a restart."""
         validate_hello(hello)
         within(self.connected_ranks() + 1, MAX_RANKS, "ranks on one sidecar")
         clock = Clock()
         clock.observe(hello.sent_ns, now)
         announced_at = clock.at(hello.announced_ns)
-        run = self._find(hello, announced_at) or self._begin(hello, announced_at, now)
+        owner = caller.owner
+        run = self._find(hello, owner, announced_at) or self._begin(
+            hello, owner, announced_at, now, earlier_name
+        )
         require(hello.world_size == run.job.world_size, "the world size is not that of the rank's job")
         number = hello.placement.rank
+        caller.add_as_reader(run.owner)
         self._note_history(run, hello)
         if earlier := run.feeds.get(number):
             earlier.close(now)
@@ -205,8 +224,12 @@ class HostRuns:
             del self._runs[run.id]
         return forgotten
 
-    def _find(self, hello: Hello, announced_at: float) -> HostRun | None:
-        number, alike = hello.placement.rank, [run for run in self if run.rendezvous == _rendezvous(hello)]
+    def _of(self, owner: Owner) -> list[HostRun]:
+        return [run for run in self if owner_key(run.owner) == owner_key(owner)]
+
+    def _find(self, hello: Hello, owner: Owner, announced_at: float) -> HostRun | None:
+        number = hello.placement.rank
+        alike = [run for run in self._of(owner) if run.rendezvous == _rendezvous(hello)]
         for run in alike:
             if number in run.feeds and run.feeds[number].instance == short(hello.instance):
                 return run
@@ -220,55 +243,66 @@ class HostRuns:
         number = hello.placement.rank
         if hello.world_size == 1:  # it meets nobody, so its address says nothing
             return None
-        for run in itertools.takewhile(lambda run: run is not own, self):
+        for run in itertools.takewhile(lambda run: run is not own, self._of(own.owner)):
             feed = run.feeds.get(number) if run.rendezvous == own.rendezvous and not run.is_rival else None
             if feed and feed.closed_at is None and run.first_left_at == math.inf and not run.has_communicated:
                 return feed.rank
         return None
 
     def _note_history(self, own: HostRun, hello: Hello) -> None:
-        runs = [run for run in self if run is own or run.has_process_of(hello)]
+        runs = [run for run in self._of(own.owner) if run is own or run.has_process_of(hello)]
         for earlier, later in itertools.pairwise(runs):
             earlier.job.is_superseded = later.job.is_reinitialised = True
             later.earlier_run = earlier.incident_key
 
-    def _begin(self, hello: Hello, announced_at: float, now: float) -> HostRun:
+    def _begin(
+        self, hello: Hello, owner: Owner, announced_at: float, now: float, earlier_name: str
+    ) -> HostRun:
         running = sum(run.ended_at is None for run in self)
         within(running + 1, MAX_RUNNING_JOBS, "running jobs on one sidecar")
-        resumed = _RUN_ID.fullmatch(hello.run) and hello.run not in self._runs
+        resumed = self.is_of_an_earlier_sidecar(hello.run)
         run_id = hello.run if resumed else secrets.token_hex(8)
-        later = self._next_run(hello, announced_at)
-        run = HostRun(run_id, later.name if later else self._take_name(hello), hello, self._settings, now)
+        own = self._of(owner)
+        later = _next_run(own, hello, announced_at)
+        name = later.name if later else _take_name(own, hello, earlier_name)
+        run = HostRun(run_id, name, owner, hello, self._settings, now)
+        if any(each.label == name and each.ended_at is None for each in self if each not in own):
+            run.label = full_name(name, owner)
         run.announced_at, run.replaced = announced_at, later is not None
-        run.is_first_of_launch = not resumed and all(each.launch != run.launch for each in self)
+        run.is_resumed = resumed
+        run.is_first_of_launch = not resumed and all(each.launch != run.launch for each in own)
         runs = list(self)
         runs.insert(runs.index(later) if later else len(runs), run)
         self._runs = {each.id: each for each in runs}
         return run
 
-    # Each initialisation has its own relays, so a process's runs may be heard of in any order.
 
-    def _next_run(self, hello: Hello, announced_at: float) -> HostRun | None:
-        named = (run for run in self if run.earlier_rendezvous == _rendezvous(hello))
-        later = [run for run in named if announced_at < run.announced_at]
-        return _of_same_job(later, hello, may_be_unheard=hello.world_size > 1)
+# Each initialisation has its own relays, so a process's runs may be heard of in any order.
 
-    def _last_run(self, hello: Hello) -> HostRun | None:
-        named = [run for run in self.current() if run.rendezvous == _earlier_rendezvous(hello)]
-        return _of_same_job(named, hello, may_be_unheard=all(run.job.world_size > 1 for run in named))
 
-    def _take_name(self, hello: Hello) -> str:
-        if last := self._last_run(hello):
-            last.replaced = True
-            return last.name
-        holders, wanted = {run.name: run for run in self.current()}, short(hello.job)
-        name, number = wanted, 1
-        while (holder := holders.get(name)) and not holder.is_followed_by(hello):
-            number += 1
-            name = f"{wanted}-{number}"
-        if holder:
-            holder.replaced = True
-        return name
+def _next_run(runs: list[HostRun], hello: Hello, announced_at: float) -> HostRun | None:
+    named = (run for run in runs if run.earlier_rendezvous == _rendezvous(hello))
+    later = [run for run in named if announced_at < run.announced_at]
+    return _of_same_job(later, hello, may_be_unheard=hello.world_size > 1)
+
+
+def _last_run(current: list[HostRun], hello: Hello) -> HostRun | None:
+    named = [run for run in current if run.rendezvous == _earlier_rendezvous(hello)]
+    return _of_same_job(named, hello, may_be_unheard=all(run.job.world_size > 1 for run in named))
+
+
+def _take_name(runs: list[HostRun], hello: Hello, earlier_name: str) -> str:
+    holders, wanted = {run.name: run for run in runs if not run.replaced}, short(hello.job)
+    if last := _last_run(list(holders.values()), hello):
+        last.replaced = True
+        return last.name
+    name, number = earlier_name or wanted, 1
+    while (holder := holders.get(name)) and not holder.is_followed_by(hello):
+        number += 1
+        name = f"{wanted}-{number}"
+    if holder:
+        holder.replaced = True
+    return name
 
 
 def _of_same_job(runs: list[HostRun], hello: Hello, may_be_unheard: bool) -> HostRun | None:

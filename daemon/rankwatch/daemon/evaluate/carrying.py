@@ -1,0 +1,58 @@
+"""Saves what an evaluator knows of a job's past, and gives it to that of the next sidecar.
+
+What holds now is not carried over, since relays and hosts say it all again on their new streams.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from rankwatch.daemon.evaluate import account
+from rankwatch.daemon.evaluate import evaluator as evaluators
+from rankwatch.daemon.evaluate.evaluator import Evaluator
+from rankwatch.daemon.incidents import stack_samples
+from rankwatch.daemon.incidents.carryovers import Carryover, Carryovers
+from rankwatch.daemon.incidents.stacks import Subject
+from rankwatch.daemon.model import pace
+from rankwatch.daemon.model.snapshot import NEVER
+from rankwatch.daemon.timing import attribution, pauses, steps, timeline
+from rankwatch.proto.v1.owner_pb2 import Owner
+
+CARRIED_MODULES = (
+    sys.modules[__name__], account, attribution, evaluators, pace, pauses, stack_samples, steps, timeline,
+)  # fmt: skip
+SAVE_SECONDS = 2.0
+LONGEST_SAVE_SECONDS = 8.0
+
+_RANKS_SAVED_PER_SECOND = 1_000
+
+
+def job_of(carryover: Carryover) -> tuple[str, Owner]:
+    return carryover["name"], Owner.FromString(carryover["owner"])
+
+
+class Carrier:
+    def __init__(self, subject: Subject, evaluator: Evaluator, carryovers: Carryovers) -> None:
+        self._subject = subject
+        self._evaluator = evaluator
+        self._carryovers = carryovers
+        self._saved_at = NEVER
+
+    def resume(self, carryover: Carryover, now: float) -> None:
+        self._evaluator.resume(carryover["evaluator"], carryover["saved_at"])
+        self._saved_at = now
+
+    def save_if_due(self, now: float) -> None:
+        period = max(SAVE_SECONDS, len(self._subject.job.ranks) / _RANKS_SAVED_PER_SECOND)
+        if now - self._saved_at >= min(period, LONGEST_SAVE_SECONDS):
+            self.save(now)
+
+    def save(self, now: float) -> None:
+        subject, self._saved_at = self._subject, now
+        carryover = {"name": subject.name, "owner": subject.owner.SerializeToString(), "saved_at": now}
+        self._carryovers.save(subject.id, carryover | {"evaluator": self._evaluator.carried()})
+
+    def end(self) -> None:
+        """A job that has only gone silent may come back."""
+        if self._evaluator.account.has_outcome:
+            self._carryovers.save(self._subject.id, None)

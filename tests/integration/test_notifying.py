@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -88,3 +89,17 @@ def test_slack_gets_the_text_alone(unstarted_sidecar, start):
         post = until(lambda: proxy.posts, "a post")[0]
     assert "Rank 1 has not come" in post.pop("text")
     assert post == {"mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
+
+
+def test_a_notice_that_a_killed_sidecar_had_not_delivered_comes_from_the_next(unstarted_sidecar, start):
+    with WebhookServer(None) as server:
+        sidecar = unstarted_sidecar.start(f"--webhook={server.url}")
+        ranks = start("faults.late")
+        until(lambda: server.posts, "a post that gets no answer")
+        sidecar.stop(signal.SIGKILL)
+        sidecar.start(f"--webhook={server.url}")
+        until(lambda: server.posts[1:], "the second try")
+        ranks.allow("late")
+        until(lambda: "closed" in server.events, "the close")
+    assert server.events == ["opened", "opened", "closed"]
+    assert server.posts[0]["notice"] == server.posts[1]["notice"]

@@ -502,8 +502,8 @@ tests:
         values: 8x160
       - series: rankwatch_last_started_sequence{instance="b:1", training_job="t", rank="1", group="0"}
         values: 7x160
-      - series: rankwatch_sequence_lag{instance="a:1", training_job="t", rank="0", group="0"}
-        values: 0x160
+      - series: rankwatch_job_running{instance="b:1", training_job="t"}
+        values: 1x160
       - series: rankwatch_sequence_lag{instance="b:1", training_job="t", rank="1", group="0"}
         values: 0x160
       - series: rankwatch_job_suspended{instance="a:1", training_job="t"}

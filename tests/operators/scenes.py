@@ -9,7 +9,7 @@ from unittest import mock
 from aiohttp import web
 
 from rankwatch.daemon.serve import http
-from rankwatch.daemon.serve.access import access_control, require_token
+from rankwatch.daemon.serve.access import access_control
 from rankwatch.daemon.serve.token import Token
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.fleet import Fleet
@@ -77,10 +77,8 @@ def past_incidents(count):
 @contextlib.contextmanager
 def served(host, prefix="/behind/a/proxy/", token=None):
     """Gives the address. Only paths with the prefix are served, so a link that drops it is not found."""
-    app = web.Application(middlewares=[require_token(token.encode())] if token else [])
-    app.add_subapp(
-        prefix, http.make_app(host.sidecar, access_control(Token(b"unused", Path()), knows_local_users=True))
-    )
+    app, access = web.Application(), access_control(Token((token or "").encode(), Path()), not token)
+    app.add_subapp(prefix, http.make_app(host.sidecar, access))
     loop, runner = asyncio.new_event_loop(), web.AppRunner(app, shutdown_timeout=0.1)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())

@@ -1,5 +1,6 @@
 """A simulated job on several hosts, whose sidecars' cores exchange real summaries and orders."""
 
+from rankwatch.daemon.cluster.lead.leadership import NotLedHere
 from support.sim import TICK, Host, Sim
 
 
@@ -49,9 +50,12 @@ class Fleet(Sim):
         lead = self.hosts[0]
         for reporter in host.sidecar.reporters():
             if reporter not in self._streams:
-                self._streams[reporter] = lead.sidecar.leadership.admit(
-                    reporter.begin_stream(host.now), lead.now
-                )
+                try:
+                    self._streams[reporter] = lead.sidecar.leadership.admit(
+                        reporter.begin_stream(host.now), lead.now
+                    )
+                except NotLedHere:  # a real host tries again too
+                    continue
             led, stream = self._streams[reporter]
             summary = reporter.summary(host.now)
             self.bytes_sent += summary.ByteSize()

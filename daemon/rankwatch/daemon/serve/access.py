@@ -6,6 +6,7 @@ import asyncio
 import base64
 import contextlib
 import ipaddress
+from contextvars import ContextVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -20,12 +21,11 @@ OPEN_PATHS = ("/metrics", "/-/healthy")
 # A browser asks for a password only where it is refused.
 LOGIN_PATH = "/login"
 
-_CALLER = "rankwatch.caller"
+_caller: ContextVar[Caller] = ContextVar("caller")
 
 
-def caller_of(request: web.Request) -> Caller:
-    caller: Caller = request[_CALLER]
-    return caller
+def current_caller() -> Caller:
+    return _caller.get()
 
 
 def access_control(token: Token, knows_local_users: bool) -> Middleware:
@@ -48,7 +48,7 @@ def access_control(token: Token, knows_local_users: bool) -> Middleware:
             )
             how = "give it as the password with any user name, or as a bearer token"
             return _refusal(request, 401, f"{problem}: {token.whereabouts}; {how}")
-        request[_CALLER] = caller
+        _caller.set(caller)
         return await handler(request)
 
     return guard

@@ -14,7 +14,7 @@ from prometheus_client.exposition import choose_encoder
 from rankwatch.daemon.clock import read_clock
 from rankwatch.daemon.incidents.job_report import no_such_job
 from rankwatch.daemon.serve import page, report_page, status
-from rankwatch.daemon.serve.access import LOGIN_PATH, caller_of
+from rankwatch.daemon.serve.access import LOGIN_PATH, current_caller
 from rankwatch.daemon.serve.metrics import SidecarCollector
 from rankwatch.daemon.serve.page.history import Selection
 from rankwatch.daemon.serve.page.jobs import view_jobs
@@ -60,18 +60,18 @@ class _Routes:
         return web.Response(body=encode(self._metrics), headers={"Content-Type": content_type})
 
     async def jobs(self, request: web.Request) -> web.Response:
-        jobs = status.describe_jobs(self._sidecar, "", read_clock(), caller_of(request))
+        jobs = status.describe_jobs(self._sidecar, "", read_clock(), current_caller())
         return web.json_response({"jobs": list(map(to_document, jobs))})
 
     async def incidents(self, request: web.Request) -> web.Response:
         try:
-            entries = self._sidecar.registry.select(_selection(request), caller_of(request))
+            entries = self._sidecar.registry.select(_selection(request), current_caller())
         except ValueError as error:
             return web.json_response({"error": str(error)}, status=400)
         return web.json_response(text=f'{{"incidents":[{",".join(entry.document for entry in entries)}]}}')
 
     async def incident(self, request: web.Request) -> web.Response:
-        if entry := self._sidecar.registry.get(request.match_info["id"], caller_of(request)):
+        if entry := self._sidecar.registry.get(request.match_info["id"], current_caller()):
             return web.json_response(text=entry.document)
         return web.json_response({"error": "there is no such incident"}, status=404)
 
@@ -81,7 +81,7 @@ class _Routes:
         return web.json_response(await asyncio.to_thread(to_document, report))
 
     async def overview(self, request: web.Request) -> web.Response:
-        sidecar, now, query, caller = self._sidecar, read_clock(), request.query, caller_of(request)
+        sidecar, now, query, caller = self._sidecar, read_clock(), request.query, current_caller()
         try:
             selection = Selection(query.get("job", ""), query.get("q", ""), _whole_number(request, "page"))
         except ValueError as error:
@@ -98,7 +98,7 @@ class _Routes:
     async def latest(self, request: web.Request) -> web.Response:
         """For alerts and dashboards, which know the job and not the incident."""
         wanted = ListIncidentsRequest(job=request.query.get("job", ""))
-        entries = self._sidecar.registry.select(wanted, caller_of(request))
+        entries = self._sidecar.registry.select(wanted, current_caller())
         if not entries:
             return _html(page.not_found("This sidecar has no incident of that job.", read_clock().wall), 404)
         # A straggler that is open on some other job is not what a link without a job means.
@@ -108,7 +108,7 @@ class _Routes:
 
     async def incident_page(self, request: web.Request) -> web.Response:
         registry, now = self._sidecar.registry, read_clock().wall
-        if not (entry := registry.get(request.match_info["id"], caller_of(request))):
+        if not (entry := registry.get(request.match_info["id"], current_caller())):
             return _html(page.not_found("This sidecar has no such incident.", now), 404)
         incident, served = entry.incident, request.query.get("save") != "true"
         has_report = registry.attempts.get(incident.run) is not None
@@ -126,7 +126,7 @@ class _Routes:
         return web.Response(text=text, content_type="text/html", headers=report_page.HEADERS)
 
     def _report(self, request: web.Request) -> JobReport | None:
-        return self._sidecar.report(GetReportRequest(job=request.query.get("job", "")), caller_of(request))
+        return self._sidecar.report(GetReportRequest(job=request.query.get("job", "")), current_caller())
 
 
 def _html(text: str, status_code: int = 200) -> web.Response:

@@ -17,6 +17,7 @@ from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.proto.v1.query_pb2 import Incident
 
 _LOOK_SECONDS = 0.2
+_CARRYOVER = "notices"
 
 log = logging.getLogger(__name__)
 
@@ -29,22 +30,34 @@ async def notifying(sidecar: Sidecar) -> AsyncIterator[None]:
         if sidecar_sends(notice.incident, _local_ranks(sidecar, notice.incident)):
             deliveries.submit(notice)
 
-    notifier = Notifier(send)
-    notifier.resume(reversed(sidecar.registry.incidents()), time.monotonic())
-    sidecar.registry.on_change = lambda incident: notifier.take(incident, time.monotonic())
-    timer = asyncio.create_task(_advance(notifier))
+    notifier, carryovers = Notifier(send), sidecar.registry.carryovers
+    saved = carryovers.load(_CARRYOVER) or {}
+    notifier.resume(reversed(sidecar.registry.incidents()), time.monotonic(), saved)
+
+    def save_unsent() -> None:
+        nonlocal saved
+        if (unsent := notifier.unsent(deliveries.unsent())) != saved:
+            carryovers.save(_CARRYOVER, saved := unsent)
+
+    def take(incident: Incident) -> None:
+        notifier.take(incident, time.monotonic())
+        save_unsent()
+
+    async def advance() -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            notifier.advance(time.monotonic())
+            save_unsent()
+
+    sidecar.registry.on_change = take
+    timer = asyncio.create_task(advance())
     try:
         yield
     finally:
         timer.cancel()
         notifier.flush()
         deliveries.close()
-
-
-async def _advance(notifier: Notifier) -> None:
-    while True:
-        await asyncio.sleep(_LOOK_SECONDS)
-        notifier.advance(time.monotonic())
+        save_unsent()
 
 
 def _local_ranks(sidecar: Sidecar, incident: Incident) -> LocalRanks | None:

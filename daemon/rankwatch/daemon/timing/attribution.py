@@ -73,7 +73,7 @@ class Episode:
     _caused: float = 0.0
 
     def count(self, since: float, until: float, caused: float) -> None:
-        if since < self._counted_until:
+        if until <= self._counted_until:
             return
         self._counted_until, is_late = until, caused >= _STILL_LATE_SHARE * (until - since)
         if is_late and self._since is None:

@@ -45,6 +45,10 @@ class Deliveries:
         for queue in self._queues:
             queue.submit(notice)
 
+    def unsent(self) -> list[Notice]:
+        """Those that a receiver still waits for, or did when this was closed."""
+        return [notice for queue in self._queues for notice in queue.unsent()]
+
     def close(self, seconds: float = CLOSE_SECONDS) -> None:
         """Sends what it still can in that time."""
         deadline = time.monotonic() + seconds
@@ -60,7 +64,9 @@ class _Queue:
         self._waiting: deque[Notice] = deque()
         self._changed = threading.Condition()
         self._closing = threading.Event()
-        self._is_sending = self._has_given_up = False
+        self._sending: Notice | None = None
+        self._left_over: list[Notice] = []
+        self._has_given_up = False
         self._lost = 0
         self._last_problem = ""
         self._thread = threading.Thread(target=self._run, name="rankwatch-notify", daemon=True)
@@ -74,6 +80,10 @@ class _Queue:
                 self._lost += 1
             self._changed.notify()
 
+    def unsent(self) -> list[Notice]:
+        with self._changed:
+            return self._left_over or [*filter(None, [self._sending]), *self._waiting]
+
     def begin_closing(self) -> None:
         with self._changed:
             self._closing.set()
@@ -83,7 +93,8 @@ class _Queue:
         self._thread.join(max(deadline - time.monotonic(), 0))
         with self._changed:
             self._has_given_up = True
-            lost = self._lost + len(self._waiting) + self._is_sending
+            self._left_over = self.unsent()
+            lost = self._lost + len(self._left_over)
             self._waiting.clear()
         self._receiver.cancel()
         if lost:
@@ -95,10 +106,10 @@ class _Queue:
                 self._changed.wait_for(lambda: self._waiting or self._closing.is_set())
                 if not self._waiting:
                     return
-                notice, self._is_sending = self._waiting.popleft(), True
+                notice = self._sending = self._waiting.popleft()
             delivered = self._deliver(notice)
             with self._changed:
-                self._is_sending = False
+                self._sending = None
                 self._lost += not delivered
 
     def _deliver(self, notice: Notice) -> bool:

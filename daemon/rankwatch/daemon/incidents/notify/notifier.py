@@ -17,6 +17,8 @@ MAX_NOTICES = 8
 # A notice waits this long for the stacks, which say what the culprit is doing.
 STACKS_SECONDS = 2.0
 
+Unsent = dict[str, tuple[Event, int]]  # by incident: its first notice that has not arrived, with its number
+
 
 @dataclass
 class _Followed:
@@ -35,15 +37,26 @@ class Notifier:
         self._forgotten_until = -math.inf
         self._recurring = RecurringWaits()
 
-    def resume(self, oldest_first: Iterable[Incident], now: float) -> None:
-        """An earlier sidecar has told of these."""
+    def resume(self, oldest_first: Iterable[Incident], now: float, unsent: Unsent | None = None) -> None:
+        """An earlier sidecar has told of these, but for what it left unsent."""
         for incident in oldest_first:
-            if not incident.open:
+            if unsent and incident.id in unsent:
+                event, number = unsent[incident.id]
+                known = {"opened": None, "sharpened": Incident(), "closed": incident}[event]
+                self._open[incident.id] = _Followed(incident, now, now, known, number - 1)
+            elif not incident.open:
                 self._recurring.count(incident)
                 self._closed[incident.id] = 0, incident.closed_at
             else:
                 told = None if self._recurring.is_routine(incident) else incident
                 self._open[incident.id] = _Followed(incident, now, now, told)
+
+    def unsent(self, queued: Iterable[Notice]) -> Unsent:
+        first: Unsent = {
+            key: ("opened", each.notices + 1) for key, each in self._open.items() if not each.told
+        }
+        earliest_last = sorted(queued, key=lambda notice: -notice.number)
+        return first | {notice.incident.id: (notice.event, notice.number) for notice in earliest_last}
 
     def take(self, incident: Incident, now: float) -> None:
         """The same state may come any number of times. The incident must not be changed afterwards."""
@@ -66,7 +79,7 @@ class Notifier:
             self._look_at(followed, now)
 
     def flush(self) -> None:
-        """Before a stop. The next sidecar takes these for told, so none may wait for its stacks."""
+        """Before a stop, after which no sidecar may run for long. None waits for its stacks."""
         for followed in list(self._open.values()):
             followed.known_since = -math.inf
             self._look_at(followed, followed.updated_at)

@@ -235,8 +235,8 @@ class IncidentTracker:
 
     def _still_open_like(self, finding: Finding) -> Incident | None:
         kindred = [each for each in self._still_open if _stays_open(each.kind) == _stays_open(finding.kind)]
-        # A shorter wait than an incident's is a later one.
-        kindred = [each for each in kindred if not 0 < finding.waited_seconds < each.evidence.waited_seconds]
+        if waited := finding.waited_seconds:  # a shorter wait than an incident's is a later one
+            kindred = [each for each in kindred if each.evidence.waited_seconds <= waited + _REFRESH_SECONDS]
         if policy_of(finding.kind).is_about_pace:
             kindred = [each for each in kindred if each.kind == finding.kind]
         alike = [each for each in kindred if is_at(each, finding)] + [

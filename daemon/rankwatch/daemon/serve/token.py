@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import errno
 import hmac
 import logging
@@ -42,7 +43,7 @@ def read_token(settings: Settings) -> Token:
         if settings.http_token_file is None and not (path.exists() and path.stat().st_size):
             with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
                 file.write(f"{secrets.token_urlsafe(32)}\n")
-        value = path.read_bytes().strip()
+        value = path.read_bytes().removeprefix(codecs.BOM_UTF8).strip()
     except OSError as error:
         if error.errno not in (*NO_SPACE, errno.EFBIG) and not settings.is_unattended:
             raise StartupError(f"cannot use the token file {path}: {error.strerror}") from error

@@ -41,7 +41,7 @@ class LeadAccounting:
             return
         if self._published_at == NEVER and not self._take_over(now, has_ended):
             return
-        if led.is_ready(at):
+        if led.has_all_hosts(at):
             self._account.note_suspensions(led.hosts)
         self._published_at = at
         if has_ended or at - self._read_at >= _OPERATIONS_SECONDS * period:
@@ -69,7 +69,7 @@ class LeadAccounting:
         """False while hosts are coming back, and what an earlier lead has stored is still the better."""
         if (earlier := self._attempts.stored(self._led.id)) is None:
             return True
-        if not (has_ended or self._led.is_ready(now.monotonic)):
+        if not (has_ended or self._led.has_all_hosts(now.monotonic)):
             return False
         if not self._account.is_resumed:
             self._account.go_on_from(earlier, min(earlier.until - now.offset, now.monotonic))

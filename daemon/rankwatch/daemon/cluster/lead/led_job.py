@@ -124,8 +124,12 @@ class LedJob:
 
     def is_ready(self, now: float) -> bool:
         """For the checks."""
-        job = self.job
-        return len(job.ranks) == job.world_size or now - job.first_heard_at >= ASSEMBLY_SECONDS
+        return len(self.job.ranks) == self.job.world_size or now - self.job.first_heard_at >= ASSEMBLY_SECONDS
+
+    def has_all_hosts(self, now: float) -> bool:
+        """Or they have had the time to come."""
+        patience = max(ASSEMBLY_SECONDS, 2 * self.heartbeat)
+        return len(self.job.ranks) == self.job.world_size or now - self.job.first_heard_at >= patience
 
     def count_watched(self, live: set[Host], now: float) -> None:
         heard = (host for host in self.hosts.values() if host in live or host.status.has_ended)

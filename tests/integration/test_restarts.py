@@ -49,6 +49,7 @@ def test_a_straggler_stays_one_incident_with_its_share_and_its_whole_cost(cluste
     report, delay = final_report(ranks, lead), ranks.result(1)["waits"]
     assert verdict(lead.incident()) == ("straggler", [1], [])
     assert report["split"]["waits"] == pytest.approx(delay, rel=0.1)
+    assert report["step_times"][-1]["step"] > report["steps"] - 40
     assert lead.incident()["lost_seconds"] == pytest.approx(delay, rel=0.15)
     assert cluster[host_of[1]].jobs()[0]["ranks"][-1]["caused_wait_seconds"] == pytest.approx(delay, rel=0.1)
 

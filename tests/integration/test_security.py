@@ -63,7 +63,7 @@ def test_a_job_whose_dedicated_lead_has_no_mutual_tls_says_so(cluster):
     for _ in range(2):
         cluster.add(f"--lead={lead.peer_address}")
     cluster.start("healthy.trains", [1, 2])
-    assert "--peer-tls mutual" in json.dumps(cluster[2].incident()) and lead.jobs() == []
+    assert "--peer-tls mutual" in cluster[2].incident()["advice"] and lead.jobs() == []
 
 
 def test_a_certified_peers_malformed_summaries_are_refused(cluster, certificate):

@@ -87,6 +87,7 @@ def test_a_suspension_is_a_part_of_its_own_and_nobodys_fault(cluster, how, who, 
     assert report["split"]["suspended"] == pytest.approx(seconds, abs=0.6)
     assert report["split"]["hangs"] == 0 and sum(each["seconds"] for each in report["lost_to_ranks"]) < 1
     assert [each.incidents() for each in cluster.sidecars] == [[]] * len(cluster.sidecars)
+    assert not ranks.warnings(0)
     assert max(sidecar.by_rank("caused_wait_seconds_total").values()) < 1
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import sys
+from pathlib import Path
 
 import grpc
 import psutil
@@ -13,7 +14,7 @@ import pytest
 from rankwatch.proto.reports import write_report
 from rankwatch.proto.v1.query_pb2 import Incident, ListJobsRequest
 from rankwatch.proto.v1.query_pb2_grpc import QueryServiceStub
-from support.containers import needs_containers
+from support.containers import CONTAINER, needs_containers
 from support.ranks import PROGRAMS, QUIET_TORCH
 from support.sidecar import describe
 from support.users import ALICE, BOB, SERVICE, as_user, ask, container, needs_root, output_of
@@ -147,6 +148,29 @@ def test_a_pod_of_root_reads_only_its_own_job(unstarted_sidecar, folder, sidecar
                 state
             ]
         sidecar.stop()
+
+
+@needs_containers
+@pytest.mark.parametrize("user", [0, ALICE])
+def test_a_container_on_the_hosts_network_needs_the_token_on_loopback(shared, user):
+    root = next(
+        (
+            each
+            for each in map(Path, ("/sys/fs/cgroup/unified", "/sys/fs/cgroup"))
+            if (each / "cgroup.controllers").exists()
+        ),
+        None,
+    )
+    if root is None or not os.access(root, os.W_OK):
+        pytest.skip("needs cgroup v2")
+    (group := root / f"rankwatch-test-{os.getpid()}").mkdir()
+    in_group = "sh", "-c", f'echo 0 > {group}/cgroup.procs && exec "$@"', "sh", *as_user(user)
+    asks = sys.executable, "-c", FETCH, "", f"http://{shared.http}/api/v1/jobs"
+    try:
+        assert output_of(in_group, *asks) == '{"jobs": []}\n'
+        assert output_of((*CONTAINER, *in_group), *asks) == "status 401\n"
+    finally:
+        group.rmdir()
 
 
 def test_grpc_answers_nobody_who_goes_round_the_socket(sidecar):

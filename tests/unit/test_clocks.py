@@ -48,3 +48,14 @@ def test_history_still_expires_once_it_is_really_old():
         host.now += days * DAY
         host.tick()
         assert (len(host.incidents), len(list(host.sidecar.registry.attempts))) == (kept, kept)
+
+
+def test_an_incident_keeps_its_length_when_the_clock_is_set(monkeypatch):
+    sim = steps(Sim(2), 5)
+    waiting = sim.start([0])
+    sim.advance(10)
+    monkeypatch.setattr("support.sim.WALL", WALL + 40 * DAY)
+    for operation in (*waiting, sim.advance(10)[1].start()):
+        operation.end()
+    incident = sim.advance(1).incident
+    assert incident.closed_at - incident.opened_at == pytest.approx(18, abs=0.5)

@@ -6,8 +6,9 @@ import pickle
 import pytest
 
 from rankwatch.daemon.evaluate.carrying import CARRIED_MODULES
+from rankwatch.daemon.incidents.attempts import Attempts
 from rankwatch.daemon.incidents.carryovers import CarryoverFiles, Carryovers
-from rankwatch.daemon.model.suspensions import in_common
+from rankwatch.daemon.model.suspensions import suspensions_of
 from support.fleet import Fleet
 from support.pace import finish, report_of, step, steps
 from support.sim import Host, Sim
@@ -20,10 +21,10 @@ def restart(tmp_path):
     """Gives `restart.host`. With `keeps=False` it is an upgrade, after which nothing is carried over."""
     files = [CarryoverFiles(tmp_path, CARRIED_MODULES)]
 
-    def again(keeps=True):
+    def again(keeps=True, down=1.0):
         files[0].close()
         files[0] = CarryoverFiles(tmp_path, CARRIED_MODULES)
-        again.host.restart(files[0] if keeps else Carryovers())
+        again.host.restart(files[0] if keeps else Carryovers(), down)
 
     again.host = Host(carryovers=files[0])
     yield again
@@ -64,6 +65,56 @@ def test_a_slowdown_stays_and_still_says_where_the_time_goes(interrupted):
     later = steps(sim, 80, transfer=0.2).incident
     assert (later.id, later.open, later.summary) == (first.id, True, first.summary)
     assert "into collectives" in later.summary
+
+
+@pytest.mark.parametrize("killed_after", [None, 10, 60, 110])
+def test_a_straggler_that_has_ended_has_its_whole_cost_and_no_twin(restart, killed_after):
+    sim = steps(steps(Sim(3, host=restart.host), 80, compute=0.1), 200, compute=0.1, late={1: 0.1})
+    for number in range(180):
+        step(sim, compute=0.1)
+        if number == killed_after:
+            restart(down=2.0)
+    assert (sim.incident.open, sim.incident.lost_seconds) == (False, pytest.approx(20, abs=1))
+    assert sim.incident.summary.startswith("Rank 1 held")
+
+
+def test_a_killed_sidecar_has_stored_nearly_all_of_a_hang(restart):
+    saved = {}
+    restart.host.sidecar.registry.attempts = Attempts(save=saved.__setitem__)
+    sim = steps(Sim(3, host=restart.host), 5)
+    sim.start([0, 2])
+    (incident,) = sim.advance(17).host.sidecar.registry.sinks.saved.values()
+    (attempt,) = saved.values()
+    assert [incident.incident.lost_seconds, attempt.split.hangs] == pytest.approx([16, 16], abs=1.1)
+
+
+def test_a_frozen_hosts_time_is_a_hang_that_is_charged_to_nobody():
+    fleet = steps(Fleet(4, 2), 20)
+    waiting = fleet.start([0, 1])
+    fleet[2].silent = fleet[3].silent = True
+    fleet.advance(30)
+    for operation in (*waiting, *fleet.start([2, 3])):
+        operation.end()
+    fleet.advance(0.3)
+    for rank in (2, 3):
+        fleet[rank].was_suspended(30.3)
+        fleet[rank].silent = False
+    report = report_of(steps(fleet, 10))
+    (incident,) = fleet.incidents
+    assert (incident.kind, incident.severity, list(report.lost_to_ranks)) == ("unreachable", "critical", [])
+    assert [incident.lost_seconds, report.split.hangs] == pytest.approx([30, 30], abs=0.5)
+
+
+def test_hosts_that_stop_and_go_on_apart_are_suspended_from_the_first_to_the_last():
+    fleet = steps(Fleet(2, 2), 20)
+    for rank, pause in ((0, 1), (1, 20)):
+        fleet[rank].silent = True
+        fleet.advance(pause)
+    for rank in (0, 1):
+        fleet[rank].was_suspended(21)
+        fleet[rank].silent = False
+        fleet.advance(1)
+    assert report_of(steps(fleet, 20)).split.suspended == pytest.approx(22, abs=0.3) and not fleet.incidents
 
 
 def test_after_an_upgrade_a_job_goes_on_from_its_stored_attempt(restart):
@@ -142,6 +193,8 @@ def test_a_host_that_loses_its_lead_keeps_what_the_lead_had_counted():
     ("parts", "common"),
     [
         ([([(1, 5)], None), ([(2, 3), (4, INF)], None)], [(2, 3), (4, 5)]),
+        ([([(1, 5)], None), ([(1.2, 5.4)], None), ([(0, 9)], None)], [(1, 5.4)]),
+        ([([(1, 99.8)], None), ([(1, INF)], None)], [(1, INF)]),
         ([([(1, 5)], None), ([], None)], []),
         ([([(1, 5)], None), ([], 8)], []),
         ([([(4, INF)], None), ([], 2)], [(4, INF)]),
@@ -149,4 +202,4 @@ def test_a_host_that_loses_its_lead_keeps_what_the_lead_had_counted():
     ],
 )
 def test_a_job_is_suspended_only_while_all_that_is_left_of_it_is(parts, common):
-    assert in_common(parts) == common
+    assert suspensions_of(parts, 0.5, 100) == common

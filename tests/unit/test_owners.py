@@ -5,6 +5,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from rankwatch.daemon.incidents import attempts, registry
 from rankwatch.daemon.incidents.host_ranking import rank_hosts
+from rankwatch.daemon.incidents.job_report import stories
 from rankwatch.daemon.owners import Caller
 from rankwatch.daemon.serve.metrics import SidecarCollector
 from rankwatch.proto import credentials
@@ -71,6 +72,15 @@ def test_one_owners_flood_evicts_nothing_of_anothers():
         kept.put(Incident(id=number, job=number, severity="critical", owner=BOB.owner))
         kept.attempts.put(Attempt(run=number, state="failed", owner=BOB.owner, operations=[{"host": "a"}]))
     assert [each.id for each in kept.incidents(ALICE)] == ["mine"] and kept.attempts.get("mine").operations
+
+
+@pytest.mark.parametrize(("namespace", "container", "jobs"), [("", "a", 1), ("", "b", 2), ("team", "b", 1)])
+def test_roots_containers_restart_each_other_only_within_a_namespace(namespace, container, jobs):
+    owners = (
+        Caller(uid=0, is_contained=True, container=each, namespace=namespace).owner
+        for each in ("a", container)
+    )
+    assert len(stories(Attempt(job="train", state="failed", owner=each) for each in owners)) == jobs
 
 
 def fault(caller, name, host="bad"):

@@ -45,7 +45,9 @@ class Caller:
 
     @property
     def owner(self) -> Owner:
-        owner = Owner(uid=self.uid, user=self.user or str(self.uid), namespace=self.namespace)
+        owner = Owner(
+            uid=self.uid, user=self.user or (str(self.uid) if self.uid else "root"), namespace=self.namespace
+        )
         self.add_as_reader(owner)
         return owner
 
@@ -97,6 +99,11 @@ def owner_name(owner: Owner) -> str:
     return f"{owner.namespace}/{owner.user}" if owner.namespace else owner.user
 
 
+def is_called(owner: Owner, name: str) -> bool:
+    """The user's number serves as well as the name."""
+    return name in (owner_name(owner), owner_name(Owner(user=str(owner.uid), namespace=owner.namespace)))
+
+
 def full_name(job: str, owner: Owner) -> str:
     """Tells apart two owners' jobs of one name."""
     return f"{job}@{owner_name(owner)}"
@@ -104,4 +111,4 @@ def full_name(job: str, owner: Owner) -> str:
 
 def is_named(job: str, owner: Owner, wanted: str) -> bool:
     """Any job fits an empty name."""
-    return wanted in ("", job) or wanted == full_name(job, owner)
+    return wanted in ("", job) or (wanted.startswith(f"{job}@") and is_called(owner, wanted[len(job) + 1 :]))

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from rankwatch.daemon.owners import is_known, owner_key, owner_name, user_name
+from rankwatch.daemon.owners import is_called, is_known, owner_key, user_name
 from rankwatch.proto.credentials import kubernetes_namespace
 from rankwatch.proto.v1.owner_pb2 import Owner
 
@@ -20,10 +20,7 @@ def own_jobs(name: str, all_are_own: bool) -> Callable[[Owner], bool]:
 
     def is_own(owner: Owner) -> bool:
         if name:
-            return name in (
-                owner_name(owner),
-                owner_name(Owner(user=str(owner.uid), namespace=owner.namespace)),
-            )
+            return is_called(owner, name)
         return all_are_own or not is_known(owner) or owner_key(owner) == own
 
     return is_own

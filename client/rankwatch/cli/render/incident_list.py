@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankwatch.cli.render.explanation import Parts, colour
+from rankwatch.cli.render.names import job_name
 from rankwatch.cli.render.terminal import table, text, when
 from rankwatch.daemon.incidents.registry import hosts_of
-from rankwatch.daemon.owners import full_name, is_known, owner_key
 from rankwatch.proto.text import ranges
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -16,12 +16,11 @@ def incident_list(found: Sequence[Incident]) -> Parts:
     if not found:
         yield text("No incidents.")
         return
-    has_several_owners = len({owner_key(each.owner) for each in found if is_known(each.owner)}) > 1
     rows = (
         (
             each.id,
             when(each.opened_at),
-            full_name(each.job, each.owner) if has_several_owners and is_known(each.owner) else each.job,
+            job_name(each.job, each.owner),
             each.kind,
             text(each.severity, colour(each)) if each.open else text("closed", "dim"),
             ranges(each.culprits, 3) or (f"({ranges(each.suspects, 3)}?)" if each.suspects else ""),

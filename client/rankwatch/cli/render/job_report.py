@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from rankwatch.cli.render.explanation import Parts, colour
+from rankwatch.cli.render.names import job_name
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
 from rankwatch.proto import report_words as words
 from rankwatch.proto.text import count, duration, sentence, step_time
@@ -22,7 +23,7 @@ _RIGHT_ALIGNED = {"lost", "of that in hangs", "ran", "steps", "time", "share"}
 def job_report(report: JobReport) -> Parts:
     period = f"{when(report.started_at)} to {when(report.until)}"
     facts = f"  {report.state}  {count(report.world_size, 'rank')}  {period}"
-    yield Text.assemble(text(report.job, "bold"), text(facts))
+    yield Text.assemble(text(job_name(report.job, report.owner), "bold"), text(facts))
     yield text(sentence(words.headline(report) + words.comparison(report)), "bold")
     yield from map(text, words.findings(report))
     shares = [(name, seconds, words.share(report, seconds)) for name, seconds in words.parts_of(report)]

@@ -11,9 +11,9 @@ from typing import Literal
 from rich.text import Text
 
 from rankwatch.cli.render.explanation import Parts, colour
+from rankwatch.cli.render.names import job_name
 from rankwatch.cli.render.pace import condition, last_progress
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
-from rankwatch.daemon.owners import full_name, owner_key
 from rankwatch.proto.text import count, duration, name_ranks, ranges, step_time
 from rankwatch.proto.v1.query_pb2 import GetSidecarResponse, GroupStatus, Incident, Job, RankStatus
 
@@ -43,11 +43,9 @@ def status(sidecar: GetSidecarResponse, jobs: Sequence[Job], open_incidents: Seq
         yield text(
             f"{whose} is being watched. Start one with `rankwatch run -- COMMAND`, or with RANKWATCH=1."
         )
-    has_several_owners = len({owner_key(job.owner) for job in jobs}) > 1
     for job in jobs:
         yield BLANK
-        name = full_name(job.name, job.owner) if has_several_owners else job.name
-        yield from _job(job, name, [incident for incident in open_incidents if incident.run == job.run])
+        yield from _job(job, [incident for incident in open_incidents if incident.run == job.run])
 
 
 def doctor(results: Sequence[Result]) -> Parts:
@@ -56,14 +54,14 @@ def doctor(results: Sequence[Result]) -> Parts:
     yield grid
 
 
-def _job(job: Job, name: str, open_incidents: Sequence[Incident]) -> Parts:
+def _job(job: Job, open_incidents: Sequence[Incident]) -> Parts:
     now = time.time()
     state = condition(job, open_incidents, now)
     watched = (
         f"  {job.watched_ranks:,} of {count(job.world_size, 'rank')} watched  since {when(job.started_at)}"
     )
     yield Text.assemble(
-        text(name, "bold"),
+        text(job_name(job.name, job.owner), "bold"),
         "  ",
         state,
         watched,

@@ -97,7 +97,7 @@ class SidecarConnection:
                             sent, ended = batch.number, batch.HasField("end")
                             if not batch.complete_until_ns:
                                 continue
-                    elif time.monotonic() - stream.answered_at > _SILENCE_SECONDS:
+                    elif stream.has_gone_silent():
                         self._warn_trainer(f"the sidecar on {self._socket} does not answer")
                     wake.wait(BATCH_SECONDS - time.monotonic() % BATCH_SECONDS)
             finally:
@@ -125,11 +125,16 @@ class _Stream:
         self.error: grpc.RpcError | None = None
         self._hello = hello
         self._inspector = inspector
-        self._wake = trainer.wake
+        self._trainer, self._wake = trainer, trainer.wake
         hello.sent_ns = time.monotonic_ns()
         self.outbox.put(ReportRequest(hello=hello))
         answers = IngestServiceStub(channel).Report(iter(self.outbox.get, None), metadata=own_metadata())
         start_thread("rankwatch-link", lambda: self._receive(answers))
+
+    def has_gone_silent(self) -> bool:
+        """Less the time of a suspension, which also stops a sidecar that `rankwatch run` has started."""
+        continued_ns = max((until_ns for _, until_ns in self._trainer.suspensions()), default=0)
+        return time.monotonic() - max(self.answered_at, continued_ns / 1e9) > _SILENCE_SECONDS
 
     def _receive(self, answers: Iterable[ReportResponse]) -> None:
         try:

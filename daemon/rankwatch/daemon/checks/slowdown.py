@@ -16,7 +16,7 @@ def check_slowdown(job: Job, is_open: bool, has_straggler: bool) -> Finding | No
     slowing = job.slowing
     if slowing is None or slowing.steps < MIN_STEPS or slowing.steps * slowing.now < MIN_SECONDS:
         return None
-    if not is_open and slowing.now < SLOWER_TO_BEGIN * slowing.before:
+    if not is_open and (slowing.is_easing or slowing.now < SLOWER_TO_BEGIN * slowing.before):
         return None
     late, pausing = job.lateness, job.pausing
     to_one_rank = max(

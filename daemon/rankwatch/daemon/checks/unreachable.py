@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from rankwatch.daemon.checks.clusters import long_waits
 from rankwatch.daemon.checks.context import CheckContext
 from rankwatch.daemon.checks.finding import UNDECIDED, Finding, Side, Verdict
+from rankwatch.daemon.checks.stalls.stall import has_stalled
 from rankwatch.daemon.model.departures import RELAY_LAG
 from rankwatch.daemon.model.snapshot import Rank
 from rankwatch.daemon.wording.unreachable import silence, silent_lead
@@ -38,9 +40,16 @@ def check_unreachable(context: CheckContext, otherwise: Verdict) -> Verdict:
         kind="unreachable",
         critical=isinstance(otherwise, Finding),
         waiting=held,
+        waited_seconds=_longest_wait(context) if otherwise else 0.0,
         sides=(Side(tuple(sorted(numbers))),),
         **silence(lost, None if otherwise is UNDECIDED else len(held), whole_hosts),
     )
+
+
+def _longest_wait(context: CheckContext) -> float:
+    """Of those who are heard. That time is a hang, whoever is at fault."""
+    waits = (wait for wait in long_waits(context) if context.hears(wait.operation.track.rank))
+    return max((wait.seconds(context.horizon) for wait in waits if has_stalled(context, wait)), default=0.0)
 
 
 def _with_those_cut_off_together(context: CheckContext, lost: list[Rank]) -> list[Rank]:
@@ -55,5 +64,5 @@ def _with_those_cut_off_together(context: CheckContext, lost: list[Rank]) -> lis
     ]
 
 
-def lead_unreachable(address: str, problem: str, critical: bool) -> Finding:
-    return Finding(kind="unreachable", critical=critical, **silent_lead(address, problem))
+def lead_unreachable(address: str, problem: str, refuses: bool, critical: bool) -> Finding:
+    return Finding(kind="unreachable", critical=critical, **silent_lead(address, problem, refuses))

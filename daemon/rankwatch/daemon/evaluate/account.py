@@ -16,7 +16,7 @@ from rankwatch.daemon.clock import Now
 from rankwatch.daemon.incidents.job_report import add_attempts
 from rankwatch.daemon.incidents.stacks import Subject
 from rankwatch.daemon.model.snapshot import NEVER, Interval
-from rankwatch.daemon.model.suspensions import in_common
+from rankwatch.daemon.model.suspensions import suspensions_of
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
 from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES, decode_intervals
@@ -34,6 +34,7 @@ _MAX_CULPRITS = 64
 _REPORTED_SECONDS = 2.0
 _LEAST_LOSS_SECONDS = 0.01
 _MARKS_SECONDS = 60.0
+_NOBODY = object()
 _CARRIED = (
     "_timeline", "_step_times", "_started_at", "_communicated_at", "_progressed_at", "_counted_from",
     "_hosts", "_has_start_up", "_marks",
@@ -46,7 +47,7 @@ class Account:
         self._attribution = attribution
         self._timeline = attribution.timeline
         self._step_times = StepTimes(attribution.timeline)
-        self._marked_by: object = None
+        self._marked_by: object = _NOBODY
         self._marks: deque[Mark] = deque(maxlen=MAX_MARKS)
         self._started_at = self._communicated_at = self._left_at = math.inf
         self._progressed_at = self._ended_at = self._counted_from = NEVER
@@ -101,15 +102,14 @@ class Account:
             decode_intervals(told.suspensions, offset),
             ended_at if ended_at < math.inf else None,
         )
-        if host is None:
-            self.note_suspensions([host])
         if told.marked_steps:
             self._take_marks(told, host, offset)
 
-    def note_suspensions(self, hosts: Iterable[object]) -> None:
+    def note_suspensions(self, hosts: Iterable[object], now: float) -> None:
         """One that lasts is not final: its relays may turn out to have been stopped without their ranks."""
         self._suspended_since = math.inf
-        for since, until in in_common(self._suspensions.get(host, ([], None)) for host in hosts):
+        parts = (self._suspensions.get(host, ([], None)) for host in hosts)
+        for since, until in suspensions_of(parts, self._subject.job.stall_after, now):
             if until < math.inf:
                 self._timeline.suspend(since, until)
             else:
@@ -183,7 +183,7 @@ class Account:
         step_times = self._step_times
         latest = max(told.marked_at, default=NEVER) + offset
         is_behind = not step_times.last or latest - step_times.last.at > _MARKS_SECONDS
-        if host != self._marked_by and not is_behind:
+        if self._marked_by not in (host, _NOBODY) and not is_behind:
             return
         self._marked_by = host
         for steps, at in zip(told.marked_steps[:MAX_MARKS], told.marked_at, strict=False):

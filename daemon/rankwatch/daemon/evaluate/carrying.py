@@ -36,7 +36,7 @@ class Carrier:
         self._subject = subject
         self._evaluator = evaluator
         self._carryovers = carryovers
-        self._saved_at = NEVER
+        self._saved_at, self._closes = NEVER, 0
 
     def resume(self, carryover: Carryover, now: float) -> None:
         self._evaluator.resume(carryover["evaluator"], carryover["saved_at"])
@@ -44,7 +44,9 @@ class Carrier:
 
     def save_if_due(self, now: float) -> None:
         period = max(SAVE_SECONDS, len(self._subject.job.ranks) / _RANKS_SAVED_PER_SECOND)
-        if now - self._saved_at >= min(period, LONGEST_SAVE_SECONDS):
+        # What was saved before an incident closed would open it again.
+        before, self._closes = self._closes, self._evaluator.pace.closes
+        if now - self._saved_at >= min(period, LONGEST_SAVE_SECONDS) or before != self._closes:
             self.save(now)
 
     def save(self, now: float) -> None:

@@ -15,6 +15,7 @@ from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.incidents.stacks import StackSurvey, Subject
 from rankwatch.daemon.incidents.tracker import IncidentTracker
+from rankwatch.daemon.model.snapshot import NEVER
 from rankwatch.daemon.model.suspensions import is_suspended
 from rankwatch.daemon.timing.attribution import HOLD_SECONDS, Episode, WaitAttribution
 from rankwatch.daemon.timing.timeline import Hang
@@ -56,7 +57,8 @@ class Evaluator:
     def resume(self, carried: dict[str, Any], saved_at: float) -> None:
         self._attribution.resume(carried["attribution"], saved_at)
         self.account.resume(carried["account"])
-        self._episode, self.pace.inherited_samples = carried["episode"], carried["samples"]
+        self._episode = carried["episode"]
+        self.pace.resume(carried["samples"])
         self.job.longest_pauses = carried["longest_pauses"]
 
     def note_suspension(self, now: float) -> None:
@@ -84,7 +86,12 @@ class Evaluator:
         known = self.pace.named_by_kind()
         straggler = check_straggler(self.job, known.get("straggler", ()))
         slowdown = check_slowdown(self.job, "slowdown" in known, straggler is not None)
-        self._episode = self._episode if straggler else None
+        if (episode := self._episode) and not straggler:
+            self._episode = None
+            self._attribution.extend(episode, NEVER)
+            if episode.lost and episode.seconds:
+                summary = straggler_over(episode.rank, episode.lost, episode.seconds)
+                self.pace.sum_up_inherited("straggler", episode.lost, summary)
         return Diagnosis(
             self.job, tuple(filter(None, (straggler and self._completed(straggler, now), slowdown)))
         )

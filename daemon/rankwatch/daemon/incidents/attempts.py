@@ -28,7 +28,7 @@ class Attempts:
         }
         self.on_ended: Callable[[str], None] = lambda _: None
         self._save = save
-        self._saved_until: dict[str, float] = {}
+        self._saved: dict[str, Attempt] = {}  # of those that are running
 
     def __iter__(self) -> Iterator[Attempt]:
         return iter(self._attempts.values())
@@ -47,29 +47,29 @@ class Attempts:
         run, before = attempt.run, self._attempts.pop(attempt.run, None)
         self._attempts[run] = attempt
         if attempt.state != "running":
-            self._saved_until.pop(run, None)
+            self._saved.pop(run, None)
             self._save(run, attempt)
             self.on_ended(run)
-        elif abs(attempt.until - self._saved_until.get(run, 0)) >= SAVE_SECONDS:
-            self._saved_until[run] = attempt.until
+        elif _is_due(attempt, self._saved.get(run)):
+            self._saved[run] = attempt
             self._save(run, attempt)
         if before is None or before.state != attempt.state:
             self._make_room()
 
     def delete(self, run: str) -> None:
-        self._saved_until.pop(run, None)
+        self._saved.pop(run, None)
         self._stored.pop(run, None)
         if self._attempts.pop(run, None):
             self._save(run, None)
 
     def save_running(self) -> None:
         """The sidecar is about to stop."""
-        for run in self._saved_until:
+        for run in self._saved:
             self._save(run, self._attempts[run])
 
     def abandon_all_but(self, running: Container[str]) -> None:
         for attempt in [each for each in self if each.state == "running" and each.run not in running]:
-            self._saved_until.pop(attempt.run, None)
+            self._saved.pop(attempt.run, None)
             self._replace(_abandoned(attempt))
 
     def expire(self, wall_time: float) -> None:
@@ -92,6 +92,17 @@ class Attempts:
     def _replace(self, attempt: Attempt) -> None:
         self._attempts[attempt.run] = attempt
         self._save(attempt.run, attempt)
+
+
+def has_grown(saved_seconds: float, seconds: float) -> bool:
+    """By enough to be saved at once, so that a kill loses little of it, and a long hang costs few writes."""
+    return seconds - saved_seconds >= max(1.0, 0.05 * saved_seconds)
+
+
+def _is_due(attempt: Attempt, saved: Attempt | None) -> bool:
+    if saved is None or abs(attempt.until - saved.until) >= SAVE_SECONDS:
+        return True
+    return has_grown(saved.split.hangs, attempt.split.hangs)
 
 
 def as_of(attempt: Attempt, wall_time: float) -> Attempt:

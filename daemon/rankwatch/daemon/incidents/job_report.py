@@ -11,6 +11,7 @@ from rankwatch.daemon.timing.steps import MAX_POINTS
 from rankwatch.proto.limits import MAX_LOSSES
 from rankwatch.proto.text import count, sentence
 from rankwatch.proto.v1.attempt_pb2 import Attempt, StepTime, TimeSplit
+from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Evidence, GetReportRequest, Incident, JobReport
 
 MAX_ATTEMPTS_LISTED = 100
@@ -134,8 +135,19 @@ def _identity(attempt: Attempt) -> object:
 
 def _follows(attempt: Attempt, before: Attempt, of_one_submission: bool) -> bool:
     gap = attempt.started_at - before.until
-    is_restart = before.state != "finished" and gap <= RESTART_SECONDS
+    is_restart = (
+        before.state != "finished"
+        and gap <= RESTART_SECONDS
+        and _may_be_of_one_user(attempt.owner, before.owner)
+    )
     return gap >= -_OVERLAP_SECONDS and (of_one_submission or is_restart)
+
+
+def _may_be_of_one_user(first: Owner, second: Owner) -> bool:
+    """Outside Kubernetes, everybody's containers tend to run as root."""
+    if first.uid or first.namespace or not (first.containers or second.containers):
+        return True
+    return not set(first.containers).isdisjoint(second.containers)
 
 
 def _added(entries: Iterable[Any], *key_fields: str) -> list[Any]:

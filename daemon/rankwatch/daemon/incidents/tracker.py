@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from rankwatch.daemon.checks import Diagnosis, Finding
 from rankwatch.daemon.checks.kinds import policy_of
 from rankwatch.daemon.clock import Now
+from rankwatch.daemon.incidents.attempts import has_grown
 from rankwatch.daemon.incidents.evidence import contrast_rank, describe
 from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.incidents.sameness import is_at, is_same_fault, names_alike, place_of, supersedes
@@ -56,6 +57,9 @@ class _Fault:
     described_at: float = NEVER
     saved_at: float = NEVER
     samples: StackSamples | None = None
+    wall_offset: float = 0.0  # of the clock that its incident's times are on
+    saved_cost: float = 0.0
+    waited_at: float = NEVER  # when it was last found to hold ranks up
 
 
 class IncidentTracker:
@@ -69,10 +73,11 @@ class IncidentTracker:
         on_saved: Callable[[Incident], None] = lambda _: None,
         hang_at: Callable[[float], Hang | None] = lambda _: None,
     ) -> None:
-        self.inherited_samples: StackSamples | None = None
+        self._inherited_samples: StackSamples | None = None
         self._on_saved = on_saved
         self._hang_at = hang_at
         self._inherited_until = run.job.first_heard_at + _INHERITED_SECONDS[about_pace]
+        self.closes = 0
         self._run = run
         self._registry = registry
         self._faults: list[_Fault] = []
@@ -94,7 +99,17 @@ class IncidentTracker:
 
     @property
     def samples(self) -> StackSamples | None:
-        return next((fault.samples for fault in self._faults if fault.samples), self.inherited_samples)
+        return next((fault.samples for fault in self._faults if fault.samples), self._inherited_samples)
+
+    def resume(self, samples: StackSamples | None) -> None:
+        """The job's past has been carried over, so there is nothing to wait for."""
+        self._inherited_samples, self._inherited_until = samples, NEVER
+
+    def sum_up_inherited(self, kind: str, lost_seconds: float, summary: str) -> None:
+        """It has ended before this sidecar could find it again."""
+        for incident in (each for each in self._still_open if each.kind == kind):
+            incident.lost_seconds, incident.summary = lost_seconds, summary
+            del incident.evidence.notes[:]
 
     def named_by_kind(self) -> dict[str, tuple[int, ...]]:
         inherited = {each.kind: (*each.culprits, *each.suspects) for each in self._still_open}
@@ -159,7 +174,9 @@ class IncidentTracker:
             not _stays_open(finding.kind)
         ):
             stacks = StackRound(self._run, MAX_INSPECTIONS)
-            self._faults.append(_Fault(self._open(earlier, now), finding, job, stacks, now.monotonic))
+            self._faults.append(
+                _Fault(self._open(earlier, now), finding, job, stacks, now.monotonic, wall_offset=now.offset)
+            )
             if earlier:
                 self._inherit_stacks(self._faults[-1])
             self._found(self._faults[-1], finding, job, now)
@@ -170,10 +187,17 @@ class IncidentTracker:
         known = [each.inspection for each in evidence.ranks if each.inspection.taken_at]
         fault.inspections = {each.rank: Inspection.FromString(each.SerializeToString()) for each in known}
         if policy_of(fault.finding.kind).samples_stacks:
-            fault.samples, self.inherited_samples = self.inherited_samples, None
+            fault.samples, self._inherited_samples = self._inherited_samples, None
 
     def _found(self, fault: _Fault, finding: Finding, job: Job, now: Now) -> None:
         old = fault.finding
+        fault.waited_at = now.monotonic if finding.waited_seconds else fault.waited_at
+        # A silent host that goes on frees those who wait a moment before it is heard again.
+        if (
+            finding.kind == old.kind == "unreachable"
+            and 0 < now.monotonic - fault.waited_at < job.silent_after
+        ):
+            finding = old
         if finding is old or supersedes(finding, old):
             if (finding.kind, finding.named, finding.critical) != (old.kind, old.named, old.critical):
                 fault.described_at = NEVER
@@ -204,6 +228,7 @@ class IncidentTracker:
                     self._describe(fault, now, is_over=True)
                 fault.incident.evidence.waited_seconds = fault.finding.waited_seconds
                 fault.incident.lost_seconds = fault.finding.lost_seconds or fault.finding.waited_seconds
+                _follow_the_clock(fault, now)
                 self._close(fault.incident, self._why_gone(fault), now)
 
     def _lingers(self, fault: _Fault) -> bool:
@@ -283,6 +308,7 @@ class IncidentTracker:
         fault.round.ask((number for number in [*named, contrast_rank(finding)] if number is not None), now)
 
     def _describe(self, fault: _Fault, now: Now, is_over: bool = False) -> None:
+        _follow_the_clock(fault, now)
         incident, before, finding = fault.incident, _copy(fault.incident), fault.finding
         if is_over and finding.summary_when_over:
             finding = dataclasses.replace(finding, summary=finding.summary_when_over, notes=())
@@ -303,9 +329,11 @@ class IncidentTracker:
         before.lost_seconds = incident.lost_seconds
         if policy_of(incident.kind).is_about_pace and _gist(incident) == _gist(before):
             before.CopyFrom(incident)  # its figures change every second too
-        save = incident != before or now.monotonic - fault.saved_at >= _SAVE_SECONDS
-        if save:
-            fault.saved_at = now.monotonic
+        is_due = now.monotonic - fault.saved_at >= _SAVE_SECONDS or has_grown(
+            fault.saved_cost, incident.lost_seconds
+        )
+        if save := incident != before or is_due:
+            fault.saved_at, fault.saved_cost = now.monotonic, incident.lost_seconds
         incident.updated_at = now.wall
         self._put(incident, save)
 
@@ -330,6 +358,7 @@ class IncidentTracker:
         self._close(incident, reason, now)
 
     def _close(self, incident: Incident, reason: CloseReason, now: Now) -> None:
+        self.closes += 1
         self._on_saved(close(self._registry, incident, reason, now))
 
 
@@ -338,6 +367,13 @@ def close(registry: IncidentRegistry, incident: Incident, reason: CloseReason, n
     mark_closed(closed, reason, now.wall)
     registry.put(closed)
     return closed
+
+
+def _follow_the_clock(fault: _Fault, now: Now) -> None:
+    """When the wall clock is set, an incident's start moves with its job's, and its length stays true."""
+    if abs(step := now.offset - fault.wall_offset) >= 1:
+        fault.incident.opened_at += step
+        fault.wall_offset = now.offset
 
 
 def _gist(incident: Incident) -> object:

@@ -53,6 +53,7 @@ class Slowing:
     in_collectives: float  # of the difference, less waiting for late ranks
     collective: tuple[ChannelName, str] | None  # the channel and op that took most of that
     extra: float  # over all those steps, where `now` is of the latest
+    is_easing: bool = False  # the very latest steps are not slow
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,17 +30,30 @@ def is_frozen(rank: Rank, silent_since: float) -> bool:
     return NEVER < rank.heard_until < silent_since and not rank.relay_lost
 
 
-def in_common(parts: Iterable[tuple[Sequence[Interval], float | None]]) -> list[Interval]:
-    """The times in which no part of a job ran. Each comes with its own such times, and with its end."""
-    common, last_end = [(-math.inf, math.inf)], NEVER
-    for own, ended_at in parts:
-        last_end = max(last_end, math.inf if ended_at is None else ended_at)
-        if ended_at is not None:
-            own = [*((since, min(until, ended_at)) for since, until in own), (ended_at, math.inf)]
-        overlaps = ((max(a, c), min(b, d)) for a, b in common for c, d in own)
+def suspensions_of(
+    parts: Iterable[tuple[Sequence[Interval], float | None]], skew: float, now: float
+) -> list[Interval]:
+    """The times in which no part of a job ran. Each comes with its own such times, and with its end.
+
+    Parts stop and go on one after another, so each time reaches from the first to the last, up to `skew`.
+    """
+    common, last_end, every = [(-math.inf, math.inf)], NEVER, list[Interval]()
+    for told, ended_at in parts:
+        end = math.inf if ended_at is None else ended_at
+        own = [(since, min(until, end)) for since, until in told]
+        every += own
+        last_end = max(last_end, end)
+        overlaps = ((max(a, c), min(b, d)) for a, b in common for c, d in [*own, (end, math.inf)])
         if not (common := _joined((since, until) for since, until in overlaps if since < until)):
-            break
-    return [(since, min(until, last_end)) for since, until in common if since < last_end]
+            return []
+    widened = (_widened(a, min(b, last_end), every, skew, now) for a, b in common if a < last_end)
+    return _joined(widened)
+
+
+def _widened(since: float, until: float, parts: list[Interval], skew: float, now: float) -> Interval:
+    own = [(a, b) for a, b in parts if a < until and since < b]
+    first = min((a for a, _ in own if since - a < skew), default=since)
+    return first, max((b for _, b in own if b == until or min(b, now) - until < skew), default=until)
 
 
 def _joined(intervals: Iterable[Interval]) -> list[Interval]:

@@ -13,12 +13,11 @@ import sys
 from pathlib import Path
 
 from rankwatch.daemon.owners import Caller, user_name
+from rankwatch.daemon.serve.socket_cgroups import Address, fellow_processes
 
 _CREDENTIALS = struct.Struct("=iII")
 # A directory service that is down must not keep a job from being watched.
 _NAME_SECONDS = 1.0
-
-Address = tuple[str, int]
 
 
 async def unix_caller(connection: socket.socket) -> Caller:
@@ -34,14 +33,22 @@ async def unix_caller(connection: socket.socket) -> Caller:
 
 
 def loopback_caller(client: Address, server: Address) -> Caller | None:
-    """Reads all of the host's connections, so it belongs on a thread."""
+    """None for a container on the host's network, whose user id proves nothing. It belongs on a thread."""
+    # In this order: a socket that is closed in between has no owner any more.
+    fellows, uid = fellow_processes(client, server), _owner_of(client, server)
+    if uid is None or (fellows is not None and not any(map(_shares_our_pid_namespace, fellows))):
+        return None
+    return Caller(uid=uid, sees_all=_is_privileged(uid))
+
+
+def _owner_of(client: Address, server: Address) -> int | None:
     for table, size in (("tcp", 4), ("tcp6", 16)):
         ends = [_as_listed(client, size), _as_listed(server, size)]
         with contextlib.suppress(FileNotFoundError), open(f"/proc/net/{table}") as rows:
             for fields in map(str.split, rows):
                 # A socket that its process has closed has no inode, and is listed as root's.
                 if fields[1:3] == ends and fields[9] != "0":
-                    return Caller(uid=int(fields[7]), sees_all=_is_privileged(int(fields[7])))
+                    return int(fields[7])
     return None
 
 

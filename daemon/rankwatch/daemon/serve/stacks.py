@@ -11,6 +11,7 @@ from collections.abc import Callable
 from rankwatch.daemon.cluster.lead.lead import Lead
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.incidents.stacks import ANSWER_SECONDS
+from rankwatch.daemon.model.suspensions import is_frozen
 from rankwatch.daemon.owners import Caller, full_name, is_named
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.definitions import short
@@ -29,6 +30,9 @@ class NoStacks(Exception):
 
 async def take_stacks(sidecar: Sidecar, name: str, caller: Caller) -> GetStacksResponse:
     name, source = _find(sidecar, name, caller)
+    job, now = source.led.job if isinstance(source, Lead) else source.job, time.monotonic()
+    if job.ranks and all(is_frozen(rank, now - job.silent_after) for rank in job.ranks.values()):
+        raise NoStacks(f"{name} is suspended, along with the relays that take its stacks")
     if isinstance(source, Lead):
         stacks = await _ask(source.evaluator.survey.request, STACKS_SECONDS)
     else:

@@ -12,7 +12,8 @@ from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.model.joint_view import joint_of
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Checkpoint, Track
+from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind, Checkpoint, Track
+from rankwatch.daemon.model.suspensions import is_suspended
 from rankwatch.daemon.owners import Caller
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.feed import Feed
@@ -47,7 +48,11 @@ def describe_sidecar(sidecar: Sidecar, caller: Caller) -> query.GetSidecarRespon
 
 def describe_jobs(sidecar: Sidecar, launch: str, now: Now, caller: Caller) -> list[query.Job]:
     """A launch's jobs include the runs that later ones have replaced."""
-    runs = [run for run in sidecar.runs if run.launch == launch] if launch else sidecar.runs.current()
+    runs = (
+        [run for run in sidecar.runs if run.launch == launch]
+        if launch
+        else list(filter(_is_whole, sidecar.runs.current()))
+    )
     incidents = sidecar.registry.open_incidents()
     return [
         query.Job(
@@ -69,6 +74,11 @@ def describe_jobs(sidecar: Sidecar, launch: str, now: Now, caller: Caller) -> li
         )
         for run, reporter in ((run, sidecar.reporter_of(run)) for run in runs if caller.may_read(run))
     ] + ([] if launch else _jobs_led_from_afar(sidecar, now, caller))
+
+
+def _is_whole(run: HostRun) -> bool:
+    """After a restart, a job is shown once a relay has told its story again."""
+    return not run.is_resumed or any(rank.heard_until > NEVER for rank in run.job.ranks.values())
 
 
 def _jobs_led_from_afar(sidecar: Sidecar, now: Now, caller: Caller) -> list[query.Job]:
@@ -148,12 +158,12 @@ def oldest_pending_seconds(tracks: Iterable[Track], now: float) -> float:
 
 def _rank(run: HostRun, reporter: Reporter | None, feed: Feed, now: float) -> query.RankStatus:
     rank, waited = feed.rank, oldest_pending_seconds(feed.rank.tracks, now)
-    waits = waits_by_rank(run, reporter)
+    waits, is_frozen = waits_by_rank(run, reporter), is_suspended(run.job, now)
     states = {
         "left": rank.departure is not None,
         "unwatched": not rank.watched,
-        "silent": rank.heard_until < now - run.job.silent_after,
-        "stopped": rank.stopped,
+        "silent": rank.heard_until < now - run.job.silent_after and not is_frozen,
+        "stopped": rank.stopped or is_frozen,
         "waiting": waited >= _WAITING_SECONDS,
     }
     return query.RankStatus(

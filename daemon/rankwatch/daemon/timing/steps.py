@@ -116,7 +116,16 @@ class StepTimes:
             by_sort[sort] = max(rise, by_sort.get(sort, 0.0))
         inside = min(sum(by_sort.values()), now - run.before)
         steps, seconds = run.slow_until
-        return Slowing(run.since_step, steps, run.before, now, inside, worst, seconds / steps - run.before)
+        return Slowing(
+            run.since_step,
+            steps,
+            run.before,
+            now,
+            inside,
+            worst,
+            seconds / steps - run.before,
+            steps < run.steps,
+        )
 
     def _add_stretch(self, first: Mark, last: Mark, step_seconds: float) -> None:
         if not step_seconds:

@@ -22,7 +22,13 @@ def silence(silent: Sequence[Rank], held_up: int | None, of_whole_hosts: bool) -
     )
 
 
-def silent_lead(address: str, problem: str) -> Words:
+def silent_lead(address: str, problem: str, refuses: bool) -> Words:
+    if refuses:
+        return Words(
+            summary=f"The job's lead sidecar at {address} refuses it, so only this host is checked.",
+            advice="A dedicated lead, and the sidecars that report to it, need --peer-tls mutual.",
+            notes=(f"It says: {problem}",),
+        )
     return Words(
         summary=f"The job's lead sidecar at {address} does not answer, so only this host is checked.",
         advice="Check that its host is up, that its sidecar runs, and that its port for peers is open.",

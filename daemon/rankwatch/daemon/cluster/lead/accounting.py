@@ -42,7 +42,7 @@ class LeadAccounting:
         if self._published_at == NEVER and not self._take_over(now, has_ended):
             return
         if led.has_all_hosts(at):
-            self._account.note_suspensions(led.hosts)
+            self._account.note_suspensions(led.hosts, at)
         self._published_at = at
         if has_ended or at - self._read_at >= _OPERATIONS_SECONDS * period:
             self._read_at, self._operations = at, list(self._read_operations(now))

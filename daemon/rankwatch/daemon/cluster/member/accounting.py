@@ -38,6 +38,7 @@ class Accounting:
             told = host_progress([feed.progress for feed in run.feeds.values()], run.started_at, now)
             told.suspensions.extend(encode_intervals(host_suspensions(run.job, now)))
             self._account.take(told)
+            self._account.note_suspensions([None], now)
             if reporter:
                 reporter.add_progress(told)
         if is_end or now - self._operations_at >= _OPERATIONS_SECONDS:

@@ -52,11 +52,13 @@ async def keep_reporting(
             channel = grpc.aio.secure_channel(target, credentials, [*_OPTIONS, *naming])
         else:
             channel = grpc.aio.insecure_channel(target, _OPTIONS)
+        is_refused = False
         try:
             async with channel:
                 await _report(reporter, channel)
         except grpc.aio.AioRpcError as error:
             reporter.problem = short(f"{address}: {error.details()}")
+            is_refused = error.code() == grpc.StatusCode.PERMISSION_DENIED
         except (Refusal, asyncio.TimeoutError, asyncio.InvalidStateError) as error:
             reporter.problem = short(f"{address}: {str(error) or 'it does not answer'}")
         except Exception as error:
@@ -67,6 +69,7 @@ async def keep_reporting(
                     "reporting %s to its lead failed, and is tried again; please report this",
                     reporter.run.name,
                 )
+        reporter.is_refused = is_refused
         if reporter.lead_heard_at == heard_before:
             address = next(addresses)
         await asyncio.sleep(_RETRY_SECONDS * random.uniform(0.5, 1.5))

@@ -168,7 +168,9 @@ class Member:
             return Diagnosis(own.job, sure)
         if not own.findings and all(rank.departure or rank.stop_signal_at for rank in job.watched_ranks()):
             return Diagnosis(job)
-        silence = lead_unreachable(reporter.membership.addresses[0], reporter.problem, bool(own.findings))
+        silence = lead_unreachable(
+            reporter.membership.addresses[0], reporter.problem, reporter.is_refused, bool(own.findings)
+        )
         return Diagnosis.of(job, silence)
 
 

@@ -61,6 +61,7 @@ class Reporter:
         self.lead_heard_at = now
         self.lead = ""
         self.problem = ""
+        self.is_refused = False  # that is the problem
         self.watched_ranks = 0
         # So that a large job's hosts neither connect all at once, nor give up on a lead that admits them.
         self.interval = (

@@ -11,7 +11,7 @@ from rankwatch.daemon.model.departures import left_cleanly, was_told_to_stop
 from rankwatch.daemon.model.pace import Expectation
 from rankwatch.daemon.model.reconcile import is_gathering
 from rankwatch.daemon.model.snapshot import NEVER, Interval, Job, Rank
-from rankwatch.daemon.model.suspensions import in_common, is_frozen
+from rankwatch.daemon.model.suspensions import is_frozen, suspensions_of
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.timing.excuses import Excuse, Excuses
 from rankwatch.daemon.timing.steps import Mark
@@ -179,7 +179,9 @@ def host_suspensions(job: Job, now: float) -> list[Interval]:
         frozen = [(rank.heard_until, math.inf)] if is_frozen(rank, now - job.silent_after) else []
         return [*rank.suspensions, *frozen], rank.departure.ended_at if rank.departure else None
 
-    return [] if is_gathering(job, now) else in_common(map(of, job.watched_ranks()))[-MAX_SUSPENSIONS:]
+    if is_gathering(job, now):
+        return []
+    return suspensions_of(map(of, job.watched_ranks()), job.stall_after, now)[-MAX_SUSPENSIONS:]
 
 
 def encode_intervals(intervals: Sequence[Interval]) -> list[peer.Interval]:

@@ -105,16 +105,19 @@ def test_a_frozen_hosts_time_is_a_hang_that_is_charged_to_nobody():
     assert [incident.lost_seconds, report.split.hangs] == pytest.approx([30, 30], abs=0.5)
 
 
-def test_hosts_that_stop_and_go_on_apart_are_suspended_from_the_first_to_the_last():
+@pytest.mark.parametrize(("skew", "suspended", "hangs"), [(1, 22, 0), (6, 20, 12)])
+def test_hosts_that_stop_and_go_on_apart_do_not_train_meanwhile(skew, suspended, hangs):
     fleet = steps(Fleet(2, 2), 20)
-    for rank, pause in ((0, 1), (1, 20)):
+    for rank, pause in ((0, skew), (1, 20)):
         fleet[rank].silent = True
         fleet.advance(pause)
     for rank in (0, 1):
-        fleet[rank].was_suspended(21)
+        fleet[rank].was_suspended(20 + skew)
         fleet[rank].silent = False
-        fleet.advance(1)
-    assert report_of(steps(fleet, 20)).split.suspended == pytest.approx(22, abs=0.3) and not fleet.incidents
+        fleet.advance(skew)
+    split = report_of(steps(fleet, 20)).split
+    assert [split.suspended, split.hangs] == pytest.approx([suspended, hangs], abs=0.3)
+    assert bool(fleet.incidents) == bool(hangs) and not fleet.host.ever_blamed
 
 
 def test_after_an_upgrade_a_job_goes_on_from_its_stored_attempt(restart):

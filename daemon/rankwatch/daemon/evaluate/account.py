@@ -112,8 +112,17 @@ class Account:
         for since, until in suspensions_of(parts, self._subject.job.stall_after, now):
             if until < math.inf:
                 self._timeline.suspend(since, until)
+                self._note_overhang(since, until)
             else:
                 self._suspended_since = since
+
+    def _note_overhang(self, since: float, until: float) -> None:
+        """Hosts that stopped far earlier, or went on far later, held up the rest. The lead may be one."""
+        own = [(a, b) for told, _ in self._suspensions.values() for a, b in told if a < until and since < b]
+        first, last = min((a for a, _ in own), default=since), max((b for _, b in own), default=until)
+        for begin, end in ((first, since), (until, last)):
+            if end - begin >= self._subject.job.stall_after:
+                self._add(Cause(timeline.HANG), begin, end)
 
     def note_hangs(self, findings: Iterable[Finding], now: float) -> None:
         for finding in findings:

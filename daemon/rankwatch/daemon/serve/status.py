@@ -13,7 +13,6 @@ from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.incidents.evidence import placement_of
 from rankwatch.daemon.model.joint_view import joint_of
 from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind, Checkpoint, Track
-from rankwatch.daemon.model.suspensions import is_suspended
 from rankwatch.daemon.owners import Caller
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.feed import Feed
@@ -158,12 +157,12 @@ def oldest_pending_seconds(tracks: Iterable[Track], now: float) -> float:
 
 def _rank(run: HostRun, reporter: Reporter | None, feed: Feed, now: float) -> query.RankStatus:
     rank, waited = feed.rank, oldest_pending_seconds(feed.rank.tracks, now)
-    waits, is_frozen = waits_by_rank(run, reporter), is_suspended(run.job, now)
+    waits = waits_by_rank(run, reporter)
     states = {
         "left": rank.departure is not None,
         "unwatched": not rank.watched,
-        "silent": rank.heard_until < now - run.job.silent_after and not is_frozen,
-        "stopped": rank.stopped or is_frozen,
+        "silent": rank.heard_until < now - run.job.silent_after,
+        "stopped": rank.stopped,
         "waiting": waited >= _WAITING_SECONDS,
     }
     return query.RankStatus(

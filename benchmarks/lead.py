@@ -28,7 +28,7 @@ from harness import cpu_seconds, peak_bytes, print_table, running_sidecar
 from simulated_host import RANKS_PER_HOST, Plan, SimulatedHost
 
 from rankwatch.client import Client
-from rankwatch.proto.limits import MAX_RANKS_UNSCREENED
+from rankwatch.common.limits import MAX_RANKS_UNSCREENED
 
 STALL_AFTER = 10.0
 GIVE_UP_SECONDS = 90.0

@@ -11,7 +11,7 @@ from harness import cpu_seconds, peak_bytes, print_table, running_sidecar, scrap
 from simulated_relay import RANKS, Relay, Script, packed
 
 from rankwatch.client import Client
-from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
+from rankwatch.common.limits import FLOWING_BATCH_SECONDS
 
 RATE = 1_000
 BACKENDS = ("nccl", "gloo")

@@ -15,17 +15,17 @@ from typing import Any
 
 from harness import print_table
 
-from rankwatch.daemon.checks import diagnose_all
-from rankwatch.daemon.checks.slowdown import check_slowdown
-from rankwatch.daemon.checks.straggler import check_straggler
+from rankwatch.common.failures import FailureCode
 from rankwatch.daemon.cluster.digests import VERSION, digest
-from rankwatch.daemon.incidents.evidence import describe
-from rankwatch.daemon.model import snapshot as model
-from rankwatch.daemon.model.calls import Signature
-from rankwatch.daemon.model.pace import Lateness, Slowing
-from rankwatch.daemon.model.reconcile import reconcile
-from rankwatch.daemon.model.snapshot import Departure, Operation, State
-from rankwatch.proto.failures import FailureCode
+from rankwatch.diagnosis.checks import diagnose_all
+from rankwatch.diagnosis.checks.slowdown import check_slowdown
+from rankwatch.diagnosis.checks.straggler import check_straggler
+from rankwatch.diagnosis.model import snapshot as model
+from rankwatch.diagnosis.model.calls import Signature
+from rankwatch.diagnosis.model.pace import Lateness, Slowing
+from rankwatch.diagnosis.model.reconcile import reconcile
+from rankwatch.diagnosis.model.snapshot import Departure, Operation, State
+from rankwatch.history.incidents.evidence import describe
 from rankwatch.proto.v1.query_pb2 import Incident
 
 SIZES = 1_024, 10_240

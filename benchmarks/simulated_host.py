@@ -18,12 +18,12 @@ from typing import Any
 
 import grpc
 
+from rankwatch.common.limits import MAX_RANKS_UNSCREENED
 from rankwatch.daemon.cluster.digests import bounds
 from rankwatch.daemon.cluster.keys import SEQUENCE_BITS, channel_key, cut_key
 from rankwatch.daemon.cluster.member.screening import EPOCH
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Group
+from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group
 from rankwatch.proto import ring
-from rankwatch.proto.limits import MAX_RANKS_UNSCREENED
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer

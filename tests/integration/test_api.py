@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from rankwatch.client import Client, NoSuchIncident
 from rankwatch.client.queries import open_channel
-from rankwatch.proto.limits import MAX_MESSAGE_BYTES
+from rankwatch.common.limits import MAX_MESSAGE_BYTES
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from support.sidecar import SidecarProcess
 from support.waiting import until

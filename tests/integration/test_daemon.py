@@ -10,8 +10,8 @@ import sys
 
 import pytest
 
-from rankwatch.daemon.incidents.sinks import IncidentRecord
-from rankwatch.daemon.incidents.sinks.store import Store
+from rankwatch.history.sinks import IncidentRecord
+from rankwatch.history.sinks.store import Store
 from support.sidecar import describe, rankwatch
 from support.waiting import until
 

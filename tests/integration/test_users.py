@@ -11,7 +11,7 @@ import grpc
 import psutil
 import pytest
 
-from rankwatch.proto.reports import write_report
+from rankwatch.history.report_format import write_report
 from rankwatch.proto.v1.query_pb2 import Incident, ListJobsRequest
 from rankwatch.proto.v1.query_pb2_grpc import QueryServiceStub
 from support.containers import CONTAINER, needs_containers

@@ -11,7 +11,6 @@ import urllib.request
 import pytest
 
 from operators import scenes
-from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.serve import page
 from rankwatch.daemon.serve.page.conditions import Condition
 from rankwatch.daemon.serve.page.graph import MAX_BOXES, wait_graph
@@ -19,7 +18,8 @@ from rankwatch.daemon.serve.page.grid import sequence_grid
 from rankwatch.daemon.serve.page.heat_map import MAX_SQUARES, RankView, heat_map
 from rankwatch.daemon.serve.page.history import Selection
 from rankwatch.daemon.serve.page.jobs import JobView, view_jobs
-from rankwatch.proto.documents import incident_from_document
+from rankwatch.history.documents import incident_from_document
+from rankwatch.history.owners import ADMINISTRATOR
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 from support.fleet import Fleet

@@ -12,7 +12,7 @@ import pytest
 
 from operators.tools import ROOT, output_of, run, serving
 from rankwatch.cli.commands import demo_job
-from rankwatch.proto.reports import write_report
+from rankwatch.history.report_format import write_report
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.ports import reserve_port
 from support.ranks import QUIET_TORCH

@@ -1,6 +1,6 @@
 """Steps of a simulated job, on one host or several."""
 
-from rankwatch.daemon.owners import ADMINISTRATOR
+from rankwatch.history.owners import ADMINISTRATOR
 from rankwatch.proto import ring
 from rankwatch.proto.v1.query_pb2 import GetReportRequest
 from support.sim import TICK

@@ -2,7 +2,7 @@
 
 import random
 
-from rankwatch.daemon.incidents.job_report import find_report
+from rankwatch.history.job_report import find_report
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import GetReportRequest, Incident
 

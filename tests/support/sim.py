@@ -4,14 +4,14 @@ import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch.daemon.clock import Now
-from rankwatch.daemon.incidents.attempts import Attempts
-from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.owners import ADMINISTRATOR
+from rankwatch.common.failures import classify
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.history.attempts import Attempts
+from rankwatch.history.clock import Now
+from rankwatch.history.incidents.registry import IncidentRegistry
+from rankwatch.history.owners import ADMINISTRATOR
 from rankwatch.proto import ring
-from rankwatch.proto.failures import classify
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.process_pb2 import Inspection
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import grpc
 
-from rankwatch.proto.addresses import grpc_target
+from rankwatch.common.addresses import grpc_target
 from rankwatch.proto.ring import SETUP_BACKEND
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.ingest_pb2_grpc import add_IngestServiceServicer_to_server

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from rankwatch.daemon.model.agreement import MAX_COMPARED
-from rankwatch.daemon.model.history import history_before
-from rankwatch.daemon.model.snapshot import Operation
-from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay import blocks
 from rankwatch.daemon.sources.relay.runs import HostRuns
-from rankwatch.daemon.timing.collector import MAX_INCOMPLETE
+from rankwatch.diagnosis.model.agreement import MAX_COMPARED
+from rankwatch.diagnosis.model.history import history_before
+from rankwatch.diagnosis.model.snapshot import Operation
+from rankwatch.diagnosis.timing.collector import MAX_INCOMPLETE
+from rankwatch.history.owners import ADMINISTRATOR
 from rankwatch.proto import ring
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from support.sim import Host, Sim
@@ -218,7 +218,7 @@ def meetings_of(seed):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_members_meet_in_stretches_as_they_do_one_operation_at_a_time(seed, monkeypatch):
-    monkeypatch.setattr("rankwatch.daemon.timing.collector._LONGEST_PERIOD", 1)
+    monkeypatch.setattr("rankwatch.diagnosis.timing.collector._LONGEST_PERIOD", 1)
     quick = meetings_of(seed)
     monkeypatch.setattr(blocks, "SHORTEST_STRETCH", 10**6)
     assert len(quick) == 600 and quick == meetings_of(seed)
@@ -230,7 +230,7 @@ def test_only_brief_meetings_are_sampled_from_stretches(seed, monkeypatch):
         return [each for each in found if any(timing.seconds > 0.001 or timing.polled for timing in each[1])]
 
     sampled = meetings_of(seed)
-    monkeypatch.setattr("rankwatch.daemon.timing.collector._LONGEST_PERIOD", 1)
+    monkeypatch.setattr("rankwatch.diagnosis.timing.collector._LONGEST_PERIOD", 1)
     assert len(sampled) < 500 and not_brief(sampled) == not_brief(meetings_of(seed)) != []
 
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from rankwatch.daemon.clock import Now, RetentionClock, SteadyClock
+from rankwatch.history.clock import Now, RetentionClock, SteadyClock
 from support.pace import finish, steps
 from support.sim import WALL, Sim
 

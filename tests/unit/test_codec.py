@@ -8,13 +8,13 @@ import typing
 
 import pytest
 
-from rankwatch.daemon.model import snapshot as model
-from rankwatch.daemon.model.calls import BACKGROUND, CallPath
 from rankwatch.daemon.sources.peers import codec
 from rankwatch.daemon.sources.peers.channels import Channels, define_channel
 from rankwatch.daemon.sources.peers.reader import DetailReader
 from rankwatch.daemon.sources.peers.writer import DetailWriter
 from rankwatch.daemon.sources.relay.definitions import placement_from
+from rankwatch.diagnosis.model import snapshot as model
+from rankwatch.diagnosis.model.calls import BACKGROUND, CallPath
 from rankwatch.proto.v1.peer_pb2 import Summary
 
 NOT_IN_DETAILS = {

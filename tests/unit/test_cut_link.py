@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from rankwatch.cli.commands.main import rankwatch
+from rankwatch.common import limits
 from rankwatch.daemon.cluster.lead import screened_job
-from rankwatch.proto import limits
 from rankwatch.proto.ring import END_HIDDEN, NOT_REACHED, REACHED
 from support.dumps import Recording
 from support.fleet import Fleet

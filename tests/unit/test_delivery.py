@@ -5,9 +5,9 @@ import json
 import psutil
 import pytest
 
-from rankwatch.daemon.incidents.notify import command, delivery, webhook
-from rankwatch.daemon.incidents.notify.notice import Notice
-from rankwatch.daemon.incidents.notify.receivers import receivers
+from rankwatch.history.notify import command, delivery, webhook
+from rankwatch.history.notify.notice import Notice
+from rankwatch.history.notify.receivers import receivers
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.ports import reserve_port
 from support.waiting import until

@@ -11,10 +11,10 @@ import sys
 
 import pytest
 
-from rankwatch.daemon.evaluate.dumps import analyze
-from rankwatch.daemon.sources.dumps import loading, records
-from rankwatch.daemon.sources.dumps.files import read_dumps, read_folder
-from rankwatch.daemon.sources.inputs import find_inputs
+from rankwatch.offline.dump_verdict import analyze
+from rankwatch.offline.dumps import loading, records
+from rankwatch.offline.dumps.files import read_dumps, read_folder
+from rankwatch.offline.inputs import find_inputs
 from support.dumps import Recording
 
 MESH = [[0, 1], [2, 3], [0, 2], [1, 3]]

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rankwatch.cli.commands.main import rankwatch
-from rankwatch.daemon.sources.dumps.files import MAX_FILE_BYTES
+from rankwatch.offline.dumps.files import MAX_FILE_BYTES
 from support.dumps import Recording
 
 MESH = [[0, 1], [2, 3], [0, 2], [1, 3]]

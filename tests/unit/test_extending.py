@@ -4,11 +4,11 @@ import re
 import sys
 from pathlib import Path
 
-from rankwatch.daemon.checks.kinds import KINDS, Policy
-from rankwatch.daemon.incidents import sinks
-from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.sink_writer import SinkWriters
 from rankwatch.daemon.settings import Settings
+from rankwatch.diagnosis.checks.kinds import KINDS, Policy
+from rankwatch.history import sinks
+from rankwatch.history.incidents.registry import IncidentRegistry
+from rankwatch.history.sink_writer import SinkWriters
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.sim import Sim
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rankwatch.proto.failures import classify, proves_faulty_hardware, read_abort_message
+from rankwatch.common.failures import classify, proves_faulty_hardware, read_abort_message
 
 TEXTS = {
     "timeout": [

@@ -6,14 +6,14 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from rankwatch.cli.render import explanation, terminal
-from rankwatch.daemon.checks import Finding
-from rankwatch.daemon.incidents.evidence import describe
-from rankwatch.daemon.incidents.host_ranking import rank_hosts
+from rankwatch.common.failures import classify
+from rankwatch.common.limits import MAX_HARDWARE_EVENTS
 from rankwatch.daemon.serve import metrics, page
 from rankwatch.daemon.sources.validation import PastLimit
+from rankwatch.diagnosis.checks import Finding
+from rankwatch.history.host_ranking import rank_hosts
+from rankwatch.history.incidents.evidence import describe
 from rankwatch.proto import ring
-from rankwatch.proto.failures import classify
-from rankwatch.proto.limits import MAX_HARDWARE_EVENTS
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.fleet import Fleet
 from support.sim import TIMEOUT_TEXT, Sim

@@ -11,8 +11,8 @@ import yaml
 from rankwatch.cli.commands import doctor
 from rankwatch.client.relay.hardware import monitor, ports
 from rankwatch.client.relay.hardware.log import HardwareLog, Source
+from rankwatch.common.limits import MAX_HARDWARE_EVENTS
 from rankwatch.proto.hardware import HardwareKind
-from rankwatch.proto.limits import MAX_HARDWARE_EVENTS
 from support.sysfs import DOWN, UP, FakePort
 from support.waiting import until
 

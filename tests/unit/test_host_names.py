@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
-from rankwatch.daemon.incidents.host_ranking import rank_hosts
-from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.serve.status import describe_sidecar
+from rankwatch.history.host_ranking import rank_hosts
+from rankwatch.history.owners import ADMINISTRATOR
 from rankwatch.hooks import identity
 from support.sim import Host, Relay, Sim
 

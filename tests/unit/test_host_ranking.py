@@ -8,11 +8,11 @@ import pytest
 from click.testing import CliRunner
 
 from rankwatch.cli.commands.main import rankwatch
-from rankwatch.daemon.incidents.host_ranking import rank_hosts
-from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.sink_writer import SinkWriters
-from rankwatch.daemon.incidents.sinks.store import Store
-from rankwatch.proto.reports import write_job_report, write_report
+from rankwatch.history.host_ranking import rank_hosts
+from rankwatch.history.incidents.registry import IncidentRegistry
+from rankwatch.history.report_format import write_job_report, write_report
+from rankwatch.history.sink_writer import SinkWriters
+from rankwatch.history.sinks.store import Store
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport
 from support.sim import Sim
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from rankwatch.daemon.incidents import attempts
-from rankwatch.daemon.incidents.job_report import stories
-from rankwatch.daemon.timing import timeline
-from rankwatch.proto.reports import ReportError, read_job_report, read_report, write_job_report
+from rankwatch.diagnosis.timing import timeline
+from rankwatch.history import attempts
+from rankwatch.history.job_report import stories
+from rankwatch.history.report_format import ReportError, read_job_report, read_report, write_job_report
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from support.fleet import Fleet
 from support.pace import finish, report_of, step, steps

@@ -11,12 +11,12 @@ import pytest
 from click.testing import CliRunner
 
 from rankwatch.cli.commands.main import rankwatch
-from rankwatch.daemon.evaluate.remains import analyze_remains
-from rankwatch.daemon.sources.dumps.files import Folder
-from rankwatch.daemon.sources.inputs import Input
-from rankwatch.daemon.sources.logs import scan
-from rankwatch.daemon.sources.logs.attempts import read_logs
-from rankwatch.daemon.sources.logs.patterns import time_in
+from rankwatch.offline.analysis import analyze_remains
+from rankwatch.offline.dumps.files import Folder
+from rankwatch.offline.inputs import Input
+from rankwatch.offline.logs import scan
+from rankwatch.offline.logs.attempts import read_logs
+from rankwatch.offline.logs.patterns import time_in
 
 LOGS = Path(__file__).parents[1] / "data" / "logs"
 # The kind, culprits, suspects, and something that the verdict must say.

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from rankwatch.cli.run.incident_printer import IncidentPrinter
-from rankwatch.daemon.incidents.notify import notifier as notifier_module
-from rankwatch.daemon.incidents.notify.notice import MAX_BYTES, Notice
-from rankwatch.daemon.incidents.notify.notifier import Notifier
-from rankwatch.daemon.incidents.notify.sender import LocalRanks, launcher_sends, sidecar_sends
+from rankwatch.history.notify import notifier as notifier_module
+from rankwatch.history.notify.notice import MAX_BYTES, Notice
+from rankwatch.history.notify.notifier import Notifier
+from rankwatch.history.notify.sender import LocalRanks, launcher_sends, sidecar_sends
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.fleet import Fleet
 from support.sim import TICK, Sim

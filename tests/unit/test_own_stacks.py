@@ -13,11 +13,11 @@ from types import CodeType
 
 import pytest
 
+from rankwatch.common.limits import MAX_THREADS_PER_INSPECTION
 from rankwatch.hooks.compat import python_internals
 from rankwatch.hooks.process.exceptions import inert_text
 from rankwatch.hooks.process.stacks import MAX_THREADS, look_at_threads
 from rankwatch.hooks.process.threads import Thread
-from rankwatch.proto.limits import MAX_THREADS_PER_INSPECTION
 from support.waiting import until
 
 

@@ -9,9 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from rankwatch.cli.render import explanation, listings, terminal
 from rankwatch.cli.render.top_view import Sample, screen
-from rankwatch.daemon.clock import Now
-from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.serve import metrics, status
+from rankwatch.history.clock import Now
+from rankwatch.history.owners import ADMINISTRATOR
 from support.fleet import Fleet
 from support.pace import finish, report_of, steps
 from support.sim import Host, Sim

@@ -2,8 +2,8 @@ import pytest
 
 from rankwatch.daemon.cluster import digests
 from rankwatch.daemon.cluster.lead import led_job
-from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.serve import status
+from rankwatch.history.owners import ADMINISTRATOR
 from rankwatch.proto import ring
 from support.fleet import Fleet
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankwatch.daemon.model.prune import KEPT_CLOSED_GROUPS
+from rankwatch.diagnosis.model.prune import KEPT_CLOSED_GROUPS
 from support.fleet import Fleet
 from support.sim import Sim
 

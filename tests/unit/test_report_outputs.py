@@ -13,7 +13,7 @@ from rankwatch.cli.render.job_report import job_report
 from rankwatch.cli.render.trace import trace
 from rankwatch.daemon.serve.report_page import report_page
 from rankwatch.daemon.serve.report_page.step_plot import step_plot
-from rankwatch.proto.reports import write_job_report
+from rankwatch.history.report_format import write_job_report
 from rankwatch.proto.v1.query_pb2 import JobReport
 from support.fleet import Fleet
 from support.pace import finish, report_of, steps

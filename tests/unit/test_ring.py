@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankwatch.common.failures import FailureCode
+from rankwatch.common.limits import MAX_LANES_PER_RANK
 from rankwatch.hooks.ring.recorder import Recorder
 from rankwatch.hooks.ring.relay_process import make_ring
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import FailureCode
-from rankwatch.proto.limits import MAX_LANES_PER_RANK
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
 

@@ -2,10 +2,10 @@ import gc
 
 import pytest
 
-from rankwatch.daemon.model.snapshot import Job
 from rankwatch.daemon.sources.relay import runs
 from rankwatch.daemon.sources.relay.definitions import MAX_DEFINITION_BYTES
 from rankwatch.daemon.sources.validation import PastLimit
+from rankwatch.diagnosis.model.snapshot import Job
 from support.sim import Host, Relay, Sim
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 
+from rankwatch.common import limits
 from rankwatch.daemon.cluster.lead import screened_job
-from rankwatch.proto import limits, ring
+from rankwatch.proto import ring
 from support.fleet import Fleet
 
 SIZE = 48

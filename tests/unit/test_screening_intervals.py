@@ -4,8 +4,8 @@ import random
 
 import pytest
 
+from rankwatch.common import limits
 from rankwatch.daemon.cluster.lead import screened_job
-from rankwatch.proto import limits
 from support.fleet import Fleet
 from support.sim import TICK
 

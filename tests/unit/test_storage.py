@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from rankwatch.daemon.incidents import registry
-from rankwatch.daemon.incidents.sink_writer import SinkWriters
-from rankwatch.daemon.incidents.sinks import IncidentRecord
-from rankwatch.daemon.incidents.sinks.store import Store
-from rankwatch.daemon.owners import ADMINISTRATOR
-from rankwatch.proto.documents import to_document
-from rankwatch.proto.reports import MAX_REPORT_BYTES, ReportError, read_report, write_report
+from rankwatch.history.documents import to_document
+from rankwatch.history.incidents import registry
+from rankwatch.history.owners import ADMINISTRATOR
+from rankwatch.history.report_format import MAX_REPORT_BYTES, ReportError, read_report, write_report
+from rankwatch.history.sink_writer import SinkWriters
+from rankwatch.history.sinks import IncidentRecord
+from rankwatch.history.sinks.store import Store
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.sim import MemorySink

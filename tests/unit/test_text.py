@@ -1,8 +1,9 @@
 import pytest
 
 from rankwatch.client.relay.cgroup import Cgroup
-from rankwatch.proto.frames import are_own, short_file
-from rankwatch.proto.text import parse_duration, printable, ranges
+from rankwatch.common.frames import are_own, short_file
+from rankwatch.common.text import parse_duration, printable
+from rankwatch.present.text import ranges
 
 
 def test_ranks_are_shown_as_ranges():

@@ -7,7 +7,7 @@ __all__ = ["main"]
 
 def main() -> None:
     from rankwatch.cli.commands.main import rankwatch
-    from rankwatch.proto.stderr import fill_closed_streams
+    from rankwatch.common.stderr import fill_closed_streams
 
     with fill_closed_streams():
         rankwatch(prog_name="rankwatch")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rankwatch.proto.addresses import DEFAULT_HTTP, default_state_dir, find_socket
+from rankwatch.common.addresses import DEFAULT_HTTP, default_state_dir, find_socket
 
 DEFAULT_STALL_AFTER = 10.0
 # As an address: the default one if it is free, and any free port if not.

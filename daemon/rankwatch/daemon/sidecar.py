@@ -10,7 +10,8 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.clock import Now, RetentionClock
+from rankwatch.common import limits
+from rankwatch.daemon.carryovers import Carryover
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.leadership import Leadership
 from rankwatch.daemon.cluster.lead.led_job import LedJob
@@ -19,20 +20,19 @@ from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.evaluate.carrying import job_of
 from rankwatch.daemon.evaluate.joints import JointGroups, Party
 from rankwatch.daemon.garbage import ForgottenJobs
-from rankwatch.daemon.incidents.carryovers import Carryover
-from rankwatch.daemon.incidents.job_report import find_report
-from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.tracker import close
-from rankwatch.daemon.owners import Caller, is_known, owner_key
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay.feed import Feed
 from rankwatch.daemon.sources.relay.recovery import Recovery, are_plausible
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun, HostRuns
 from rankwatch.daemon.sources.validation import Refusal, require_ranks, within
-from rankwatch.daemon.timing.attribution import HOLD_SECONDS
-from rankwatch.proto import limits
-from rankwatch.proto.closing import CloseReason
-from rankwatch.proto.documents import make_printable
+from rankwatch.diagnosis.close_reasons import CloseReason
+from rankwatch.diagnosis.timing.attribution import HOLD_SECONDS
+from rankwatch.history.clock import Now, RetentionClock
+from rankwatch.history.documents import make_printable
+from rankwatch.history.incidents.registry import IncidentRegistry
+from rankwatch.history.incidents.tracker import close
+from rankwatch.history.job_report import find_report
+from rankwatch.history.owners import Caller, is_known, owner_key
 from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.v1.ingest_pb2 import Batch, Hello
 from rankwatch.proto.v1.peer_pb2 import SummarizeResponse, Summary

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Iterator
 from datetime import timedelta
 
-from rankwatch.proto.switch import is_switched_on
+from rankwatch.common.switch import is_switched_on
 
 __all__ = ["expected", "install", "uninstall"]
 

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from rankwatch.common.addresses import find_socket
 from rankwatch.hooks.process.threads import Thread
 from rankwatch.hooks.taps.run import TrainerRun
-from rankwatch.proto.addresses import find_socket
 from rankwatch.proto.membership import MAX_ADDRESSES, is_address, lead_file, run_of
 
 KEY = "rankwatch/lead"

@@ -14,11 +14,11 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch
 
+from rankwatch.common.addresses import host_name
+from rankwatch.common.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
+from rankwatch.common.text import parse_duration, printable
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.process.warn import warn_once
-from rankwatch.proto.addresses import host_name
-from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
-from rankwatch.proto.text import parse_duration, printable
 
 JOB_VARIABLE = "RANKWATCH_JOB"
 STALL_AFTER_VARIABLE = "RANKWATCH_STALL_AFTER"

@@ -19,6 +19,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from rankwatch.common.limits import MAX_WORLD_SIZE
+from rankwatch.common.stderr import fill_closed_streams
 from rankwatch.hooks import identity
 from rankwatch.hooks.backends import nccl
 from rankwatch.hooks.backends.communicators import Creation
@@ -36,9 +38,7 @@ from rankwatch.hooks.ring.relay_process import make_ring, start_relay
 from rankwatch.hooks.taps.native.tap import choose_tap
 from rankwatch.hooks.taps.python import Tap
 from rankwatch.hooks.taps.run import TrainerRun
-from rankwatch.proto.limits import MAX_WORLD_SIZE
 from rankwatch.proto.ring import SIGNAL_UNREAD_NS
-from rankwatch.proto.stderr import fill_closed_streams
 
 _MAX_RENDEZVOUS_REMEMBERED = 1_024
 

@@ -9,7 +9,7 @@ import os
 import re
 from pathlib import Path
 
-from rankwatch.proto.limits import MAX_NAME_CHARS
+from rankwatch.common.limits import MAX_NAME_CHARS
 
 CONTAINER_KEY = "rankwatch-container"
 NAMESPACE_KEY = "rankwatch-namespace"

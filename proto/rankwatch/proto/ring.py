@@ -21,7 +21,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final
 
-from rankwatch.proto.limits import MAX_LANES_PER_RANK
+from rankwatch.common.limits import MAX_LANES_PER_RANK
 
 LAYOUT_VERSION: Final = 0x52_57_00_02
 

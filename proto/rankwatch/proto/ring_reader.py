@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+from rankwatch.common.failures import classify_exception, read_abort_message
+from rankwatch.common.limits import MAX_EVENTS_PER_BATCH, MAX_NAME_CHARS, MAX_TEXT_CHARS, MAX_WORLD_SIZE
+from rankwatch.common.text import printable
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import classify_exception, read_abort_message
-from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH, MAX_NAME_CHARS, MAX_TEXT_CHARS, MAX_WORLD_SIZE
 from rankwatch.proto.ring import Entry, Ring, unpack_ranks
-from rankwatch.proto.text import printable
 from rankwatch.proto.v1.ingest_pb2 import Batch, Events, Membership, ProcessEnd, RingPosition
 
 _FIELD_OF = {

@@ -14,13 +14,13 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from rankwatch.cli.render import explanation, terminal
 from rankwatch.cli.render.log import say
-from rankwatch.daemon.evaluate.remains import Analysis, analyze_remains
-from rankwatch.daemon.sources.dumps.files import Folder, read_dumps
-from rankwatch.daemon.sources.inputs import STANDARD_INPUT, InputError, find_inputs
-from rankwatch.daemon.sources.logs.attempts import Logs, read_logs
-from rankwatch.daemon.wording.phrases import quote
-from rankwatch.proto.documents import to_document
-from rankwatch.proto.text import count, name_ranks
+from rankwatch.history.documents import to_document
+from rankwatch.offline.analysis import Analysis, analyze_remains
+from rankwatch.offline.dumps.files import Folder, read_dumps
+from rankwatch.offline.inputs import STANDARD_INPUT, InputError, find_inputs
+from rankwatch.offline.logs.attempts import Logs, read_logs
+from rankwatch.present.text import count, name_ranks
+from rankwatch.present.wording.phrases import quote
 
 MAX_PROBLEMS_SHOWN = 20
 MAX_FILES_NAMED = 3

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from rankwatch.daemon.owners import is_called, is_known, owner_key, user_name
+from rankwatch.history.owners import is_called, is_known, owner_key, user_name
 from rankwatch.proto.credentials import kubernetes_namespace
 from rankwatch.proto.v1.owner_pb2 import Owner
 

@@ -19,9 +19,9 @@ from rankwatch.client import Client, SidecarUnavailable
 from rankwatch.client.relay.hardware import monitor, ports
 from rankwatch.client.relay.stacks import NoStacks, py_spy_stacks
 from rankwatch.client.relay.threads import start_thread
+from rankwatch.common.switch import is_switched_on
 from rankwatch.hooks.taps.native import cache
-from rankwatch.proto.switch import is_switched_on
-from rankwatch.proto.text import count
+from rankwatch.present.text import count
 from rankwatch.proto.v1.query_pb2 import Job
 
 OLDEST_TORCH = (2, 6)

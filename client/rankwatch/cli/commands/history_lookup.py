@@ -13,11 +13,11 @@ from rankwatch.cli.commands.output import Problem
 from rankwatch.cli.commands.stored import require_stores
 from rankwatch.cli.render.log import say
 from rankwatch.client import Client, SidecarUnavailable
-from rankwatch.daemon.incidents.job_report import summaries
-from rankwatch.daemon.incidents.registry import matches
-from rankwatch.daemon.incidents.sinks.store import FILE_NAME, Store, StoreError
-from rankwatch.proto.reports import JOBS_FOLDER, ReportError, read_job_report, read_report
-from rankwatch.proto.text import count
+from rankwatch.history.incidents.registry import matches
+from rankwatch.history.job_report import summaries
+from rankwatch.history.report_format import JOBS_FOLDER, ReportError, read_job_report, read_report
+from rankwatch.history.sinks.store import FILE_NAME, Store, StoreError
+from rankwatch.present.text import count
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport, ListIncidentsRequest
 
 MAX_DEPTH = 3

@@ -57,7 +57,7 @@ def hosts(
     from rankwatch.cli.commands.history_lookup import find_history
     from rankwatch.cli.render import terminal
     from rankwatch.cli.render.host_list import host_list
-    from rankwatch.daemon.incidents.host_ranking import rank_hosts
+    from rankwatch.history.host_ranking import rank_hosts
 
     if exclude_list and as_json:
         raise click.UsageError("--exclude-list and --json cannot be used together")

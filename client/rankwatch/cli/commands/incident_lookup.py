@@ -8,10 +8,10 @@ from pathlib import Path
 from rankwatch.cli.commands.stored import require_stores, stored_incidents
 from rankwatch.cli.render.log import say
 from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
-from rankwatch.daemon.incidents.registry import matches
-from rankwatch.proto.limits import MAX_NAME_CHARS
-from rankwatch.proto.reports import read_report
-from rankwatch.proto.text import printable
+from rankwatch.common.limits import MAX_NAME_CHARS
+from rankwatch.common.text import printable
+from rankwatch.history.incidents.registry import matches
+from rankwatch.history.report_format import read_report
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
 
 

@@ -16,10 +16,10 @@ from rankwatch.cli.commands.hosts_command import hosts
 from rankwatch.cli.commands.options import Duration, option
 from rankwatch.cli.commands.output import Problem, explained, print_json, write_file
 from rankwatch.cli.commands.report_command import report
+from rankwatch.common.addresses import DEFAULT_HTTP
+from rankwatch.common.limits import MAX_TEXT_CHARS
+from rankwatch.common.text import printable
 from rankwatch.daemon.settings import AUTO_HTTP, DEFAULT_STALL_AFTER, Settings, SocketTaken, StartupError
-from rankwatch.proto.addresses import DEFAULT_HTTP
-from rankwatch.proto.limits import MAX_TEXT_CHARS
-from rankwatch.proto.text import printable
 
 DEMO_CASES = ("mismatch", "absent", "exited", "deadlock", "healthy")
 
@@ -156,7 +156,7 @@ def status(socket: Path, as_json: bool) -> None:
     """Show the jobs that the sidecar watches, and what it cannot see."""
     from rankwatch.cli.render import listings, terminal
     from rankwatch.client import Client
-    from rankwatch.proto.documents import to_document
+    from rankwatch.history.documents import to_document
 
     with explained(), Client(socket) as client:
         sidecar, jobs, found = client.sidecar(), client.jobs(), client.incidents(open_only=True)
@@ -191,7 +191,7 @@ def stacks(job: str, socket: Path, everything: bool, as_json: bool) -> None:
     from rankwatch.cli.render import terminal
     from rankwatch.cli.render.stacks import job_stacks
     from rankwatch.client import Client
-    from rankwatch.proto.documents import to_document
+    from rankwatch.history.documents import to_document
 
     with explained(), Client(socket) as client:
         answer = client.stacks(printable(job, MAX_TEXT_CHARS))
@@ -226,7 +226,7 @@ def incidents(
     from rankwatch.cli.commands import incident_lookup
     from rankwatch.cli.render import terminal
     from rankwatch.cli.render.incident_list import incident_list
-    from rankwatch.proto.documents import to_document
+    from rankwatch.history.documents import to_document
 
     job, host = printable(job, MAX_TEXT_CHARS), printable(host, MAX_TEXT_CHARS)
     start = time.time() - since if since else 0.0
@@ -260,7 +260,7 @@ def explain(
     """Explain an incident, given its id or a report file. By default the newest."""
     from rankwatch.cli.commands import incident_lookup
     from rankwatch.cli.render import explanation, terminal
-    from rankwatch.proto.documents import to_document
+    from rankwatch.history.documents import to_document
 
     if html is not None and as_json:
         raise click.UsageError("--html and --json cannot be used together")

@@ -10,11 +10,11 @@ from urllib.parse import urlsplit
 
 import click
 
-from rankwatch.daemon.checks.kinds import KINDS
+from rankwatch.common.addresses import default_state_dir, find_socket
+from rankwatch.common.text import parse_duration
 from rankwatch.daemon.settings import AUTO_HTTP, split_address
-from rankwatch.proto.addresses import default_state_dir, find_socket
+from rankwatch.diagnosis.checks.kinds import KINDS
 from rankwatch.proto.membership import is_address
-from rankwatch.proto.text import parse_duration
 
 if TYPE_CHECKING:
     _ParamType = click.ParamType[Any]

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from rankwatch.cli.render.log import say
-from rankwatch.proto.limits import MAX_TEXT_CHARS
-from rankwatch.proto.text import printable
+from rankwatch.common.limits import MAX_TEXT_CHARS
+from rankwatch.common.text import printable
 
 
 class Problem(click.ClickException):
@@ -26,8 +26,8 @@ class Problem(click.ClickException):
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
     from rankwatch.client import NoSuchIncident, NoSuchJob, SidecarUnavailable, WrongToken
-    from rankwatch.daemon.incidents.sinks.store import StoreError
-    from rankwatch.proto.reports import ReportError
+    from rankwatch.history.report_format import ReportError
+    from rankwatch.history.sinks.store import StoreError
 
     try:
         yield

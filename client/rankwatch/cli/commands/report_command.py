@@ -32,7 +32,7 @@ def report(
     from rankwatch.cli.commands.report_lookup import find_report
     from rankwatch.cli.render import terminal
     from rankwatch.cli.render.job_report import job_report
-    from rankwatch.proto.documents import to_document
+    from rankwatch.history.documents import to_document
 
     _check_outputs(as_json, html, trace)
     with explained():
@@ -51,7 +51,7 @@ def report(
 
 def _check_outputs(as_json: bool, html: str | None, trace: str | None) -> None:
     """`report --html JOB` or `report --trace FILE` must not write over what was meant to be read."""
-    from rankwatch.proto.reports import ReportError, read_job_report, read_report
+    from rankwatch.history.report_format import ReportError, read_job_report, read_report
 
     if [as_json, html == "-", trace == "-"].count(True) > 1:
         raise click.UsageError("only one of --json, --html and --trace can write to standard output")

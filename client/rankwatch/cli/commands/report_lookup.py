@@ -8,11 +8,11 @@ from pathlib import Path
 
 from rankwatch.cli.commands.stored import stored_attempts, stored_incidents, stores_in
 from rankwatch.client import Client, NoSuchJob, SidecarUnavailable
-from rankwatch.daemon.incidents import job_report
-from rankwatch.daemon.incidents.attempts import as_of
-from rankwatch.proto.limits import MAX_NAME_CHARS
-from rankwatch.proto.reports import JOBS_FOLDER, read_job_report
-from rankwatch.proto.text import printable
+from rankwatch.common.limits import MAX_NAME_CHARS
+from rankwatch.common.text import printable
+from rankwatch.history import job_report
+from rankwatch.history.attempts import as_of
+from rankwatch.history.report_format import JOBS_FOLDER, read_job_report
 from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport
 
 

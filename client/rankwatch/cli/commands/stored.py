@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rankwatch.cli.render.log import say
 from rankwatch.client import SidecarUnavailable
-from rankwatch.daemon.incidents.sinks.store import Store, side_stores
-from rankwatch.proto.text import count
+from rankwatch.history.sinks.store import Store, side_stores
+from rankwatch.present.text import count
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 

@@ -11,8 +11,8 @@ from rich.text import Text
 
 from rankwatch.cli.render import stacks
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
-from rankwatch.daemon.checks.kinds import policy_of
-from rankwatch.proto.text import count, duration, name_ranks, ranges, sentence
+from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.present.text import count, duration, name_ranks, ranges, sentence
 from rankwatch.proto.v1.process_pb2 import Placement
 from rankwatch.proto.v1.query_pb2 import Call, Incident, RankEvidence, Side
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from rankwatch.cli.render.explanation import Parts
 from rankwatch.cli.render.terminal import BLANK, table, text, when
-from rankwatch.daemon.incidents.host_ranking import HostRecord
-from rankwatch.proto.text import count, duration
+from rankwatch.history.host_ranking import HostRecord
+from rankwatch.present.text import count, duration
 
 MAX_ROWS = 50
 

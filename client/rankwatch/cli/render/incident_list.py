@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from rankwatch.cli.render.explanation import Parts, colour
 from rankwatch.cli.render.names import job_name
 from rankwatch.cli.render.terminal import table, text, when
-from rankwatch.daemon.incidents.registry import hosts_of
-from rankwatch.proto.text import ranges
+from rankwatch.history.incidents.registry import hosts_of
+from rankwatch.present.text import ranges
 from rankwatch.proto.v1.query_pb2 import Incident
 
 

@@ -9,8 +9,8 @@ from rich.text import Text
 from rankwatch.cli.render.explanation import Parts, colour
 from rankwatch.cli.render.names import job_name
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
-from rankwatch.proto import report_words as words
-from rankwatch.proto.text import count, duration, sentence, step_time
+from rankwatch.present.text import count, duration, sentence, step_time
+from rankwatch.present.wording import report as words
 from rankwatch.proto.v1.query_pb2 import JobReport
 
 MAX_ROWS = 8

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from rankwatch.proto import stderr
-from rankwatch.proto.limits import MAX_TEXT_CHARS
-from rankwatch.proto.text import printable
+from rankwatch.common import stderr
+from rankwatch.common.limits import MAX_TEXT_CHARS
+from rankwatch.common.text import printable
 
 _STALLED_READER_SECONDS = 2.0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from rankwatch.daemon.owners import full_name, is_known
+from rankwatch.history.owners import full_name, is_known
 from rankwatch.proto.credentials import kubernetes_namespace
 from rankwatch.proto.v1.owner_pb2 import Owner
 

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from rankwatch.cli.render.terminal import text
 from rankwatch.daemon.serve.page.conditions import job_condition
-from rankwatch.proto.text import duration
+from rankwatch.present.text import duration
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
 _STYLES = {"bad": "bold red", "warn": "yellow", "quiet": "dim"}

@@ -8,8 +8,9 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
-from rankwatch.daemon.wording.activity import site_of
-from rankwatch.proto.text import count, name_ranks, printable, sentence
+from rankwatch.common.text import printable
+from rankwatch.present.text import count, name_ranks, sentence
+from rankwatch.present.wording.activity import site_of
 from rankwatch.proto.v1.process_pb2 import Frame, Inspection
 from rankwatch.proto.v1.query_pb2 import StackGroup, Stacks
 

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from rankwatch.cli.render import log
-from rankwatch.proto.limits import MAX_TEXT_CHARS
-from rankwatch.proto.text import printable
+from rankwatch.common.limits import MAX_TEXT_CHARS
+from rankwatch.common.text import printable
 
 # A log keeps each sentence and each row on one line, for grep.
 _LOG_WIDTH = 3 * MAX_TEXT_CHARS

@@ -12,7 +12,8 @@ from rich.text import Text
 from rankwatch.cli.render.explanation import colour
 from rankwatch.cli.render.pace import condition, last_progress
 from rankwatch.cli.render.terminal import BLANK, table, text
-from rankwatch.proto.text import count, duration, printable, ranges, step_time
+from rankwatch.common.text import printable
+from rankwatch.present.text import count, duration, ranges, step_time
 from rankwatch.proto.v1.query_pb2 import Incident, Job, RankStatus
 
 # Worst first. A role in an open incident goes before the rank's own state.

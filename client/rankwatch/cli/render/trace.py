@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rankwatch.proto.text import count, name_ranks
+from rankwatch.present.text import count, name_ranks
 from rankwatch.proto.v1.attempt_pb2 import OperationKind
 from rankwatch.proto.v1.query_pb2 import JobReport
 

@@ -14,7 +14,7 @@ from typing import IO
 
 import psutil
 
-from rankwatch.proto.process_state import STOP_SIGNALS
+from rankwatch.common.process_state import STOP_SIGNALS
 
 # How long an aborted job has between SIGTERM and SIGKILL.
 GRACE_SECONDS = 10.0

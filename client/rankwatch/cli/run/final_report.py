@@ -8,7 +8,7 @@ from pathlib import Path
 from rankwatch.cli.render.job_report import closing_lines
 from rankwatch.cli.render.log import say
 from rankwatch.client import Client, NoSuchJob, SidecarUnavailable
-from rankwatch.proto.reports import write_job_report
+from rankwatch.history.report_format import write_job_report
 from rankwatch.proto.v1.query_pb2 import JobReport
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from rankwatch.cli.render import explanation, terminal
 from rankwatch.cli.render.log import say
 from rankwatch.cli.render.terminal import BLANK
-from rankwatch.daemon.incidents.recurring import RecurringWaits, length_of
-from rankwatch.proto.closing import CloseReason, mark_closed, was_closed_as
-from rankwatch.proto.reports import write_report
-from rankwatch.proto.text import count, duration, name_ranks
+from rankwatch.diagnosis.close_reasons import CloseReason
+from rankwatch.history.incidents.closing import mark_closed, was_closed_as
+from rankwatch.history.incidents.recurring import RecurringWaits, length_of
+from rankwatch.history.report_format import write_report
+from rankwatch.present.text import count, duration, name_ranks
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
 MAX_SUMMED_UP = 5

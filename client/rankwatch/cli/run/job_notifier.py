@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 
 from rankwatch.cli.render.log import say
 from rankwatch.client import SidecarUnavailable
-from rankwatch.daemon.incidents.notify.delivery import Deliveries, Receiver
-from rankwatch.daemon.incidents.notify.notice import Notice
-from rankwatch.daemon.incidents.notify.notifier import Notifier
-from rankwatch.daemon.incidents.notify.sender import LocalRanks, launcher_sends
 from rankwatch.daemon.settings import NOTIFY_VARIABLES
+from rankwatch.history.notify.delivery import Deliveries, Receiver
+from rankwatch.history.notify.notice import Notice
+from rankwatch.history.notify.notifier import Notifier
+from rankwatch.history.notify.sender import LocalRanks, launcher_sends
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
 

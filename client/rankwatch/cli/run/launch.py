@@ -20,10 +20,11 @@ from rankwatch.cli.run.incident_printer import IncidentPrinter
 from rankwatch.cli.run.job_notifier import JobNotifier, hide_notify_variables
 from rankwatch.cli.run.shared_sidecar import ensure_sidecar, is_listening
 from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
-from rankwatch.daemon.incidents.notify.receivers import receivers
-from rankwatch.daemon.incidents.sinks import NO_SPACE
 from rankwatch.daemon.settings import AUTO_HTTP
-from rankwatch.proto.closing import CloseReason, was_closed_as
+from rankwatch.diagnosis.close_reasons import CloseReason
+from rankwatch.history.incidents.closing import was_closed_as
+from rankwatch.history.notify.receivers import receivers
+from rankwatch.history.sinks import NO_SPACE
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
 ABORT_EXIT_CODE = 86

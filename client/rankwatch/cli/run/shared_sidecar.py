@@ -10,8 +10,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from rankwatch.common.addresses import socket_problem
 from rankwatch.daemon.settings import SocketTaken
-from rankwatch.proto.addresses import socket_problem
 
 LOG_NAME = "sidecar.log"
 MAX_LOG_BYTES = 1024 * 1024

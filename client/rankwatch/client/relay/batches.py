@@ -9,8 +9,8 @@ from rankwatch.client.relay.hardware.monitor import HardwareMonitor
 from rankwatch.client.relay.libraries import MappedLibraries
 from rankwatch.client.relay.suspensions import Suspension
 from rankwatch.client.relay.trainer import Trainer
+from rankwatch.common.limits import MAX_EVENTS_PER_BATCH
 from rankwatch.proto import ring as layout
-from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.ring_reader import RingReader, first_position
 from rankwatch.proto.v1.ingest_pb2 import Batch, ProcessEnd, ProcessUsage

@@ -17,10 +17,10 @@ from rankwatch.client.relay.hardware.monitor import HardwareMonitor
 from rankwatch.client.relay.inspection import Inspector
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
-from rankwatch.proto.addresses import socket_problem
+from rankwatch.common.addresses import socket_problem
+from rankwatch.common.limits import FLOWING_BATCH_SECONDS
 from rankwatch.proto.credentials import own_metadata
 from rankwatch.proto.handover import hand_over
-from rankwatch.proto.limits import FLOWING_BATCH_SECONDS
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.ring_reader import Restarted
 from rankwatch.proto.v1.ingest_pb2 import Hello, ReportRequest, ReportResponse

@@ -14,15 +14,15 @@ from rankwatch.client.relay.siblings import find_sibling
 from rankwatch.client.relay.stacks import NoStacks, ask_trainer, jobs_threads, py_spy_stacks, trainers_answer
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
-from rankwatch.proto import frames
-from rankwatch.proto.limits import (
+from rankwatch.common import frames
+from rankwatch.common.limits import (
     MAX_FRAMES_PER_THREAD,
     MAX_NAME_CHARS,
     MAX_THREADS_PER_INSPECTION,
     MAX_WORKER_STACKS,
 )
+from rankwatch.common.text import printable
 from rankwatch.proto.ring import Ring
-from rankwatch.proto.text import printable
 from rankwatch.proto.v1.process_pb2 import Frame, Inspection, RaisedException, ThreadStack, Worker
 
 MAX_WAITING_REQUESTS = 16

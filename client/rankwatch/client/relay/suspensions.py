@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from rankwatch.common.limits import MAX_EVENTS_PER_BATCH, MAX_SUSPENSIONS
 from rankwatch.proto import ring as layout
-from rankwatch.proto.limits import MAX_EVENTS_PER_BATCH, MAX_SUSPENSIONS
 from rankwatch.proto.ring import Ring
 
 # A relay looks ten times a second, so one that has not for this long did not run.

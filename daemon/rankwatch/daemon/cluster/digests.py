@@ -8,14 +8,9 @@ import itertools
 import operator
 from collections.abc import Iterable, Sequence
 
-from rankwatch.daemon.model.agreement import (
-    allows_spare_room,
-    room,
-    watched_tracks,
-    what_must_be_equal,
-)
-from rankwatch.daemon.model.history import signatures_of
-from rankwatch.daemon.model.snapshot import Channel, Track
+from rankwatch.diagnosis.model.agreement import allows_spare_room, room, watched_tracks, what_must_be_equal
+from rankwatch.diagnosis.model.history import signatures_of
+from rankwatch.diagnosis.model.snapshot import Channel, Track
 
 # Version 0, of the first release, takes a larger receive on Gloo for a difference.
 VERSION = 1

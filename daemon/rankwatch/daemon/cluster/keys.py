@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind
+from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind
 
 # Of a cut's key. The rest are its channel's.
 SEQUENCE_BITS = 18

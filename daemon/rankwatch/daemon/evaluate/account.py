@@ -9,22 +9,22 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rankwatch.daemon.checks import Finding
-from rankwatch.daemon.checks.context import CheckContext
-from rankwatch.daemon.checks.kinds import policy_of
-from rankwatch.daemon.clock import Now
-from rankwatch.daemon.incidents.job_report import add_attempts
-from rankwatch.daemon.incidents.stacks import Subject
-from rankwatch.daemon.model.snapshot import NEVER, Interval
-from rankwatch.daemon.model.suspensions import suspensions_of
+from rankwatch.common.limits import MAX_LOSSES
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
 from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES, decode_intervals
-from rankwatch.daemon.timing import timeline
-from rankwatch.daemon.timing.attribution import WaitAttribution
-from rankwatch.daemon.timing.steps import Mark, StepTimes
-from rankwatch.daemon.timing.timeline import Cause, Stretch
-from rankwatch.proto.limits import MAX_LOSSES
+from rankwatch.diagnosis.checks import Finding
+from rankwatch.diagnosis.checks.context import CheckContext
+from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.model.snapshot import NEVER, Interval
+from rankwatch.diagnosis.model.suspensions import suspensions_of
+from rankwatch.diagnosis.timing import timeline
+from rankwatch.diagnosis.timing.attribution import WaitAttribution
+from rankwatch.diagnosis.timing.steps import Mark, StepTimes
+from rankwatch.diagnosis.timing.timeline import Cause, Stretch
+from rankwatch.history.clock import Now
+from rankwatch.history.incidents.stacks import Subject
+from rankwatch.history.job_report import add_attempts
 from rankwatch.proto.v1.attempt_pb2 import Attempt, HostLoss, RankLoss, StepTime, TimeSplit
 from rankwatch.proto.v1.peer_pb2 import Progress
 

@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import sys
 
+from rankwatch.daemon.carryovers import Carryover, Carryovers
 from rankwatch.daemon.evaluate import account
 from rankwatch.daemon.evaluate import evaluator as evaluators
 from rankwatch.daemon.evaluate.evaluator import Evaluator
-from rankwatch.daemon.incidents import stack_samples
-from rankwatch.daemon.incidents.carryovers import Carryover, Carryovers
-from rankwatch.daemon.incidents.stacks import Subject
-from rankwatch.daemon.model import pace
-from rankwatch.daemon.model.snapshot import NEVER
-from rankwatch.daemon.timing import attribution, pauses, steps, timeline
+from rankwatch.diagnosis.model import pace
+from rankwatch.diagnosis.model.snapshot import NEVER
+from rankwatch.diagnosis.timing import attribution, pauses, steps, timeline
+from rankwatch.history.incidents import stack_samples
+from rankwatch.history.incidents.stacks import Subject
 from rankwatch.proto.v1.owner_pb2 import Owner
 
 CARRIED_MODULES = (

@@ -6,20 +6,20 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from rankwatch.daemon.checks import Diagnosis, Finding
-from rankwatch.daemon.checks.slowdown import check_slowdown
-from rankwatch.daemon.checks.straggler import check_straggler
-from rankwatch.daemon.clock import Now
 from rankwatch.daemon.evaluate.account import Account
 from rankwatch.daemon.evaluate.joints import JointGroups
-from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.stacks import StackSurvey, Subject
-from rankwatch.daemon.incidents.tracker import IncidentTracker
-from rankwatch.daemon.model.snapshot import NEVER
-from rankwatch.daemon.model.suspensions import is_suspended
-from rankwatch.daemon.timing.attribution import HOLD_SECONDS, Episode, WaitAttribution
-from rankwatch.daemon.timing.timeline import Hang
-from rankwatch.daemon.wording.pace import may_pass_a_delay_on, straggler_over
+from rankwatch.diagnosis.checks import Diagnosis, Finding
+from rankwatch.diagnosis.checks.slowdown import check_slowdown
+from rankwatch.diagnosis.checks.straggler import check_straggler
+from rankwatch.diagnosis.model.snapshot import NEVER
+from rankwatch.diagnosis.model.suspensions import is_suspended
+from rankwatch.diagnosis.timing.attribution import HOLD_SECONDS, Episode, WaitAttribution
+from rankwatch.diagnosis.timing.timeline import Hang
+from rankwatch.history.clock import Now
+from rankwatch.history.incidents.registry import IncidentRegistry
+from rankwatch.history.incidents.stacks import StackSurvey, Subject
+from rankwatch.history.incidents.tracker import IncidentTracker
+from rankwatch.present.wording.pace import may_pass_a_delay_on, straggler_over
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.checks import UNDECIDED, Diagnosis
 from rankwatch.daemon.evaluate.evaluator import Evaluator
-from rankwatch.daemon.model.reconcile import reconcile, trim
+from rankwatch.diagnosis.checks import UNDECIDED, Diagnosis
+from rankwatch.diagnosis.model.reconcile import reconcile, trim
 
 
 class HostEvaluator(Evaluator):

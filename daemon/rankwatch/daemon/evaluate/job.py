@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from rankwatch.daemon.checks import Diagnosis, Verdict
-from rankwatch.daemon.checks.context import CheckContext
-from rankwatch.daemon.checks.unreachable import check_unreachable
 from rankwatch.daemon.evaluate.evaluator import Evaluator
-from rankwatch.daemon.model.reconcile import compare_after, reconcile
-from rankwatch.daemon.model.snapshot import Channel
+from rankwatch.diagnosis.checks import Diagnosis, Verdict
+from rankwatch.diagnosis.checks.context import CheckContext
+from rankwatch.diagnosis.checks.unreachable import check_unreachable
+from rankwatch.diagnosis.model.reconcile import compare_after, reconcile
+from rankwatch.diagnosis.model.snapshot import Channel
 
 
 class JobEvaluator(Evaluator):

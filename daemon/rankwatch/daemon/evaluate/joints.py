@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from networkx.utils import UnionFind
 
-from rankwatch.daemon.checks import Diagnosis, Finding, diagnose_all
-from rankwatch.daemon.checks.clusters import SHORT_WAIT
-from rankwatch.daemon.model import agreement
-from rankwatch.daemon.model.joint_view import ChannelKey, identity, joint_tracks, joint_view, shared_key
-from rankwatch.daemon.model.reconcile import is_gathering
-from rankwatch.daemon.model.snapshot import Job, Track
-from rankwatch.proto.text import ForeignRank
+from rankwatch.diagnosis.checks import Diagnosis, Finding, diagnose_all
+from rankwatch.diagnosis.checks.clusters import SHORT_WAIT
+from rankwatch.diagnosis.model import agreement
+from rankwatch.diagnosis.model.foreign_ranks import ForeignRank
+from rankwatch.diagnosis.model.joint_view import ChannelKey, identity, joint_tracks, joint_view, shared_key
+from rankwatch.diagnosis.model.reconcile import is_gathering
+from rankwatch.diagnosis.model.snapshot import Job, Track
 
 
 class Party(NamedTuple):

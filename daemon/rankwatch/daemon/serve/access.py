@@ -11,11 +11,11 @@ from contextvars import ContextVar
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from rankwatch.daemon.owners import ADMINISTRATOR, Caller
 from rankwatch.daemon.serve import page
 from rankwatch.daemon.serve.callers import loopback_caller
 from rankwatch.daemon.serve.token import Token
-from rankwatch.proto.text import sentence
+from rankwatch.history.owners import ADMINISTRATOR, Caller
+from rankwatch.present.text import sentence
 
 OPEN_PATHS = ("/metrics", "/-/healthy")
 # A browser asks for a password only where it is refused.

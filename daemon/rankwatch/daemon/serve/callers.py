@@ -12,8 +12,8 @@ import struct
 import sys
 from pathlib import Path
 
-from rankwatch.daemon.owners import Caller, user_name
 from rankwatch.daemon.serve.socket_cgroups import Address, fellow_processes
+from rankwatch.history.owners import Caller, user_name
 
 _CREDENTIALS = struct.Struct("=iII")
 # A directory service that is down must not keep a job from being watched.

@@ -9,9 +9,9 @@ import os
 import socket
 from collections.abc import Iterator
 
+from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.proto.handover import Descriptors, handover_path
-from rankwatch.proto.limits import MAX_NAME_CHARS
 
 log = logging.getLogger(__name__)
 

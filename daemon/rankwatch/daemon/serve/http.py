@@ -11,17 +11,18 @@ from aiohttp.typedefs import Middleware
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
-from rankwatch.daemon.clock import read_clock
-from rankwatch.daemon.incidents.job_report import no_such_job
+from rankwatch.common.limits import MAX_NAME_CHARS
+from rankwatch.common.text import parse_duration, printable
 from rankwatch.daemon.serve import page, report_page, status
 from rankwatch.daemon.serve.access import LOGIN_PATH, current_caller
 from rankwatch.daemon.serve.metrics import SidecarCollector
 from rankwatch.daemon.serve.page.history import Selection
 from rankwatch.daemon.serve.page.jobs import view_jobs
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.proto.documents import to_document
-from rankwatch.proto.limits import MAX_NAME_CHARS
-from rankwatch.proto.text import parse_duration, printable, sentence
+from rankwatch.history.clock import read_clock
+from rankwatch.history.documents import to_document
+from rankwatch.history.job_report import no_such_job
+from rankwatch.present.text import sentence
 from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport, ListIncidentsRequest
 
 _MAX_DIGITS = 9

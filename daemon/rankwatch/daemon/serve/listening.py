@@ -11,8 +11,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
+from rankwatch.common.addresses import DEFAULT_HTTP, socket_problem, user_socket
 from rankwatch.daemon.settings import AUTO_HTTP, SocketTaken, StartupError, split_address
-from rankwatch.proto.addresses import DEFAULT_HTTP, socket_problem, user_socket
 
 
 @contextlib.contextmanager

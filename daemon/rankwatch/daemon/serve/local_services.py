@@ -15,9 +15,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from rankwatch.daemon.clock import read_clock
-from rankwatch.daemon.incidents.job_report import no_such_job, summaries
-from rankwatch.daemon.owners import Caller
+from rankwatch.common.limits import MAX_MESSAGE_BYTES
 from rankwatch.daemon.serve import status
 from rankwatch.daemon.serve.socket_proxy import SocketProxy
 from rankwatch.daemon.serve.stacks import NoStacks, take_stacks
@@ -27,8 +25,10 @@ from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import Feed
 from rankwatch.daemon.sources.relay.runs import MAX_RANKS, HostRun
 from rankwatch.daemon.sources.validation import Malformed, NotAllowed, PastLimit, Refusal, require
+from rankwatch.history.clock import read_clock
+from rankwatch.history.job_report import no_such_job, summaries
+from rankwatch.history.owners import Caller
 from rankwatch.proto.credentials import CONTAINER_KEY, NAMESPACE_KEY, TOKEN_KEY
-from rankwatch.proto.limits import MAX_MESSAGE_BYTES
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import query_pb2 as query
 from rankwatch.proto.v1.query_pb2_grpc import add_QueryServiceServicer_to_server

@@ -13,16 +13,16 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from rankwatch.daemon.checks.kinds import KINDS
 from rankwatch.daemon.cluster.lead.led_job import LedJob
-from rankwatch.daemon.incidents.evidence import placement_of
-from rankwatch.daemon.incidents.job_report import stories, summary_of
-from rankwatch.daemon.model.snapshot import ChannelKind, Track
 from rankwatch.daemon.serve import status
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.feed import Feed
 from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRun
 from rankwatch.daemon.sources.relay.totals import DURATION_BUCKETS, Durations
+from rankwatch.diagnosis.checks.kinds import KINDS
+from rankwatch.diagnosis.model.snapshot import ChannelKind, Track
+from rankwatch.history.incidents.evidence import placement_of
+from rankwatch.history.job_report import stories, summary_of
 from rankwatch.proto.v1.attempt_pb2 import Attempt, TimeSplit
 from rankwatch.proto.v1.query_pb2 import Incident
 

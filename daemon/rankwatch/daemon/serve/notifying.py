@@ -8,12 +8,12 @@ import logging
 import time
 from collections.abc import AsyncIterator
 
-from rankwatch.daemon.incidents.notify.delivery import Deliveries
-from rankwatch.daemon.incidents.notify.notice import Notice
-from rankwatch.daemon.incidents.notify.notifier import Notifier
-from rankwatch.daemon.incidents.notify.receivers import receivers
-from rankwatch.daemon.incidents.notify.sender import LocalRanks, sidecar_sends
 from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.history.notify.delivery import Deliveries
+from rankwatch.history.notify.notice import Notice
+from rankwatch.history.notify.notifier import Notifier
+from rankwatch.history.notify.receivers import receivers
+from rankwatch.history.notify.sender import LocalRanks, sidecar_sends
 from rankwatch.proto.v1.query_pb2 import Incident
 
 _LOOK_SECONDS = 0.2

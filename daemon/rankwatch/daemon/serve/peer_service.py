@@ -11,13 +11,13 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from rankwatch.common.limits import MAX_MESSAGE_BYTES
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.leadership import NotLedHere
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.serve.local_services import Context, status_of
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.validation import Malformed, NotAllowed, Refusal, require
-from rankwatch.proto.limits import MAX_MESSAGE_BYTES
 from rankwatch.proto.v1 import peer_pb2 as peer
 
 MAX_STREAMS = 40_000

@@ -13,17 +13,9 @@ import time
 
 from aiohttp import web
 
-from rankwatch.daemon.clock import read_clock
+from rankwatch.daemon.carryovers import CarryoverFiles
 from rankwatch.daemon.evaluate.carrying import CARRIED_MODULES
 from rankwatch.daemon.garbage import collect_rarely
-from rankwatch.daemon.incidents.attempts import Attempts
-from rankwatch.daemon.incidents.carryovers import CarryoverFiles
-from rankwatch.daemon.incidents.job_report_files import writing_job_reports
-from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.incidents.sink_writer import SinkWriters, Writer
-from rankwatch.daemon.incidents.sinks import open_sinks
-from rankwatch.daemon.incidents.sinks.store import Store, StoreError, StoreUnwritable
-from rankwatch.daemon.incidents.state_folder import claim_store_folder
 from rankwatch.daemon.serve.access import access_control
 from rankwatch.daemon.serve.handover import taking_descriptors
 from rankwatch.daemon.serve.http import make_app
@@ -36,6 +28,14 @@ from rankwatch.daemon.serve.tls import http_context
 from rankwatch.daemon.serve.token import read_token
 from rankwatch.daemon.settings import Settings, StartupError, join_address
 from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.state_folder import claim_store_folder
+from rankwatch.history.attempts import Attempts
+from rankwatch.history.clock import read_clock
+from rankwatch.history.incidents.registry import IncidentRegistry
+from rankwatch.history.job_report_files import writing_job_reports
+from rankwatch.history.sink_writer import SinkWriters, Writer
+from rankwatch.history.sinks import open_sinks
+from rankwatch.history.sinks.store import Store, StoreError, StoreUnwritable
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 

@@ -8,15 +8,15 @@ import time
 from collections import Counter
 from collections.abc import Callable
 
+from rankwatch.common.limits import STACKS_SECONDS
 from rankwatch.daemon.cluster.lead.lead import Lead
 from rankwatch.daemon.cluster.lead.led_job import LedJob
-from rankwatch.daemon.incidents.stacks import ANSWER_SECONDS
-from rankwatch.daemon.model.suspensions import is_frozen
-from rankwatch.daemon.owners import Caller, full_name, is_named
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.runs import HostRun
-from rankwatch.proto.limits import STACKS_SECONDS
+from rankwatch.diagnosis.model.suspensions import is_frozen
+from rankwatch.history.incidents.stacks import ANSWER_SECONDS
+from rankwatch.history.owners import Caller, full_name, is_named
 from rankwatch.proto.v1.query_pb2 import GetStacksResponse, Stacks
 
 _NAMES_LISTED = 8

@@ -8,17 +8,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.member.reporter import Reporter
-from rankwatch.daemon.incidents.evidence import placement_of
-from rankwatch.daemon.model.joint_view import joint_of
-from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind, Checkpoint, Track
-from rankwatch.daemon.owners import Caller
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.feed import Feed
 from rankwatch.daemon.sources.relay.runs import HostRun
-from rankwatch.daemon.wording.phrases import group_label
-from rankwatch.proto.text import count, name_ranks
+from rankwatch.diagnosis.model.joint_view import joint_of
+from rankwatch.diagnosis.model.snapshot import NEVER, Channel, ChannelKind, Checkpoint, Track
+from rankwatch.history.clock import Now
+from rankwatch.history.incidents.evidence import placement_of
+from rankwatch.history.owners import Caller
+from rankwatch.present.text import count, name_ranks
+from rankwatch.present.wording.phrases import group_label
 from rankwatch.proto.v1 import query_pb2 as query
 
 MAX_BLIND_SPOTS_SHOWN = 32

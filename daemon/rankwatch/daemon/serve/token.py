@@ -11,10 +11,10 @@ import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rankwatch.daemon.incidents.sinks import NO_SPACE
+from rankwatch.common.limits import MAX_TEXT_CHARS
+from rankwatch.common.text import printable
 from rankwatch.daemon.settings import Settings, StartupError
-from rankwatch.proto.limits import MAX_TEXT_CHARS
-from rankwatch.proto.text import printable
+from rankwatch.history.sinks import NO_SPACE
 
 FILE_NAME = "http-token"
 MIN_CHARS = 16

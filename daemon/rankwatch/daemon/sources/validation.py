@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from rankwatch.proto import limits
+from rankwatch.common import limits
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
 

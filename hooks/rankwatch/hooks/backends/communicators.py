@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from rankwatch.common.failures import FailureCode, classify
 from rankwatch.hooks.backends.groups import Backend, Group
 from rankwatch.hooks.process.origins import current_origin
 from rankwatch.hooks.ring.recorder import Lane, Recorder
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import FailureCode, classify
 from rankwatch.proto.ring import pack_ranks
 
 # Tags of a group's lanes. Not every member makes the first communicator in a call that can be seen.

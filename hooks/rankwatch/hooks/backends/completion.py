@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple
 
+from rankwatch.common.failures import FailureCode
 from rankwatch.hooks.ring.recorder import Lane
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import FailureCode
 
 MAX_IN_FLIGHT = 16_384
 # Collectives whose ends are hidden wait for a later one to show its end. Past this many they are unobserved.

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from rankwatch.proto.limits import MAX_NAME_CHARS
-from rankwatch.proto.text import printable
+from rankwatch.common.limits import MAX_NAME_CHARS
+from rankwatch.common.text import printable
 
 
 def describe_gpu(device: torch.device) -> dict[str, Any] | None:

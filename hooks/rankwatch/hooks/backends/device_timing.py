@@ -6,7 +6,7 @@ import ctypes
 import math
 import os
 
-from rankwatch.proto.limits import MAX_LANES_PER_RANK
+from rankwatch.common.limits import MAX_LANES_PER_RANK
 from rankwatch.proto.ring import Ring
 
 # Shared among a rank's busy groups.

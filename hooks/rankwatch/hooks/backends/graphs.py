@@ -6,10 +6,10 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from rankwatch.common.limits import MAX_OPERATIONS_PER_GRAPH
 from rankwatch.hooks.process import threads
 from rankwatch.hooks.ring.recorder import Lane, Recorder
 from rankwatch.proto import ring as layout
-from rankwatch.proto.limits import MAX_OPERATIONS_PER_GRAPH
 
 _CAPTURED_UNSEEN = "it replays a CUDA graph that was captured before install()"
 _CAPTURED_ELSEWHERE = "it captures a CUDA graph without torch's classes, whose replays are unobserved"

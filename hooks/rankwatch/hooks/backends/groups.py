@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection
 from time import monotonic_ns
 from typing import Any
 
+from rankwatch.common.limits import MAX_GROUPS_PER_RANK, MAX_NAME_CHARS
+from rankwatch.common.text import printable
 from rankwatch.hooks.backends import nccl
 from rankwatch.hooks.backends.completion import Completion, Operation
 from rankwatch.hooks.backends.gloo import GlooCompletion
@@ -15,9 +17,7 @@ from rankwatch.hooks.backends.joint import agree_on_key
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.process import threads
 from rankwatch.hooks.ring.recorder import Lane, Recorder
-from rankwatch.proto.limits import MAX_GROUPS_PER_RANK, MAX_NAME_CHARS
 from rankwatch.proto.ring import SETUP_BACKEND, pack_ranks
-from rankwatch.proto.text import printable
 
 # Past this many, a group's further tags share one lane for each peer, whose numbers are not compared.
 MAX_TAGGED_LANES = 1_024

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+from rankwatch.common.failures import classify
 from rankwatch.hooks.backends.completion import FINISHED_LATE, MAX_IN_FLIGHT, UNOBSERVED, Ending, Operation
 from rankwatch.hooks.backends.nccl_dump import STATUS_DUMP
 from rankwatch.hooks.backends.replays import Replays
@@ -13,7 +14,6 @@ from rankwatch.hooks.process import threads
 from rankwatch.hooks.process.exceptions import raised_by_signal_handler
 from rankwatch.hooks.ring.recorder import Recorder
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import classify
 
 _ISSUED_AT = operator.attrgetter("issued_at")
 _KEPT_WHILE_DRAINING = layout.BATCHED | layout.REACHED | layout.NOT_REACHED

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
+from rankwatch.common.failures import FailureCode
 from rankwatch.hooks.backends.completion import (
     FINISHED_LATE,
     MAX_HIDDEN,
@@ -25,7 +26,6 @@ from rankwatch.hooks.backends.nccl_status import Message, Status
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.process.warn import warn_of_loss
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import FailureCode
 
 BACKEND_NAMES = ("nccl", "nccl2", "nccl-lazy")
 

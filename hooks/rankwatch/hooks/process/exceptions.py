@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from types import WrapperDescriptorType
 from typing import Any
 
+from rankwatch.common import frames
+from rankwatch.common.failures import FailureCode, classify_exception, without_boilerplate
+from rankwatch.common.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS, MAX_TRACEBACK_FRAMES
+from rankwatch.common.text import printable
 from rankwatch.hooks.process.origins import short_file, site_name
-from rankwatch.proto import frames
-from rankwatch.proto.failures import FailureCode, classify_exception, without_boilerplate
-from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS, MAX_TRACEBACK_FRAMES
-from rankwatch.proto.text import printable
 
 _MAX_CHAIN = 8
 _PLAIN_TYPES = (str, bytes, int, float, bool, type(None))

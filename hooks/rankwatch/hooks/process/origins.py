@@ -9,9 +9,9 @@ import threading
 from types import FrameType
 from typing import Any
 
-from rankwatch.proto import frames
-from rankwatch.proto.limits import MAX_NAME_CHARS, MAX_PATH_FRAMES
-from rankwatch.proto.text import printable
+from rankwatch.common import frames
+from rankwatch.common.limits import MAX_NAME_CHARS, MAX_PATH_FRAMES
+from rankwatch.common.text import printable
 
 MAX_DEPTH = 200
 

@@ -17,10 +17,10 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from rankwatch.common.limits import MAX_FRAMES_PER_THREAD, MAX_THREADS_PER_INSPECTION
 from rankwatch.hooks.compat import python_internals as internals
 from rankwatch.hooks.compat.python_internals import Layout
 from rankwatch.hooks.process.threads import get_ident
-from rankwatch.proto.limits import MAX_FRAMES_PER_THREAD, MAX_THREADS_PER_INSPECTION
 
 # Threads beyond those of an inspection give only their innermost frame, and each such place is given once.
 MAX_FURTHER_PLACES = 256

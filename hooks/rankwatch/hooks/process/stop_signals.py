@@ -15,9 +15,9 @@ import os
 import signal
 from typing import Any
 
+from rankwatch.common.process_state import is_readable
 from rankwatch.hooks.compat.patches import Function, Patches
 from rankwatch.hooks.process.wakeup_tee import WakeupTee
-from rankwatch.proto.process_state import is_readable
 
 # Asks the kernel, which also knows of handlers that C code has set. None for the default action.
 _handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))

@@ -11,8 +11,8 @@ import signal
 import threading
 from collections.abc import Callable
 
+from rankwatch.common.unpatched import unpatched
 from rankwatch.hooks.process.prctl import name_this_thread
-from rankwatch.proto.unpatched import unpatched
 
 _thread = unpatched("_thread")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 
+from rankwatch.common.process_state import is_readable
 from rankwatch.hooks.process.threads import RLock, Thread
-from rankwatch.proto.process_state import is_readable
 
 THREAD_NAME = "rankwatch-tee"
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-from rankwatch.proto import stderr
-from rankwatch.proto.limits import MAX_TEXT_CHARS
-from rankwatch.proto.text import printable
+from rankwatch.common import stderr
+from rankwatch.common.limits import MAX_TEXT_CHARS
+from rankwatch.common.text import printable
 
 _topics_warned_of: set[str] = set()
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from time import monotonic_ns
 
+from rankwatch.common.limits import MAX_NAME_CHARS
+from rankwatch.common.text import parse_duration, printable
 from rankwatch.hooks.process import threads
 from rankwatch.hooks.process.warn import warn_once
 from rankwatch.hooks.ring.recorder import Recorder
-from rankwatch.proto.limits import MAX_NAME_CHARS
-from rankwatch.proto.text import parse_duration, printable
 
 _LONGEST_SECONDS = 365 * 24 * 3600.0
 

@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from time import monotonic_ns
 from typing import Any
 
+from rankwatch.common.failures import FailureCode
+from rankwatch.common.limits import MAX_LANES_PER_RANK, MAX_TEXT_CHARS
+from rankwatch.common.text import printable
 from rankwatch.hooks.process import origins, threads
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import FailureCode
-from rankwatch.proto.limits import MAX_LANES_PER_RANK, MAX_TEXT_CHARS
 from rankwatch.proto.ring import Ring
-from rankwatch.proto.text import printable
 
 # Groups and lanes may fill this share of the facts. The rest is kept for how the rank leaves.
 _ROUTINE_FACT_BYTES = layout.FACTS_BYTES // 2

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import rankwatch.proto
+from rankwatch.common.addresses import find_socket
+from rankwatch.common.process_state import is_readable
 from rankwatch.hooks.process.hidden_children import HIDDEN_CHILDREN
 from rankwatch.hooks.process.prctl import prctl
 from rankwatch.proto import ring as layout
-from rankwatch.proto.addresses import find_socket
-from rankwatch.proto.process_state import is_readable
 from rankwatch.proto.ring import Ring
 
 # The fork keeps the relay out of the trainer's children; torchrun kills whole process groups, which the new

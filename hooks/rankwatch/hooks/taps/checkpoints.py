@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from time import monotonic_ns
 from typing import Any
 
+from rankwatch.common.limits import MAX_NAME_CHARS
+from rankwatch.common.text import printable
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.compat.after_import import AfterImport
 from rankwatch.hooks.compat.patches import Function, Patches
@@ -20,8 +22,6 @@ from rankwatch.hooks.process import origins
 from rankwatch.hooks.process.exceptions import leaving_fields
 from rankwatch.hooks.process.warn import optional_feature
 from rankwatch.hooks.taps.run import TrainerRun
-from rankwatch.proto.limits import MAX_NAME_CHARS
-from rankwatch.proto.text import printable
 
 THREAD_PREFIX = "AsyncCheckpointExecutor"
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from rankwatch.common.failures import FailureCode, classify
 from rankwatch.hooks.backends.communicators import Creation, Creations
 from rankwatch.hooks.backends.completion import MAX_IN_FLIGHT, Ending, Operation
 from rankwatch.hooks.backends.device import describe_gpu
@@ -29,7 +30,6 @@ from rankwatch.hooks.taps import device_marks
 from rankwatch.hooks.taps.calls import CallReader
 from rankwatch.hooks.taps.unseen_libraries import imported_libraries
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import FailureCode, classify
 
 OnError = Callable[[Exception], None]
 

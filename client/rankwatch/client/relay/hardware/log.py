@@ -6,9 +6,9 @@ import threading
 import time
 from typing import NamedTuple
 
+from rankwatch.common.limits import MAX_HARDWARE_EVENTS, MAX_NAME_CHARS
+from rankwatch.common.text import printable
 from rankwatch.proto.hardware import HardwareKind
-from rankwatch.proto.limits import MAX_HARDWARE_EVENTS, MAX_NAME_CHARS
-from rankwatch.proto.text import printable
 from rankwatch.proto.v1.ingest_pb2 import HardwareEvent, HardwareEvents
 
 # Repeats within this time are one event. So a counter that always creeps up stays one old event.

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
-from rankwatch.daemon.clock import Now
+from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.cluster.lead.publisher import MAX_HOSTS_WITH_WHOLE_COPIES
 from rankwatch.daemon.evaluate.account import Account
-from rankwatch.daemon.incidents.attempts import SAVE_SECONDS, Attempts
-from rankwatch.daemon.model.snapshot import NEVER
-from rankwatch.proto.documents import make_printable
-from rankwatch.proto.limits import MAX_NAME_CHARS
-from rankwatch.proto.reports import is_sound
+from rankwatch.diagnosis.model.snapshot import NEVER
+from rankwatch.history.attempts import SAVE_SECONDS, Attempts
+from rankwatch.history.clock import Now
+from rankwatch.history.documents import make_printable
+from rankwatch.history.report_format import is_sound
 from rankwatch.proto.v1.attempt_pb2 import Attempt, HostOperations
 
 # Of a larger job, only the lead has the operations of all hosts, and of this many at most.

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from rankwatch.daemon.cluster.digests import bounds, differ
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.member.reporter import MAX_PARTS
-from rankwatch.daemon.model.agreement import MAX_COMPARED
-from rankwatch.daemon.model.reconcile import BACK_IN_STEP
-from rankwatch.daemon.model.snapshot import NEVER, Channel
+from rankwatch.diagnosis.model.agreement import MAX_COMPARED
+from rankwatch.diagnosis.model.reconcile import BACK_IN_STEP
+from rankwatch.diagnosis.model.snapshot import NEVER, Channel
 
 # Members that no host reports for this long are taken to be unwatched.
 _ASSEMBLY_SECONDS = 5.0

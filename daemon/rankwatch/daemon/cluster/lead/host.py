@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rankwatch.daemon.cluster.status import HostStatus
-from rankwatch.daemon.model.snapshot import Channel
+from rankwatch.diagnosis.model.snapshot import Channel
 from rankwatch.proto.v1.query_pb2 import Stacks
 
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import time
 
-from rankwatch.daemon.checks import UNDECIDED, Diagnosis
-from rankwatch.daemon.checks.kinds import policy_of
-from rankwatch.daemon.checks.parting import compared_tracks
-from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.lead.accounting import LeadAccounting
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.cluster.lead.state import LeadState
 from rankwatch.daemon.evaluate.carrying import Carrier
 from rankwatch.daemon.evaluate.job import JobEvaluator
 from rankwatch.daemon.evaluate.joints import JointGroups
-from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.model.snapshot import NEVER, Channel
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS
-from rankwatch.daemon.timing.attribution import HOLD_SECONDS
+from rankwatch.diagnosis.checks import UNDECIDED, Diagnosis
+from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.checks.parting import compared_tracks
+from rankwatch.diagnosis.model.snapshot import NEVER, Channel
+from rankwatch.diagnosis.timing.attribution import HOLD_SECONDS
+from rankwatch.history.clock import Now
+from rankwatch.history.incidents.registry import IncidentRegistry
 
 MAX_FOCUSES = 16
 MAX_HOSTS_ASKED = 64  # hosts that have a wait of their own report unasked

@@ -7,18 +7,18 @@ import logging
 import math
 import secrets
 
+from rankwatch.common import limits
+from rankwatch.common.limits import MAX_WORLD_SIZE
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.lead import Lead
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.cluster.lead.screened_job import ScreenedJob
 from rankwatch.daemon.evaluate.joints import JointGroups
-from rankwatch.daemon.incidents.registry import IncidentRegistry
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRuns
 from rankwatch.daemon.sources.validation import NotAllowed, require, within
-from rankwatch.proto import limits
-from rankwatch.proto.limits import MAX_WORLD_SIZE
+from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.peer_pb2 import Introduction

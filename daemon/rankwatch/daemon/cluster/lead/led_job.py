@@ -17,8 +17,6 @@ from rankwatch.daemon.cluster.member.reporter import (
     MAX_PARTS,
 )
 from rankwatch.daemon.cluster.status import HostStatus
-from rankwatch.daemon.model import snapshot
-from rankwatch.daemon.model.snapshot import SILENT_AFTER, Channel, Job, Rank, Track
 from rankwatch.daemon.sources.peers.channels import Channels
 from rankwatch.daemon.sources.peers.codec import hardware_events
 from rankwatch.daemon.sources.peers.reader import DetailReader
@@ -27,8 +25,10 @@ from rankwatch.daemon.sources.relay.definitions import placement_from, short
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
 from rankwatch.daemon.sources.relay.runs import MAX_RANKS, MAX_RIVALS
 from rankwatch.daemon.sources.validation import require, require_ranks, within
-from rankwatch.daemon.timing.attribution import WaitAttribution
-from rankwatch.daemon.wording.phrases import group_label
+from rankwatch.diagnosis.model import snapshot
+from rankwatch.diagnosis.model.snapshot import SILENT_AFTER, Channel, Job, Rank, Track
+from rankwatch.diagnosis.timing.attribution import WaitAttribution
+from rankwatch.present.wording.phrases import group_label
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.process_pb2 import Placement

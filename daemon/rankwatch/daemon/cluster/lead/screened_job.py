@@ -23,12 +23,12 @@ from rankwatch.daemon.cluster.lead.wait_map import Choice, Sliced, WaitMap
 from rankwatch.daemon.cluster.member.reporter import MAX_INCIDENTS_IN_ORDERS
 from rankwatch.daemon.cluster.member.screening import MAX_CUTS, VOTE_LAG
 from rankwatch.daemon.cluster.status import HostStatus
-from rankwatch.daemon.model.snapshot import NEVER, Channel, Placement, Rank, Sample
 from rankwatch.daemon.sources.peers.reader import forget_tracks
 from rankwatch.daemon.sources.relay.definitions import placement_from
 from rankwatch.daemon.sources.relay.runs import MAX_RANKS
 from rankwatch.daemon.sources.validation import Refusal, require, require_ranks, within
-from rankwatch.proto.text import name_ranks
+from rankwatch.diagnosis.model.snapshot import NEVER, Channel, Placement, Rank, Sample
+from rankwatch.present.text import name_ranks
 from rankwatch.proto.v1 import peer_pb2 as peer
 
 MAX_DEFINITION_BYTES = 1024 * 1024  # of a host that is not examined

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.status import Alarm
-from rankwatch.daemon.model.snapshot import NEVER, Job
+from rankwatch.diagnosis.model.snapshot import NEVER, Job
 
 _CALM_SECONDS = 2.0
 # A summary this old when a fault is reported is recent enough.

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.evaluate.account import Account
-from rankwatch.daemon.incidents.attempts import Attempts
-from rankwatch.daemon.model.reconcile import is_gathering
-from rankwatch.daemon.model.snapshot import NEVER
 from rankwatch.daemon.sources.relay.progress import encode_intervals, host_progress, host_suspensions
 from rankwatch.daemon.sources.relay.recent_operations import recent_operations
 from rankwatch.daemon.sources.relay.runs import HostRun
+from rankwatch.diagnosis.model.reconcile import is_gathering
+from rankwatch.diagnosis.model.snapshot import NEVER
+from rankwatch.history.attempts import Attempts
+from rankwatch.history.clock import Now
 from rankwatch.proto.v1.attempt_pb2 import Attempt, HostOperations
 
 _PROGRESS_SECONDS = 0.5

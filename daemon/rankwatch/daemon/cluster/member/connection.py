@@ -12,10 +12,10 @@ from typing import Any
 
 import grpc
 
+from rankwatch.common.limits import MAX_ANSWER_BYTES, MAX_RANKS_UNSCREENED
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.validation import Refusal
-from rankwatch.proto.limits import MAX_ANSWER_BYTES, MAX_RANKS_UNSCREENED
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.peer_pb2_grpc import PeerServiceStub
 

@@ -6,23 +6,24 @@ import dataclasses
 import enum
 from collections.abc import Callable
 
-from rankwatch.daemon.checks import UNDECIDED, Diagnosis, Finding
-from rankwatch.daemon.checks.context import CheckContext
-from rankwatch.daemon.checks.kinds import policy_of
-from rankwatch.daemon.checks.unreachable import lead_unreachable
-from rankwatch.daemon.checks.waits import Certainty, may_have_waited, waits_of
-from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.member.accounting import Accounting
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.cluster.status import Alarm, HostStatus
 from rankwatch.daemon.evaluate.carrying import Carrier
 from rankwatch.daemon.evaluate.host import HostEvaluator
 from rankwatch.daemon.evaluate.joints import JointGroups
-from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.model.reconcile import is_gathering
-from rankwatch.daemon.model.snapshot import Job
 from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun
-from rankwatch.proto.closing import CloseReason, was_closed_as
+from rankwatch.diagnosis.checks import UNDECIDED, Diagnosis, Finding
+from rankwatch.diagnosis.checks.context import CheckContext
+from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.checks.unreachable import lead_unreachable
+from rankwatch.diagnosis.checks.waits import Certainty, may_have_waited, waits_of
+from rankwatch.diagnosis.close_reasons import CloseReason
+from rankwatch.diagnosis.model.reconcile import is_gathering
+from rankwatch.diagnosis.model.snapshot import Job
+from rankwatch.history.clock import Now
+from rankwatch.history.incidents.closing import was_closed_as
+from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident, Stacks
 

@@ -10,15 +10,12 @@ from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
+from rankwatch.common import limits
+from rankwatch.common.limits import MAX_TEXT_CHARS
 from rankwatch.daemon.cluster.digests import VERSION, digest
 from rankwatch.daemon.cluster.member.screening import Screening
 from rankwatch.daemon.cluster.status import HostStatus
 from rankwatch.daemon.evaluate.carrying import LONGEST_SAVE_SECONDS
-from rankwatch.daemon.incidents.registry import IncidentRegistry
-from rankwatch.daemon.model import agreement
-from rankwatch.daemon.model.hardware import HardwareEvent
-from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind, Placement
-from rankwatch.daemon.owners import ADMINISTRATOR
 from rankwatch.daemon.sources.peers import codec
 from rankwatch.daemon.sources.peers.channels import define_channel
 from rankwatch.daemon.sources.peers.timings import MAX_TIMINGS_PER_SUMMARY, TimingSampler
@@ -28,11 +25,14 @@ from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
 from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES
 from rankwatch.daemon.sources.relay.runs import MAX_RANKS, HostRun, Membership
 from rankwatch.daemon.sources.validation import Malformed, require, within
-from rankwatch.daemon.timing.collector import MAX_UNSETTLED, TimingCopy
-from rankwatch.proto import limits
-from rankwatch.proto.documents import make_printable
-from rankwatch.proto.limits import MAX_TEXT_CHARS
-from rankwatch.proto.reports import is_sound
+from rankwatch.diagnosis.model import agreement
+from rankwatch.diagnosis.model.hardware import HardwareEvent
+from rankwatch.diagnosis.model.snapshot import NEVER, Channel, ChannelKind, Placement
+from rankwatch.diagnosis.timing.collector import MAX_UNSETTLED, TimingCopy
+from rankwatch.history.documents import make_printable
+from rankwatch.history.incidents.registry import IncidentRegistry
+from rankwatch.history.owners import ADMINISTRATOR
+from rankwatch.history.report_format import is_sound
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.attempt_pb2 import Attempt, HostOperations
 from rankwatch.proto.v1.process_pb2 import Inspection

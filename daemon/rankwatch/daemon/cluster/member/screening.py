@@ -11,13 +11,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.checks.clusters import long_waits
-from rankwatch.daemon.checks.context import CheckContext
-from rankwatch.daemon.checks.waits import Certainty, is_unreached
 from rankwatch.daemon.cluster.digests import value_of
 from rankwatch.daemon.cluster.keys import channel_key, cut_key, point_key
-from rankwatch.daemon.model import agreement
-from rankwatch.daemon.model.snapshot import NEVER, Channel, ChannelKind, Job, Operation, Rank
+from rankwatch.diagnosis.checks.clusters import long_waits
+from rankwatch.diagnosis.checks.context import CheckContext
+from rankwatch.diagnosis.checks.waits import Certainty, is_unreached
+from rankwatch.diagnosis.model import agreement
+from rankwatch.diagnosis.model.snapshot import NEVER, Channel, ChannelKind, Job, Operation, Rank
 from rankwatch.proto.ring import pack_ranks
 from rankwatch.proto.v1 import peer_pb2 as peer
 

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING
 
 import jinja2
 
-from rankwatch.daemon.checks.kinds import policy_of
-from rankwatch.daemon.owners import owner_name
 from rankwatch.daemon.serve.page.conditions import outcome_condition
 from rankwatch.daemon.serve.page.graph import wait_graph
 from rankwatch.daemon.serve.page.grid import sequence_grid
 from rankwatch.daemon.serve.page.heat_map import SHADES, heat_map
 from rankwatch.daemon.serve.page.history import MAX_SEARCH_CHARS, Selection, earlier_jobs, history
-from rankwatch.daemon.wording.activity import site_of
-from rankwatch.proto import text
+from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.history.owners import owner_name
+from rankwatch.present import text
+from rankwatch.present.wording.activity import site_of
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import networkx
 
-from rankwatch.proto.text import printable, ranges
+from rankwatch.common.text import printable
+from rankwatch.present.text import ranges
 from rankwatch.proto.v1.query_pb2 import Incident, Link
 
 MAX_LINKS = 12

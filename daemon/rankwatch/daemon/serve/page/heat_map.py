@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rankwatch.proto.text import count, duration, name_ranks
+from rankwatch.present.text import count, duration, name_ranks
 
 MAX_SQUARES = 2_048
 MAX_NUMBERED_SQUARES = 64

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from rankwatch.daemon.incidents.job_report import stories
-from rankwatch.daemon.owners import is_named
+from rankwatch.history.job_report import stories
+from rankwatch.history.owners import is_named
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 

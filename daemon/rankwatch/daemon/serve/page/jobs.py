@@ -7,15 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from rankwatch.daemon.checks.kinds import policy_of
-from rankwatch.daemon.clock import Now
 from rankwatch.daemon.cluster.lead.led_job import LedJob
-from rankwatch.daemon.owners import Caller, is_named
 from rankwatch.daemon.serve.page.conditions import Condition, job_condition
 from rankwatch.daemon.serve.page.heat_map import RankView
 from rankwatch.daemon.serve.status import describe_jobs
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.proto.closing import CloseReason, was_closed_as
+from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.close_reasons import CloseReason
+from rankwatch.history.clock import Now
+from rankwatch.history.incidents.closing import was_closed_as
+from rankwatch.history.owners import Caller, is_named
 from rankwatch.proto.v1.query_pb2 import Incident, Job, ListIncidentsRequest, RankStatus
 
 

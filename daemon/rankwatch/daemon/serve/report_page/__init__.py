@@ -7,7 +7,8 @@ import time
 import jinja2
 
 from rankwatch.daemon.serve.report_page.step_plot import step_plot
-from rankwatch.proto import report_words, text
+from rankwatch.present import text
+from rankwatch.present.wording import report as report_words
 from rankwatch.proto.v1.query_pb2 import JobReport
 
 # Of each list. Further rows are folded away.

@@ -9,8 +9,8 @@ import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rankwatch.proto.report_words import share
-from rankwatch.proto.text import duration, step_time
+from rankwatch.present.text import duration, step_time
+from rankwatch.present.wording.report import share
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport
 
 # Of the usual step time. One long pause must not flatten all the rest.

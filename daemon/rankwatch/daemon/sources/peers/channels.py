@@ -8,10 +8,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from rankwatch.daemon.model.prune import remove_channels
-from rankwatch.daemon.model.snapshot import Channel, ChannelKind, Group, Job
 from rankwatch.daemon.sources.relay.definitions import MAX_MEMBERSHIPS_PER_JOB, joint_from, short
 from rankwatch.daemon.sources.validation import require, require_ranks, within
+from rankwatch.diagnosis.model.prune import remove_channels
+from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group, Job
 from rankwatch.proto import ring as layout
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.ingest_pb2 import JointMembership

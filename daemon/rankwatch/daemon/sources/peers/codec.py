@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from rankwatch.daemon.model.hardware import HardwareEvent
-from rankwatch.daemon.model.pace import Expectation
-from rankwatch.daemon.model.snapshot import Checkpoint, Departure, State
+from rankwatch.common.limits import MAX_HARDWARE_EVENTS
 from rankwatch.daemon.sources.relay.checkpoints import MAX_CHECKPOINTS_AT_ONCE
 from rankwatch.daemon.sources.relay.definitions import (
     MAX_DEVICES_PER_RANK,
@@ -30,8 +28,10 @@ from rankwatch.daemon.sources.relay.hardware import KINDS_BY_NAME
 from rankwatch.daemon.sources.relay.progress import decode_intervals, encode_intervals
 from rankwatch.daemon.sources.relay.runs import MAX_RIVALS
 from rankwatch.daemon.sources.validation import Malformed, require, within
+from rankwatch.diagnosis.model.hardware import HardwareEvent
+from rankwatch.diagnosis.model.pace import Expectation
+from rankwatch.diagnosis.model.snapshot import Checkpoint, Departure, State
 from rankwatch.proto import ring as layout
-from rankwatch.proto.limits import MAX_HARDWARE_EVENTS
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
 

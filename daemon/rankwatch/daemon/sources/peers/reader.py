@@ -5,10 +5,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from rankwatch.daemon.model.calls import CallHistory, CallPath, PathUse
-from rankwatch.daemon.model.divergences import MAX_DIVERGENCES
-from rankwatch.daemon.model.history import MAX_PATHS
-from rankwatch.daemon.model.snapshot import (
+from rankwatch.common.limits import MAX_LANES_PER_RANK
+from rankwatch.daemon.sources.peers import codec
+from rankwatch.daemon.sources.peers.channels import Channels
+from rankwatch.daemon.sources.relay.definitions import (
+    path_of,
+    short,
+    signature_of,
+)
+from rankwatch.daemon.sources.validation import Malformed, require, require_ranks, within
+from rankwatch.diagnosis.model.calls import CallHistory, CallPath, PathUse
+from rankwatch.diagnosis.model.divergences import MAX_DIVERGENCES
+from rankwatch.diagnosis.model.history import MAX_PATHS
+from rankwatch.diagnosis.model.snapshot import (
     Channel,
     CheckpointFailure,
     Divergence,
@@ -18,15 +27,6 @@ from rankwatch.daemon.model.snapshot import (
     State,
     Track,
 )
-from rankwatch.daemon.sources.peers import codec
-from rankwatch.daemon.sources.peers.channels import Channels
-from rankwatch.daemon.sources.relay.definitions import (
-    path_of,
-    short,
-    signature_of,
-)
-from rankwatch.daemon.sources.validation import Malformed, require, require_ranks, within
-from rankwatch.proto.limits import MAX_LANES_PER_RANK
 from rankwatch.proto.v1 import peer_pb2 as peer
 
 MAX_OPERATIONS_PER_TRACK = 128

@@ -8,12 +8,12 @@ import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from rankwatch.daemon.model.calls import BACKGROUND, MAIN, Signature
-from rankwatch.daemon.model.snapshot import Channel
 from rankwatch.daemon.sources.peers.writer import OP_NUMBERS
 from rankwatch.daemon.sources.relay.definitions import OP_NAMES
 from rankwatch.daemon.sources.validation import require, within
-from rankwatch.daemon.timing.collector import Timing, TimingCollector, TimingCopy
+from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN, Signature
+from rankwatch.diagnosis.model.snapshot import Channel
+from rankwatch.diagnosis.timing.collector import Timing, TimingCollector, TimingCopy
 from rankwatch.proto.sampling import is_sampled
 from rankwatch.proto.v1.peer_pb2 import Timings
 

@@ -6,10 +6,10 @@ import dataclasses
 import itertools
 from collections.abc import Mapping
 
-from rankwatch.daemon.model.calls import BACKGROUND, CallHistory, CallPath, Signature
-from rankwatch.daemon.model.history import history_before
-from rankwatch.daemon.model.snapshot import Channel, Operation, Rank, Track
 from rankwatch.daemon.sources.peers import codec
+from rankwatch.diagnosis.model.calls import BACKGROUND, CallHistory, CallPath, Signature
+from rankwatch.diagnosis.model.history import history_before
+from rankwatch.diagnosis.model.snapshot import Channel, Operation, Rank, Track
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
 

@@ -11,10 +11,10 @@ from collections.abc import Sequence
 from operator import gt, itemgetter, sub
 from typing import NamedTuple
 
-from rankwatch.daemon.model.calls import BACKGROUND, MAIN
-from rankwatch.daemon.model.snapshot import LONG_WAIT_SECONDS, OperationBlock
 from rankwatch.daemon.sources.relay.definitions import Definitions, LaneState
-from rankwatch.daemon.timing.collector import TimedBlock
+from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN
+from rankwatch.diagnosis.model.snapshot import LONG_WAIT_SECONDS, OperationBlock
+from rankwatch.diagnosis.timing.collector import TimedBlock
 from rankwatch.proto.ring import COARSE, END, FAILED, PENDING, START, TIMED
 
 SHORTEST_STRETCH = 16

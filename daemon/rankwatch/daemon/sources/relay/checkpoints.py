@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.model.snapshot import Checkpoint, CheckpointFailure, Rank
 from rankwatch.daemon.sources.relay.definitions import failure_code, short
 from rankwatch.daemon.sources.relay.departures import raised_exception
 from rankwatch.daemon.sources.relay.totals import RankTotals
 from rankwatch.daemon.sources.validation import require
+from rankwatch.diagnosis.model.snapshot import Checkpoint, CheckpointFailure, Rank
 from rankwatch.proto.v1.ingest_pb2 import CheckpointStep
 
 MAX_CHECKPOINTS_AT_ONCE = 16

@@ -7,10 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rankwatch.daemon.model import joint_view
-from rankwatch.daemon.model.calls import BACKGROUND, MAIN, CallPath, Signature
-from rankwatch.daemon.model.reconcile import add_track, compare_after
-from rankwatch.daemon.model.snapshot import (
+from rankwatch.common import limits
+from rankwatch.common.failures import FailureCode
+from rankwatch.common.text import printable
+from rankwatch.daemon.sources.relay.totals import OpTotals
+from rankwatch.daemon.sources.validation import require, within
+from rankwatch.diagnosis.model import joint_view
+from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN, CallPath, Signature
+from rankwatch.diagnosis.model.reconcile import add_track, compare_after
+from rankwatch.diagnosis.model.snapshot import (
     Channel,
     ChannelKind,
     Failure,
@@ -21,11 +26,6 @@ from rankwatch.daemon.model.snapshot import (
     Rank,
     Track,
 )
-from rankwatch.daemon.sources.relay.totals import OpTotals
-from rankwatch.daemon.sources.validation import require, within
-from rankwatch.proto import limits
-from rankwatch.proto.failures import FailureCode
-from rankwatch.proto.text import printable
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1 import process_pb2 as process

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.model.calls import MAIN
-from rankwatch.daemon.model.snapshot import Departure, Frame, RaisedException, Rank
+from rankwatch.common.failures import FailureCode, is_gpu_error
+from rankwatch.common.limits import MAX_TEXT_CHARS, MAX_TRACEBACK_FRAMES
+from rankwatch.common.text import printable
 from rankwatch.daemon.sources.relay.definitions import failure_code, short
-from rankwatch.proto.failures import FailureCode, is_gpu_error
-from rankwatch.proto.limits import MAX_TEXT_CHARS, MAX_TRACEBACK_FRAMES
-from rankwatch.proto.text import printable
+from rankwatch.diagnosis.model.calls import MAIN
+from rankwatch.diagnosis.model.snapshot import Departure, Frame, RaisedException, Rank
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import process_pb2 as process
 

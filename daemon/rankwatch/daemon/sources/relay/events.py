@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from rankwatch.daemon.model.calls import MAIN, Signature
-from rankwatch.daemon.model.snapshot import LONG_WAIT_SECONDS, Failure, Operation, Rank, State
+from rankwatch.common.failures import FailureCode
 from rankwatch.daemon.sources.relay.blocks import Columns, take_blocks
 from rankwatch.daemon.sources.relay.definitions import Definitions, LaneState, TimedStart
 from rankwatch.daemon.sources.relay.replays import expand_replays
 from rankwatch.daemon.sources.relay.totals import RankTotals
 from rankwatch.daemon.sources.validation import require
-from rankwatch.daemon.timing.collector import TimedBlock, Timing
-from rankwatch.daemon.timing.rank_times import HostEnd, RankTimes
+from rankwatch.diagnosis.model.calls import MAIN, Signature
+from rankwatch.diagnosis.model.snapshot import LONG_WAIT_SECONDS, Failure, Operation, Rank, State
+from rankwatch.diagnosis.timing.collector import TimedBlock, Timing
+from rankwatch.diagnosis.timing.rank_times import HostEnd, RankTimes
 from rankwatch.proto import ring as layout
-from rankwatch.proto.failures import FailureCode
 from rankwatch.proto.ring import COARSE, END, START
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-from rankwatch.daemon.model.reconcile import forget_old
-from rankwatch.daemon.model.snapshot import Job, Rank
 from rankwatch.daemon.sources.relay import departures, events
 from rankwatch.daemon.sources.relay.checkpoints import apply_checkpoint_step
 from rankwatch.daemon.sources.relay.definitions import Definitions, placement_from, short
@@ -13,8 +11,10 @@ from rankwatch.daemon.sources.relay.hardware import apply_hardware
 from rankwatch.daemon.sources.relay.progress import RankProgress
 from rankwatch.daemon.sources.relay.totals import RankTotals
 from rankwatch.daemon.sources.validation import require, validate_batch, within
-from rankwatch.daemon.timing.collector import TimingCollector
-from rankwatch.daemon.timing.rank_times import RankTimes
+from rankwatch.diagnosis.model.reconcile import forget_old
+from rankwatch.diagnosis.model.snapshot import Job, Rank
+from rankwatch.diagnosis.timing.collector import TimingCollector
+from rankwatch.diagnosis.timing.rank_times import RankTimes
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
 MAX_PENDING_PER_RANK = 65_536

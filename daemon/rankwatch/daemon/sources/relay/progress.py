@@ -7,16 +7,16 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from rankwatch.daemon.model.departures import left_cleanly, was_told_to_stop
-from rankwatch.daemon.model.pace import Expectation
-from rankwatch.daemon.model.reconcile import is_gathering
-from rankwatch.daemon.model.snapshot import NEVER, Interval, Job, Rank
-from rankwatch.daemon.model.suspensions import is_frozen, suspensions_of
+from rankwatch.common.limits import MAX_SUSPENSIONS
 from rankwatch.daemon.sources.relay.definitions import short
-from rankwatch.daemon.timing.excuses import Excuse, Excuses
-from rankwatch.daemon.timing.steps import Mark
-from rankwatch.daemon.timing.timeline import BACKGROUND_CHECKPOINT, CHECKPOINT, EXPECTED
-from rankwatch.proto.limits import MAX_SUSPENSIONS
+from rankwatch.diagnosis.model.departures import left_cleanly, was_told_to_stop
+from rankwatch.diagnosis.model.pace import Expectation
+from rankwatch.diagnosis.model.reconcile import is_gathering
+from rankwatch.diagnosis.model.snapshot import NEVER, Interval, Job, Rank
+from rankwatch.diagnosis.model.suspensions import is_frozen, suspensions_of
+from rankwatch.diagnosis.timing.excuses import Excuse, Excuses
+from rankwatch.diagnosis.timing.steps import Mark
+from rankwatch.diagnosis.timing.timeline import BACKGROUND_CHECKPOINT, CHECKPOINT, EXPECTED
 from rankwatch.proto.ring import REPLAY_START, START
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer

@@ -5,9 +5,9 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator
 
-from rankwatch.daemon.model.reconcile import KEPT_OPERATIONS
-from rankwatch.daemon.model.snapshot import Job, Operation, Rank, State
-from rankwatch.daemon.wording import phrases
+from rankwatch.diagnosis.model.reconcile import KEPT_OPERATIONS
+from rankwatch.diagnosis.model.snapshot import Job, Operation, Rank, State
+from rankwatch.present.wording import phrases
 from rankwatch.proto.v1.attempt_pb2 import HostOperations
 
 # Of a job, shared among its ranks. Each has at least one.

@@ -10,20 +10,20 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.model.prune import prune
-from rankwatch.daemon.model.reconcile import is_gathering
-from rankwatch.daemon.model.snapshot import Channel, Job, Rank
-from rankwatch.daemon.owners import Caller, full_name, owner_key
+from rankwatch.common.addresses import host_name
+from rankwatch.common.limits import MAX_TEXT_CHARS
+from rankwatch.common.text import printable
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import Clock, Feed
 from rankwatch.daemon.sources.validation import require, validate_hello, within
-from rankwatch.daemon.timing.attribution import WaitAttribution
-from rankwatch.daemon.timing.collector import MAX_UNSETTLED, TimingCopy
-from rankwatch.proto.addresses import host_name
-from rankwatch.proto.limits import MAX_TEXT_CHARS
+from rankwatch.diagnosis.model.prune import prune
+from rankwatch.diagnosis.model.reconcile import is_gathering
+from rankwatch.diagnosis.model.snapshot import Channel, Job, Rank
+from rankwatch.diagnosis.timing.attribution import WaitAttribution
+from rankwatch.diagnosis.timing.collector import MAX_UNSETTLED, TimingCopy
+from rankwatch.history.owners import Caller, full_name, owner_key
 from rankwatch.proto.membership import MAX_ADDRESSES, is_address, run_of
-from rankwatch.proto.text import printable
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.ingest_pb2 import Hello
 from rankwatch.proto.v1.owner_pb2 import Owner

@@ -7,8 +7,8 @@ from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.model.snapshot import Checkpoint
-from rankwatch.proto.failures import FailureCode
+from rankwatch.common.failures import FailureCode
+from rankwatch.diagnosis.model.snapshot import Checkpoint
 
 # Upper bounds in seconds, from a small collective on NVLink to torch's default timeout.
 DURATION_BUCKETS = (0.0001, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 600.0)

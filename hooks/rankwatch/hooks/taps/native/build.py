@@ -18,6 +18,7 @@ import sysconfig
 import tempfile
 from pathlib import Path
 
+from rankwatch.common.switch import SWITCH_VARIABLE
 from rankwatch.hooks.taps.native.cache import (
     MODULE,
     NO_COMPILER,
@@ -27,7 +28,6 @@ from rankwatch.hooks.taps.native.cache import (
     current_build,
     definitions,
 )
-from rankwatch.proto.switch import SWITCH_VARIABLE
 
 MAX_BUILDS_KEPT = 16
 MAX_LOG_CHARS = 200_000

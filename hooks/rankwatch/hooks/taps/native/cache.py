@@ -13,11 +13,11 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwatch.common.limits import MAX_LANES_PER_RANK
 from rankwatch.hooks.backends import completion, marker_table
 from rankwatch.hooks.process import origins
 from rankwatch.hooks.ring import poller
 from rankwatch.proto import ring as layout
-from rankwatch.proto.limits import MAX_LANES_PER_RANK
 
 TAP_VARIABLE = "RANKWATCH_TAP"
 CACHE_VARIABLE = "RANKWATCH_CACHE_DIR"

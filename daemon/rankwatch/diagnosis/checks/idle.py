@@ -1,0 +1,50 @@
+"""`idle`: no rank makes progress, and no wait says why."""
+
+from __future__ import annotations
+
+from rankwatch.diagnosis.checks.context import CheckContext
+from rankwatch.diagnosis.checks.finding import Finding, Side
+from rankwatch.diagnosis.model.snapshot import Job, Rank
+from rankwatch.present.wording.idle import no_progress
+
+# By default: in stall thresholds, and in the longest pause that the job has come back from.
+STALL_THRESHOLDS = 6
+PAUSES = 3
+# In its own thresholds.
+CRITICAL_AFTER = 5
+
+
+def check_idle(context: CheckContext) -> Finding | None:
+    job = context.job
+    if context.explained or job.is_helper or job.is_superseded:
+        return None
+    ranks = [rank for rank in context.ranks if rank.departure is None]
+    if not ranks or not all(rank.worked_at is not None and context.hears(rank) for rank in ranks):
+        return None
+    latest = max(max(rank.worked_at or 0, rank.peers_starting_at or 0, *rank.active_at) for rank in ranks)
+    expected = [rank.expectation for rank in ranks if rank.expectation]
+    if any(each.excuses(context.horizon, 0) for each in expected):
+        return None
+    latest = max([latest, *(each.ended_at for each in expected if each.ended_at)])
+    seconds = max(rank.running_seconds(latest, context.horizon) for rank in ranks)
+    threshold = _threshold(job, ranks)
+    if seconds < threshold or any(_is_initialising(rank) for rank in ranks):
+        return None
+    return Finding(
+        kind="idle",
+        critical=seconds >= CRITICAL_AFTER * threshold,
+        waited_seconds=seconds,
+        sides=(Side(tuple(sorted(rank.number for rank in ranks))),),
+        **no_progress(ranks),
+    )
+
+
+def _threshold(job: Job, ranks: list[Rank]) -> float:
+    if job.idle_after:
+        return job.idle_after
+    return max(STALL_THRESHOLDS * job.stall_after, PAUSES * min(rank.longest_pause for rank in ranks))
+
+
+def _is_initialising(rank: Rank) -> bool:
+    """That wait has a grace of its own, and then an incident."""
+    return any(track.pending and not track.finished for track in rank.tracks if track.channel.group is None)

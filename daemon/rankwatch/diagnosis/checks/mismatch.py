@@ -1,0 +1,172 @@
+"""`mismatch`: members disagree at one sequence number. The minority is at fault."""
+
+from __future__ import annotations
+
+import math
+import signal
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from rankwatch.diagnosis.checks.context import CheckContext
+from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
+from rankwatch.diagnosis.model import agreement
+from rankwatch.diagnosis.model.classes import count_in, ranks_in
+from rankwatch.diagnosis.model.departures import RELAY_LAG
+from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Operation, State
+from rankwatch.present.wording import mismatch as wording
+from rankwatch.present.wording.words import Words
+
+# How long members that have not reached the collective get to break a tie.
+_VOTING_SECONDS = 1.0
+# Ranks that were told to stop call what they like, as long as they then leave within this time.
+_LEAVING_SECONDS = 1.5
+
+
+def check_mismatch(context: CheckContext) -> Verdict:
+    channels = (channel for channel in context.job.channels.values() if channel not in context.mismatched)
+    found = [
+        operations
+        for channel in channels
+        if (operations := _first_disagreement(context, channel))
+        and context.explained.isdisjoint(operation.rank for operation in operations)
+        and not _left_on_a_signal(context, operations)
+    ]
+    if not found:
+        return None
+    operations = min(found, key=_disagreed_at)
+    if (
+        context.is_cancelled(_disagreed_at(operations) + RELAY_LAG)
+        and context.horizon < _disagreed_at(operations) + _LEAVING_SECONDS
+    ):
+        return UNDECIDED
+    channel = operations[0].channel
+    sides = _sides(operations)
+    if channel.kind is ChannelKind.PAIR:
+        return _pair_finding(operations)
+    if len(sides) == 1:
+        return _splits_finding(operations)
+    silent = len(channel.members) - count_in(operations)
+    decided = count_in(sides[0]) > count_in(sides[1]) + silent
+    if not decided and silent and _may_still_vote(context, channel):
+        return UNDECIDED
+    return _collective_finding(sides, decided, silent)
+
+
+def _first_disagreement(context: CheckContext, channel: Channel) -> list[Operation]:
+    if not channel.aligned or len([t for t in channel.tracks.values() if t.started > channel.agreed]) < 2:
+        return []
+    settled = {track: agreement.settled(track) for track in agreement.watched_tracks(channel)}
+    ahead = {track: last for track, last in settled.items() if last > channel.agreed}
+    if len(ahead) < 2:
+        return []
+    for sequence in agreement.sequences_to_compare(context.job, channel, sorted(ahead.values())[-2]):
+        operations = agreement.known_operations(
+            (t for t, last in ahead.items() if last >= sequence), sequence
+        )
+        if agreement.disagree(channel, operations):
+            # Ranks that clean up after an error call what they like.
+            broken_at = _broken_at(context)
+            if not agreement.disagree(channel, [op for op in operations if op.started_at < broken_at]):
+                return []
+            return [op for op in operations if not _is_cleaning_up(context, op)]
+    return []
+
+
+def _disagreed_at(operations: Sequence[Operation]) -> float:
+    return sorted(operation.started_at for operation in operations)[:2][-1]
+
+
+def _left_on_a_signal(context: CheckContext, operations: Sequence[Operation]) -> bool:
+    at = _disagreed_at(operations)
+    departures = [each for op in operations if (each := context.job.ranks[op.rank].departure)]
+    # Gloo aborts a rank that is sent too much, which is no answer to the signal.
+    if not context.is_cancelled(at + RELAY_LAG) or any(
+        each.exit_status == -signal.SIGABRT for each in departures
+    ):
+        return False
+    return any(each.left_at <= at + _LEAVING_SECONDS for each in departures)
+
+
+def _broken_at(context: CheckContext) -> float:
+    times = [error.at for error in context.errors.values()]
+    times += [r.departure.left_at for r in context.ranks if r.departure and r.departure.raised]
+    return min(times, default=math.inf)
+
+
+def _is_cleaning_up(context: CheckContext, operation: Operation) -> bool:
+    error = context.errors.get(operation.rank)
+    return error is not None and error.at < operation.started_at
+
+
+def _may_still_vote(context: CheckContext, channel: Channel) -> bool:
+    since = context.now if channel.disagreed_since is None else channel.disagreed_since
+    return context.now - since < _VOTING_SECONDS + context.job.vote_lag and context.horizon < math.inf
+
+
+def _sides(operations: Sequence[Operation]) -> list[list[Operation]]:
+    """The largest first."""
+    by_agreement = defaultdict(list)
+    signatures = [operation.signature for operation in operations if operation.signature]
+    # A reduce op that is not known must not make a side of its own.
+    compared = slice(None if len({s.reduce_op for s in signatures} - {""}) > 1 else -1)
+    for operation in sorted(operations, key=lambda op: op.rank):
+        by_agreement[operation.signature and operation.signature.agreement[compared]].append(operation)
+    return sorted(by_agreement.values(), key=count_in, reverse=True)
+
+
+def _collective_finding(sides: list[list[Operation]], decided: bool, silent: int) -> Finding:
+    majority, odd = sides[0], [operation for side in sides[1:] for operation in side]
+    raced = any(operation.raced for operation in majority + odd)
+    certain = decided and not raced
+    return _finding(
+        majority + odd,
+        wording.collective(sides, decided, raced, silent),
+        culprits=ranks_in(odd) if certain else (),
+        suspects=() if certain else ranks_in(majority + odd),
+        sides=[Side(ranks_in(side), side[0]) for side in [*sides[1:], majority]],
+    )
+
+
+def _pair_finding(operations: list[Operation]) -> Finding:
+    send, receive = sorted(operations, key=lambda op: not op.signature or op.signature.op != "send")
+    sides = [Side((op.rank,), op) for op in (send, receive)]
+    return _finding(operations, wording.message(send, receive), suspects=ranks_in(operations), sides=sides)
+
+
+def _splits_finding(operations: list[Operation]) -> Finding:
+    bad = agreement.bad_splits(operations[0].channel, operations)
+    involved = sorted({op for split in bad for op in (split.sender, split.receiver)}, key=lambda op: op.rank)
+    # A rank that is in every bad pair, with more than one partner or with itself, is the odd one out.
+    pairs = {frozenset((split.sender.rank, split.receiver.rank)) for split in bad}
+    common = [rank for rank, seen in Counter(r for pair in pairs for r in pair).items() if seen == len(pairs)]
+    certain = len(common) == 1 and not any(op.raced for op in operations)
+    return _finding(
+        operations,
+        wording.splits(bad),
+        culprits=tuple(common) if certain else (),
+        suspects=() if certain else ranks_in(involved),
+        sides=[Side((op.rank,), op) for op in involved],
+    )
+
+
+def _finding(
+    operations: Sequence[Operation],
+    words: Words,
+    *,
+    sides: Sequence[Side],
+    culprits: Ranks = (),
+    suspects: Ranks = (),
+) -> Finding:
+    if all(operation.state is State.FINISHED for operation in operations):
+        words["notes"] = (*words.get("notes", ()), wording.SILENTLY_WRONG)
+    held = set(ranks_in(op for op in operations if op.state in (State.PENDING, State.FAILED)))
+    return Finding(
+        kind="mismatch",
+        final=True,
+        culprits=culprits,
+        suspects=suspects,
+        waiting=tuple(sorted(held - {*culprits, *suspects})),
+        focus=sides[0].operation,
+        sides=tuple(sides),
+        **words | Words(points_at="code"),
+    )

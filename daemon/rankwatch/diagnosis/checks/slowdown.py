@@ -1,0 +1,33 @@
+"""`slowdown`: the whole job's steps take longer than they did, and no one rank is the cause."""
+
+from __future__ import annotations
+
+from rankwatch.diagnosis.checks.finding import Finding
+from rankwatch.diagnosis.checks.straggler import lost_to
+from rankwatch.diagnosis.model.snapshot import Job
+from rankwatch.diagnosis.timing.steps import SLOWER_TO_BEGIN
+from rankwatch.present.wording.pace import slowdown, slowdown_over
+
+MIN_SECONDS = 30.0
+MIN_STEPS = 5
+
+
+def check_slowdown(job: Job, is_open: bool, has_straggler: bool) -> Finding | None:
+    slowing = job.slowing
+    if slowing is None or slowing.steps < MIN_STEPS or slowing.steps * slowing.now < MIN_SECONDS:
+        return None
+    if not is_open and (slowing.is_easing or slowing.now < SLOWER_TO_BEGIN * slowing.before):
+        return None
+    late, pausing = job.lateness, job.pausing
+    to_one_rank = max(
+        lost_to(late) / late.seconds if late else 0, pausing.caused / pausing.seconds if pausing else 0
+    )
+    if has_straggler and 2 * to_one_rank >= 1 - slowing.before / slowing.now:
+        return None
+    return Finding(
+        kind="slowdown",
+        critical=False,
+        lost_seconds=slowing.steps * slowing.extra,
+        summary_when_over=slowdown_over(slowing),
+        **slowdown(slowing),
+    )

@@ -1,0 +1,31 @@
+"""Waits that the job has marked as normal. That excuses only a late rank, and not a cycle of waits."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from rankwatch.diagnosis.checks.stalls.stall import Stall
+
+
+def expected_among(stall: Stall, late: Collection[int]) -> set[int]:
+    """The mark is the late rank's own. If none of them has one, it may be that of all who wait for it."""
+    job = stall.context.job
+
+    def is_marked(number: int) -> bool:
+        rank = job.ranks[number]
+        is_there = not rank.stopped and rank.departure is None and stall.context.hears(rank)
+        return is_there and bool(
+            rank.expectation and rank.expectation.excuses(stall.judged_at, job.stall_after)
+        )
+
+    if stall.gave_up or not any(rank.expectation for rank in stall.context.ranks):
+        return set()
+    if own := set(filter(is_marked, late)):
+        return own
+    points = {point for number in late for point in stall.graph.awaiting(number)}
+    marked = {point for point in points if all(map(is_marked, point.waits))}
+    return {
+        number
+        for number in late
+        if not job.ranks[number].stopped and marked.issuperset(stall.graph.awaiting(number))
+    }

@@ -1,0 +1,97 @@
+"""Waits that have lasted too long, and what the findings about them have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+from rankwatch.diagnosis.checks.context import CheckContext
+from rankwatch.diagnosis.checks.finding import Finding, Ranks
+from rankwatch.diagnosis.checks.stalls.links import may_share_a_link
+from rankwatch.diagnosis.checks.stalls.wait_graph import Node, WaitGraph, points_among, ranks_among
+from rankwatch.diagnosis.checks.waits import Certainty, Wait, is_unreached, timeout_of
+from rankwatch.diagnosis.model.snapshot import NEVER
+from rankwatch.present.wording.stalls import ended_past_the_timeout
+
+# torch's default for NCCL, the shorter of its two.
+_ASSUMED_TIMEOUT = 600.0
+# In stall thresholds.
+START_UP_PATIENCE = 6
+# Relays look for ranks that are starting once a second.
+_STARTING_SEEN_SECONDS = 2.0
+
+
+def has_stalled(context: CheckContext, wait: Wait) -> bool:
+    if is_unreached(wait.operation):  # so the rank computes, and waits for nobody
+        return False
+    if wait.certainty is Certainty.OVERTAKEN or (wait.timed_out and not wait.was_mostly_suspended):
+        return wait.certainty is not Certainty.OVERTAKEN
+    if wait.until is not None and context.is_cancelled(wait.until):
+        return False
+    return wait.seconds(context.horizon) >= context.job.stall_after and not _is_starting_up(context, wait)
+
+
+def _is_starting_up(context: CheckContext, wait: Wait) -> bool:
+    job, operation = context.job, wait.operation
+    if operation.channel.group or operation.sequence > 1 or wait.until is not None or job.is_reinitialised:
+        return False
+    if context.horizon - (job.ranks[operation.rank].peers_starting_at or NEVER) < _STARTING_SEEN_SECONDS:
+        return True
+    # Nothing shows how far another host's ranks have got.
+    only_remote_ones_lack = len(job.ranks) < job.world_size and job.expected <= job.ranks.keys()
+    return only_remote_ones_lack and wait.seconds(context.horizon) < START_UP_PATIENCE * job.stall_after
+
+
+class Stall:
+    def __init__(self, context: CheckContext, graph: WaitGraph, stalled: list[Wait]) -> None:
+        self.context = context
+        self.graph = graph
+        self.sources: list[Node] = list(
+            dict.fromkeys(graph.point_of(w) for w in stalled if graph.is_waited_in(w))
+        )
+        self.ends = graph.ends(self.sources)
+        self.longest = max(wait.seconds(context.horizon) for wait in stalled)
+        given_up = [wait for wait in stalled if wait.until is not None]
+        self._given_up = given_up
+        self.gave_up = bool(given_up)
+        self.timed_out = any(wait.timed_out for wait in given_up)
+        self.past_half_timeout = any(
+            2 * wait.seconds(context.horizon) >= (timeout_of(wait.operation) or _ASSUMED_TIMEOUT)
+            for wait in stalled
+        )
+        # Ranks are judged as they were when the first of them gave up, which may be before the threshold.
+        self.judged_at = min((wait.until for wait in given_up if wait.until), default=context.horizon)
+        self.patience = min([context.job.stall_after, *(wait.seconds(0) / 2 for wait in given_up)])
+
+    @cached_property
+    def behind_one_link(self) -> set[int]:
+        """Ranks at the ends that seem to wait for nobody, but may all be held by one failed link."""
+        ends = [node for end in self.ends if len(end) == 1 for node in end]
+        unreached = (point.operation.rank for point in points_among(ends) if point.is_on_the_gpu)
+        return may_share_a_link(self.context.job, {*ranks_among(ends), *unreached})
+
+    def finding(
+        self, targets: Collection[Node], *, culprits: Ranks = (), suspects: Ranks = (), **fields: Any
+    ) -> Finding:
+        held = self.graph.held_by(targets)
+        fields["notes"] = (*fields.get("notes", ()), *self._unseen_timeouts())
+        return Finding(
+            critical=fields.pop("critical", False) or self.gave_up or self.past_half_timeout,
+            final=self.gave_up,
+            culprits=culprits,
+            suspects=suspects,
+            waiting=tuple(sorted(held - {*culprits, *suspects})),
+            waited_seconds=self.longest,
+            chain=self.graph.chain(targets),
+            **fields,
+        )
+
+    def _unseen_timeouts(self) -> list[str]:
+        """A watchdog can abort its process before the hooks have seen the error."""
+        late = [wait.operation for wait in self._given_up if wait.timed_out and not wait.operation.failure]
+        if not late:
+            return []
+        first = late[0]
+        ranks = [operation.rank for operation in late if operation.channel is first.channel]
+        return [ended_past_the_timeout(ranks, first, timeout_of(first) or 0)]

@@ -1,0 +1,106 @@
+"""`stuck`: all members started an operation, yet it does not finish."""
+
+from __future__ import annotations
+
+from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
+from rankwatch.diagnosis.checks.finding import Finding, Side
+from rankwatch.diagnosis.checks.stalls.links import finishers_of, is_alone
+from rankwatch.diagnosis.checks.stalls.stall import Stall
+from rankwatch.diagnosis.checks.stalls.wait_graph import WaitPoint, points_among
+from rankwatch.diagnosis.model.snapshot import State
+from rankwatch.present.wording.stalls import LinkDoubt, left_behind, nobody_finishes
+
+# An operation can go on this long after a link has failed, on what was already sent.
+_IN_FLIGHT_SECONDS = 1.0
+# NCCL searches the topology and connects its members in a group's first operation, which takes seconds.
+_FIRST_USE_PATIENCE = 3
+
+
+def find_stuck(stall: Stall) -> Finding | None:
+    ends = [point for end in stall.ends if len(end) == 1 for point in points_among(end)]
+    points = sorted((point for point in ends if _is_stuck(stall, point)), key=WaitPoint.order)
+    if behind := [point for point in points if finishers_of(point)]:
+        return _left_behind(stall, behind, _doubt(stall, [point for point in ends if finishers_of(point)]))
+    everywhere = [point for point in points if not point.attendance.unheard and _lacks_nobody(point)]
+    if not everywhere:
+        return None
+    first = everywhere[0]
+    return stall.finding(
+        everywhere,
+        kind="stuck",
+        focus=first.operation,
+        sides=(Side(first.waiters, first.operation),),
+        **nobody_finishes(first.operation, _are_all_inside(first)),
+    )
+
+
+def _lacks_nobody(point: WaitPoint) -> bool:
+    """Members that are not examined are known to be there only if they wait in it."""
+    channel = point.operation.channel
+    return channel.sample is None or len({*point.waiters, *point.attendance.present}) == len(channel.members)
+
+
+def _are_all_inside(point: WaitPoint) -> bool:
+    return all(operation and operation.reached for operation in point.attendance.present.values())
+
+
+def _doubt(stall: Stall, behind: list[WaitPoint]) -> LinkDoubt | None:
+    """One for all of them, since one link can serve several groups."""
+    if any(_stopped_in_a_silence(stall, point) for point in behind):
+        return LinkDoubt.SILENCE
+    if any(len(point.waiters) > 1 for point in behind):
+        return LinkDoubt.SEVERAL
+    if any(may_be_a_neighbours_victim(point.operation.track.rank, stall.judged_at) for point in behind):
+        return LinkDoubt.CONTAINED
+    return None if all(map(is_alone, behind)) else LinkDoubt.PERHAPS_SEVERAL
+
+
+def _left_behind(stall: Stall, points: list[WaitPoint], doubt: LinkDoubt | None) -> Finding:
+    named = tuple(sorted({number for point in points for number in point.waiters}))
+    first = points[0]
+    finishers = finishers_of(first)
+    return stall.finding(
+        points,
+        kind="stuck",
+        culprits=() if doubt else named,
+        suspects=named if doubt else (),
+        focus=first.operation,
+        sides=(Side(first.waiters, first.operation), Side(finishers, first.attendance.present[finishers[0]])),
+        **left_behind(named, first.waiters, first.operation, finishers, doubt),
+    )
+
+
+def _is_stuck(stall: Stall, point: WaitPoint) -> bool:
+    if point.is_on_the_gpu or point.attendance.missing or point.is_any_source:
+        return False
+    channel = point.operation.channel
+    is_connecting = channel.is_nccl and point.operation.sequence == 1 and not channel.finished
+    patience = stall.context.job.stall_after * (
+        _FIRST_USE_PATIENCE if is_connecting and not stall.gave_up else 1
+    )
+    return stall.judged_at - _last_moved_at(stall, point) >= patience
+
+
+def _last_moved_at(stall: Stall, point: WaitPoint) -> float:
+    """When the last member arrived, finished, or got through what it had queued before."""
+    present, ranks = point.attendance.present, stall.context.job.ranks
+    times = [max(op.started_at, op.reached_at or 0) for op in present.values() if op]
+    if not stall.gave_up:
+        times += [ranks[number].active_at[wait.operation.flow] for number, wait in point.waits.items()]
+        times += [op.ended_at for op in present.values() if op and op.ended_at]
+        # A member whose end is not known may have finished a moment ago, with the waiters, whose
+        # reports are only older.
+        untimed = [number for number, op in present.items() if op is None or op.state is State.UNOBSERVED]
+        flows = {wait.operation.flow for wait in point.waits.values()}
+        times += [ranks[number].active_at[flow] for number in untimed for flow in flows]
+    return max(times, default=stall.judged_at)
+
+
+def _stopped_in_a_silence(stall: Stall, point: WaitPoint) -> bool:
+    """A link that fails in the middle of a collective lets some members finish and not others."""
+    context, present = stall.context, point.attendance.present
+    members = [context.job.ranks[number] for number in present]
+    lasting = [(r.heard_until, context.now) for r in members if not context.hears(r) and r.departure is None]
+    earliest = max(op.started_at for op in present.values() if op)
+    latest = _last_moved_at(stall, point) + _IN_FLIGHT_SECONDS
+    return any(since <= latest and earliest <= until for since, until in [*context.job.silences, *lasting])

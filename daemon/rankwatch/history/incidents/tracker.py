@@ -1,0 +1,397 @@
+"""Opens, updates and closes the incidents of one run, so that one fault is one incident, and two are two."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from rankwatch.diagnosis.checks import Diagnosis, Finding
+from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.close_reasons import CloseReason
+from rankwatch.diagnosis.model.snapshot import NEVER, Job
+from rankwatch.diagnosis.model.suspensions import is_frozen
+from rankwatch.diagnosis.timing.timeline import Hang
+from rankwatch.history.attempts import has_grown
+from rankwatch.history.clock import Now
+from rankwatch.history.incidents.closing import mark_closed, mark_open
+from rankwatch.history.incidents.evidence import contrast_rank, describe
+from rankwatch.history.incidents.registry import IncidentRegistry
+from rankwatch.history.incidents.sameness import is_at, is_same_fault, names_alike, place_of, supersedes
+from rankwatch.history.incidents.stack_samples import StackSamples
+from rankwatch.history.incidents.stacks import MAX_STACKS, StackRound, Subject
+from rankwatch.present.wording.mismatch import again
+from rankwatch.proto.v1.process_pb2 import Inspection
+from rankwatch.proto.v1.query_pb2 import Incident
+
+MAX_OPEN = 16  # for each run
+MAX_INSPECTED_RANKS = 8
+MAX_INSPECTIONS = 32
+MAX_RECURRENCES_NOTED = 8
+
+_REFRESH_SECONDS = 1.0
+_RANKS_DESCRIBED_PER_SECOND = 2_000
+_RANKS_LISTED_PER_SECOND = 20_000
+# Stacks are taken again after the first of these, and then half as often each time, down to the second.
+_RETAKE_SECONDS = 5.0, 60.0
+# Samples come at random times, or they could fall at one point of each step.
+_SAMPLE_SECONDS = 0.3, 0.9
+# While only the length of a wait changes, the disk is spared.
+_SAVE_SECONDS = 30.0
+# How long it takes to find again what an earlier sidecar left open: a fault, and something about pace.
+_INHERITED_SECONDS = 5.0, 20.0
+
+
+@dataclass(eq=False)
+class _Fault:
+    incident: Incident
+    finding: Finding
+    job: Job  # which the finding is about
+    round: StackRound
+    opened_at: float
+    found_at: float = NEVER
+    inspections: dict[int, Inspection] = field(default_factory=dict)  # the latest, from any round
+    asked_before: set[int] = field(default_factory=set)
+    retake_seconds: float = _RETAKE_SECONDS[0]
+    described_at: float = NEVER
+    saved_at: float = NEVER
+    samples: StackSamples | None = None
+    wall_offset: float = 0.0  # of the clock that its incident's times are on
+    saved_cost: float = 0.0
+    waited_at: float = NEVER  # when it was last found to hold ranks up
+
+
+class IncidentTracker:
+    """Follows faults, or incidents about pace."""
+
+    def __init__(
+        self,
+        run: Subject,
+        registry: IncidentRegistry,
+        about_pace: bool = False,
+        on_saved: Callable[[Incident], None] = lambda _: None,
+        hang_at: Callable[[float], Hang | None] = lambda _: None,
+    ) -> None:
+        self._inherited_samples: StackSamples | None = None
+        self._on_saved = on_saved
+        self._hang_at = hang_at
+        self._inherited_until = run.job.first_heard_at + _INHERITED_SECONDS[about_pace]
+        self.closes = 0
+        self._run = run
+        self._registry = registry
+        self._faults: list[_Fault] = []
+        # Open, but not what holds the job up now: a mismatch that the job ran on from, whose results
+        # stay wrong, and whatever an earlier sidecar left.
+        self._still_open = [
+            _copy(incident)
+            for incident in registry.open_incidents()
+            if incident.run == run.id and policy_of(incident.kind).is_about_pace == about_pace
+        ]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [fault.finding for fault in self._faults]
+
+    @property
+    def found_at(self) -> float:
+        return max((fault.found_at for fault in self._faults), default=NEVER)
+
+    @property
+    def samples(self) -> StackSamples | None:
+        return next((fault.samples for fault in self._faults if fault.samples), self._inherited_samples)
+
+    def resume(self, samples: StackSamples | None) -> None:
+        """The job's past has been carried over, so there is nothing to wait for."""
+        self._inherited_samples, self._inherited_until = samples, NEVER
+
+    def sum_up_inherited(self, kind: str, lost_seconds: float, summary: str) -> None:
+        """It has ended before this sidecar could find it again."""
+        for incident in (each for each in self._still_open if each.kind == kind):
+            incident.lost_seconds, incident.summary = lost_seconds, summary
+            del incident.evidence.notes[:]
+
+    def named_by_kind(self) -> dict[str, tuple[int, ...]]:
+        inherited = {each.kind: (*each.culprits, *each.suspects) for each in self._still_open}
+        return inherited | {finding.kind: finding.named for finding in self.findings}
+
+    def withdraw(self, reason: CloseReason, now: Now) -> None:
+        self._close_all(reason, now)
+        self._still_open, self._faults = [], []
+
+    def update(self, diagnosis: Diagnosis, now: Now) -> None:
+        unmatched, new = list(self._faults), []
+        # A mismatch takes over only the incidents that no other finding still accounts for.
+        for finding in sorted(diagnosis.findings, key=lambda finding: _stays_open(finding.kind)):
+            same = [fault for fault in self._faults if is_same_fault(finding, fault.finding)]
+            free = [fault for fault in same if fault in unmatched]
+            if own := [fault for fault in same if _stays_open(fault.finding.kind)]:
+                free = own[:1]
+            unmatched = [fault for fault in unmatched if fault not in free]
+            for fault in free:  # faults whose waits have come to meet stay apart, as they were
+                self._found(fault, finding if len(free) == 1 else fault.finding, diagnosis.job, now)
+            new += [] if free else [finding]
+        for finding in new:
+            self._new(finding, diagnosis.job, unmatched, now)
+        if not diagnosis.undecided:
+            self._gone(unmatched, now)
+        refresh = max(_REFRESH_SECONDS, len(self._run.job.ranks) / _RANKS_DESCRIBED_PER_SECOND)
+        for fault in self._faults:
+            listing = len(fault.finding.waiting) / _RANKS_LISTED_PER_SECOND
+            if now.monotonic - fault.described_at >= max(refresh, listing):
+                self._describe(fault, now)
+
+    def inspected(self, inspection: Inspection) -> None:
+        for fault in self._faults:
+            if fault.round.take(inspection):
+                fault.inspections[inspection.rank] = inspection
+                if fault.samples:
+                    fault.samples.add(inspection)
+                if len(fault.round.asked) <= MAX_INSPECTIONS or len(fault.round.inspections) == len(
+                    fault.round.asked
+                ):
+                    fault.described_at = NEVER
+
+    def end(self, now: Now) -> None:
+        """The findings are kept, because a slow relay may yet bring the run back."""
+        for fault in self._faults:
+            self._describe(fault, now, is_over=True)
+        self._close_all(CloseReason.JOB_ENDED, now)
+
+    def _new(self, finding: Finding, job: Job, unmatched: list[_Fault], now: Now) -> None:
+        # What has taken the place of a fault that the job cannot get over has followed from it, and what
+        # has taken the place of a guess may be its answer.
+        if cause := next(
+            (each for each in unmatched if self._lingers(each) or _is_a_guess(each.finding)), None
+        ):
+            unmatched.remove(cause)
+            self._found(cause, finding, job, now)
+            return
+        earlier = self._still_open_like(finding)
+        if earlier and _stays_open(earlier.kind) and not is_at(earlier, finding):
+            self._note_recurrence(earlier, finding, now)
+        elif earlier or len(self._faults) + len(self._still_open) < MAX_OPEN + (
+            not _stays_open(finding.kind)
+        ):
+            stacks = StackRound(self._run, MAX_INSPECTIONS)
+            self._faults.append(
+                _Fault(self._open(earlier, now), finding, job, stacks, now.monotonic, wall_offset=now.offset)
+            )
+            if earlier:
+                self._inherit_stacks(self._faults[-1])
+            self._found(self._faults[-1], finding, job, now)
+
+    def _inherit_stacks(self, fault: _Fault) -> None:
+        """So that its summary and advice stay as they are while the ranks are asked again."""
+        evidence = fault.incident.evidence
+        known = [each.inspection for each in evidence.ranks if each.inspection.taken_at]
+        fault.inspections = {each.rank: Inspection.FromString(each.SerializeToString()) for each in known}
+        if policy_of(fault.finding.kind).samples_stacks:
+            fault.samples, self._inherited_samples = self._inherited_samples, None
+
+    def _found(self, fault: _Fault, finding: Finding, job: Job, now: Now) -> None:
+        old = fault.finding
+        fault.waited_at = now.monotonic if finding.waited_seconds else fault.waited_at
+        # A silent host that goes on frees those who wait a moment before it is heard again.
+        if (
+            finding.kind == old.kind == "unreachable"
+            and 0 < now.monotonic - fault.waited_at < job.silent_after
+        ):
+            finding = old
+        if finding is old or supersedes(finding, old):
+            if (finding.kind, finding.named, finding.critical) != (old.kind, old.named, old.critical):
+                fault.described_at = NEVER
+            fault.finding, fault.job = finding, job if finding is not old else fault.job
+        elif (
+            _stays_open(finding.kind)
+            and finding.focus
+            and old.focus
+            and finding.focus.channel.group is not old.focus.channel.group
+        ):
+            self._note_recurrence(fault.incident, finding, now)
+        fault.found_at = now.monotonic
+        self._ask_for_stacks(fault, now.monotonic)
+
+    def _gone(self, faults: list[_Fault], now: Now) -> None:
+        if now.monotonic >= self._inherited_until:
+            for incident in [incident for incident in self._still_open if not _stays_open(incident.kind)]:
+                self._still_open.remove(incident)
+                self._close_inherited(incident, policy_of(incident.kind).when_gone, now)
+        for fault in [each for each in faults if not self._lingers(each) and not self._is_unheard(each, now)]:
+            self._faults.remove(fault)
+            if _stays_open(fault.finding.kind):
+                fault.incident.gathering = False
+                self._put(fault.incident)
+                self._still_open.append(fault.incident)
+            else:
+                if fault.finding.summary_when_over:
+                    self._describe(fault, now, is_over=True)
+                fault.incident.evidence.waited_seconds = fault.finding.waited_seconds
+                fault.incident.lost_seconds = fault.finding.lost_seconds or fault.finding.waited_seconds
+                _follow_the_clock(fault, now)
+                self._close(fault.incident, self._why_gone(fault), now)
+
+    def _lingers(self, fault: _Fault) -> bool:
+        """The job cannot recover from it, and has not shown otherwise."""
+        if not fault.finding.final:
+            return False
+        since = fault.found_at - 1
+        involved = [rank for rank in self._run.job.watched_ranks() if rank.number in fault.finding.involved]
+        return any(
+            rank.departure or (rank.stop_signal_at or NEVER) > since or max(rank.active_at) < since
+            for rank in involved
+        )
+
+    def _is_unheard(self, fault: _Fault, now: Now) -> bool:
+        """Those who waited have gone silent, which does not show that their wait is over."""
+        job, waiting = self._run.job, fault.finding.waiting
+        ranks = (rank for number in waiting if (rank := job.watched(number)))
+        heard = [not is_frozen(rank, now.monotonic - job.silent_after) for rank in ranks]
+        return bool(fault.finding.waited_seconds and heard) and not any(heard)
+
+    def _why_gone(self, fault: _Fault) -> CloseReason:
+        ranks, usual = self._run.job.watched_ranks(), policy_of(fault.finding.kind).when_gone
+        involved = [rank for rank in ranks if rank.number in fault.finding.involved]
+        if involved and all(max(rank.active_at) > fault.opened_at and not rank.failed for rank in involved):
+            return usual
+        if any(rank.stop_signal_at is not None for rank in ranks):
+            return CloseReason.JOB_STOPPED
+        return CloseReason.JOB_ENDED if any(rank.departure for rank in ranks) else usual
+
+    def _still_open_like(self, finding: Finding) -> Incident | None:
+        kindred = [each for each in self._still_open if _stays_open(each.kind) == _stays_open(finding.kind)]
+        if waited := finding.waited_seconds:  # a shorter wait than an incident's is a later one
+            kindred = [each for each in kindred if each.evidence.waited_seconds <= waited + _REFRESH_SECONDS]
+        if policy_of(finding.kind).is_about_pace:
+            kindred = [each for each in kindred if each.kind == finding.kind]
+        alike = [each for each in kindred if is_at(each, finding)] + [
+            e for e in kindred if names_alike(e, finding)
+        ]
+        return next(iter(alike if _stays_open(finding.kind) else alike + kindred), None)
+
+    def _open(self, earlier: Incident | None, now: Now) -> Incident:
+        if earlier:
+            self._still_open.remove(earlier)
+            return earlier
+        run = self._run
+        return Incident(
+            id=self._registry.new_id(), job=run.name, run=run.id, launch=run.launch, opened_at=now.wall
+        )
+
+    def _note_recurrence(self, incident: Incident, finding: Finding, now: Now) -> None:
+        evidence, place = incident.evidence, place_of(finding)
+        is_new = (
+            place and place not in evidence.recurrences and len(evidence.recurrences) < MAX_RECURRENCES_NOTED
+        )
+        if finding.focus and place and is_new and incident.kind:
+            evidence.recurrences.append(place)
+            evidence.notes.append(again(finding.focus, finding.summary))
+            incident.updated_at = now.wall
+            self._put(incident)
+
+    def _ask_for_stacks(self, fault: _Fault, now: float) -> None:
+        finding, policy = fault.finding, policy_of(fault.finding.kind)
+        # Where the ranks are says something only while they are held there.
+        is_due = now - fault.round.asked_at >= fault.retake_seconds and not fault.round.is_awaited(now)
+        if policy.samples_stacks and (not fault.samples or fault.samples.rank != finding.named[0]):
+            fault.samples, fault.retake_seconds = StackSamples(finding.named[0]), _SAMPLE_SECONDS[0]
+        if fault.round.asked and is_due and not finding.final:
+            fault.asked_before, fault.round = fault.round.asked, StackRound(self._run, MAX_INSPECTIONS)
+            fault.retake_seconds = min(2 * fault.retake_seconds, _RETAKE_SECONDS[1])
+            if fault.samples:
+                wants_more = fault.samples.wants_more
+                fault.retake_seconds = random.uniform(*_SAMPLE_SECONDS) if wants_more else _RETAKE_SECONDS[1]
+        if policy.takes_all_stacks and not fault.round.asked:
+            fault.round = StackRound(self._run, MAX_STACKS)
+            fault.round.ask_everyone(now)
+        named = itertools.islice(filter(self._run.can_inspect, finding.named), MAX_INSPECTED_RANKS)
+        fault.round.ask((number for number in [*named, contrast_rank(finding)] if number is not None), now)
+
+    def _describe(self, fault: _Fault, now: Now, is_over: bool = False) -> None:
+        _follow_the_clock(fault, now)
+        incident, before, finding = fault.incident, _copy(fault.incident), fault.finding
+        if is_over and finding.summary_when_over:
+            finding = dataclasses.replace(finding, summary=finding.summary_when_over, notes=())
+        if fault.samples and fault.samples.conclusion:
+            finding = dataclasses.replace(finding, advice=f"{fault.samples.conclusion} {finding.advice}")
+        describe(incident, finding, fault.job, fault.inspections, asked=fault.round.asked)
+        recurrences = before.evidence.recurrences
+        incident.evidence.recurrences.extend(recurrences)
+        incident.evidence.notes.extend(before.evidence.notes[-len(recurrences) :] if recurrences else ())
+        mark_open(incident)
+        incident.owner.CopyFrom(self._run.owner)
+        awaited = fault.round.asked - fault.inspections.keys() - fault.asked_before
+        incident.gathering = bool(awaited) and fault.round.is_awaited(now.monotonic)
+        fault.described_at = now.monotonic
+        if incident == before:
+            return
+        before.evidence.waited_seconds = incident.evidence.waited_seconds
+        before.lost_seconds = incident.lost_seconds
+        if policy_of(incident.kind).is_about_pace and _gist(incident) == _gist(before):
+            before.CopyFrom(incident)  # its figures change every second too
+        is_due = now.monotonic - fault.saved_at >= _SAVE_SECONDS or has_grown(
+            fault.saved_cost, incident.lost_seconds
+        )
+        if save := incident != before or is_due:
+            fault.saved_at, fault.saved_cost = now.monotonic, incident.lost_seconds
+        incident.updated_at = now.wall
+        self._put(incident, save)
+
+    def _put(self, incident: Incident, save: bool = True) -> None:
+        self._registry.put(incident, save)
+        if save:
+            self._on_saved(incident)
+
+    def _close_all(self, reason: CloseReason, now: Now) -> None:
+        for incident in self._still_open:
+            self._close_inherited(incident, reason, now)
+        for fault in self._faults:
+            self._close(fault.incident, reason, now)
+
+    def _close_inherited(self, incident: Incident, reason: CloseReason, now: Now) -> None:
+        """A hang that ended while no sidecar ran has the end and the cost that the job's report has."""
+        hang = self._hang_at(incident.opened_at - now.offset)
+        if hang and incident.evidence.waited_seconds and not _stays_open(incident.kind):
+            seconds = max(hang.seconds, incident.evidence.waited_seconds)
+            incident.lost_seconds = incident.evidence.waited_seconds = seconds
+            now = Now(hang.until, max(hang.until + now.offset, incident.updated_at))
+        self._close(incident, reason, now)
+
+    def _close(self, incident: Incident, reason: CloseReason, now: Now) -> None:
+        self.closes += 1
+        self._on_saved(close(self._registry, incident, reason, now))
+
+
+def close(registry: IncidentRegistry, incident: Incident, reason: CloseReason, now: Now) -> Incident:
+    closed = _copy(incident)
+    mark_closed(closed, reason, now.wall)
+    registry.put(closed)
+    return closed
+
+
+def _follow_the_clock(fault: _Fault, now: Now) -> None:
+    """When the wall clock is set, an incident's start moves with its job's, and its length stays true."""
+    if abs(step := now.offset - fault.wall_offset) >= 1:
+        fault.incident.opened_at += step
+        fault.wall_offset = now.offset
+
+
+def _gist(incident: Incident) -> object:
+    return list(incident.culprits), incident.gathering, incident.points_at, incident.advice
+
+
+def _is_a_guess(finding: Finding) -> bool:
+    return (
+        not finding.culprits and not _stays_open(finding.kind) and not policy_of(finding.kind).is_about_pace
+    )
+
+
+def _stays_open(kind: str) -> bool:
+    return policy_of(kind).corrupts_results
+
+
+def _copy(incident: Incident) -> Incident:
+    copy = Incident()
+    copy.CopyFrom(incident)
+    return copy

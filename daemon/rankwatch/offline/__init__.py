@@ -1,0 +1,1 @@
+"""Reads the dumps and logs that a job left behind, for `analyze`."""

@@ -1,0 +1,77 @@
+"""One verdict on all that a job left behind: its dumps, its logs, or both."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from rankwatch.common.limits import MAX_NAME_CHARS
+from rankwatch.common.text import printable
+from rankwatch.offline.dump_verdict import dump_incident, judge, past_incident, written_at
+from rankwatch.offline.dumps import builder as dumps_builder
+from rankwatch.offline.dumps.files import Folder
+from rankwatch.offline.log_verdict import qualified
+from rankwatch.offline.logs import builder as logs_builder
+from rankwatch.offline.logs.departures import adopt_unowned_error, is_own_end
+from rankwatch.offline.logs.records import Attempt
+from rankwatch.proto.v1.query_pb2 import Incident
+
+# A log's times are in a zone that it does not name.
+_ZONE_SECONDS = 26 * 3600
+_YEAR_SECONDS = 365 * 24 * 3600
+
+
+@dataclass
+class Analysis:
+    world_size: int = 0
+    incident: Incident | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def analyze_remains(name: str, folder: Folder, attempt: Attempt) -> Analysis:
+    adopt_unowned_error(attempt)
+    if not folder.dumps:
+        return _from_logs(name, attempt)
+    job = dumps_builder.build_job(folder.dumps, folder.unreadable_ranks)
+    notes = []
+    if attempt.ranks and not (logs_builder.fits(job, attempt) and _is_of_that_time(folder, attempt)):
+        notes.append("The logs are of another attempt than the dumps, and are left out. Analyze them alone.")
+        attempt = Attempt("")
+    logs_builder.add_to_job(job, attempt, folder.dumps)
+    finding = judge(job)
+    finding = finding and qualified(finding, job, attempt, folder.dumps)
+    incident = dump_incident(name, folder, job, finding) if finding else None
+    if not (incident and incident.culprits):
+        other = _from_logs(name, attempt).incident
+        # What the dumps leave open, the logs may settle, but not against them.
+        if other and (not incident or (other.culprits and set(other.culprits) <= set(incident.suspects))):
+            incident = other
+    return Analysis(job.world_size, incident, notes)
+
+
+def _is_of_that_time(folder: Folder, attempt: Attempt) -> bool:
+    """Only where no timeout ties the two together."""
+    if attempt.timed_out_at is not None or attempt.last_at is None:
+        return True
+    apart = abs(written_at(folder) - attempt.last_at) % _YEAR_SECONDS
+    return min(apart, _YEAR_SECONDS - apart) <= _ZONE_SECONDS
+
+
+def _from_logs(name: str, attempt: Attempt) -> Analysis:
+    if not attempt.ranks:
+        return Analysis()
+    job = logs_builder.build_job(attempt)
+    finding = judge(job)
+    # With no end of a rank's own, the checks find only those that the launcher stopped.
+    if not finding or (
+        finding.kind == "exited" and not any(is_own_end(log, attempt) for log in attempt.ranks.values())
+    ):
+        return Analysis(job.world_size)
+    at = attempt.timed_out_at or attempt.last_at or 0
+    incident = past_incident(name, at, job, qualified(finding, job, attempt))
+    if len({log.file for log in attempt.ranks.values()}) > 1:
+        for rank in incident.evidence.ranks:
+            if rank.role != "waiting" and (log := attempt.ranks.get(rank.placement.rank)):
+                file = printable(log.file, 2 * MAX_NAME_CHARS)
+                incident.evidence.notes.append(f"The lines of rank {rank.placement.rank} are in {file}.")
+                break
+    return Analysis(job.world_size, incident)

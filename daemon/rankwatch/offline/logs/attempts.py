@@ -1,0 +1,129 @@
+"""Reads logs, and joins the parts of them that belong to the latest attempt."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from rankwatch.offline.inputs import READ_ERRORS, Input, Problem, reason
+from rankwatch.offline.logs.parser import MAX_REMARKS, LogParser
+from rankwatch.offline.logs.records import Attempt, RankLog
+from rankwatch.offline.logs.scan import scan
+
+# How long before an operation began a line of its attempt may have been printed: by a watchdog, which
+# speaks only after a timeout, or about a crash, which other hosts may take a while to run into.
+_CLOCK_SECONDS = 5.0
+_CRASH_SECONDS = 300.0
+_ATTEMPT_FOLDER = re.compile(r"(.*)/attempt_(\d+)/")
+
+
+@dataclass
+class Logs:
+    attempt: Attempt = field(default_factory=lambda: Attempt(""))
+    files: list[str] = field(default_factory=list)  # all that were read
+    left_out: list[str] = field(default_factory=list)  # those with lines of an earlier attempt
+    launched_again: bool = False  # after the attempt, with no trouble so far
+    problems: list[Problem] = field(default_factory=list)
+
+
+def read_logs(inputs: Iterable[Input], on_progress: Callable[[int], None]) -> Logs:
+    logs, files = Logs(), list[list[Attempt]]()
+    for each in inputs:
+        parser = LogParser(each.name)
+        try:
+            if not _scan_input(each, parser, on_progress):
+                continue
+        except READ_ERRORS as error:  # what came before is still good
+            logs.problems.append(Problem(each.name, f"the rest of it, as {reason(error)}"))
+        logs.files.append(each.name)
+        files.append(parser.finish())
+    _join_latest(logs, files)
+    return logs
+
+
+def _scan_input(source: Input, parser: LogParser, on_progress: Callable[[int], None]) -> bool:
+    """Returns whether it held anything."""
+    left = source.size
+
+    def advance(read: int) -> None:  # a compressed file yields more than its size
+        nonlocal left
+        step = min(read, left) if source.size else read
+        left -= step
+        on_progress(step)
+
+    with source.open() as file:
+        scan(file, parser, advance)
+    return left != source.size
+
+
+def _join_latest(logs: Logs, files: list[list[Attempt]]) -> None:
+    troubled = [parts for each in files if (parts := [part for part in each if part.shows_trouble])]
+    troubled.sort(key=_recency, reverse=True)
+    latest = logs.attempt
+    for parts in troubled:
+        own_ranks: set[int] = set()
+        for part in reversed(parts):
+            is_followed = part.is_restarted and part is not parts[-1]
+            if is_followed or not own_ranks.isdisjoint(part.ranks) or _is_earlier(part, latest):
+                logs.left_out.append(part.file)
+                break
+            own_ranks.update(part.ranks)
+            _add(latest, part)
+    for parts in files:
+        if not any(part.shows_trouble for part in parts):
+            _add(latest, parts[-1])
+        elif parts[-1].file == latest.file and not parts[-1].shows_trouble:
+            logs.launched_again = True
+
+
+def _recency(parts: list[Attempt]) -> tuple[int, float, str]:
+    folder = _ATTEMPT_FOLDER.match(parts[0].file)
+    return int(folder[2]) if folder else 2**31, max(part.last_at or 0 for part in parts), parts[0].file
+
+
+def _is_earlier(part: Attempt, latest: Attempt) -> bool:
+    if part.last_at and latest.began_at:
+        crashed = any(log.error or (log.exit and not log.timeouts) for log in part.ranks.values())
+        is_hang = part.timed_out_at is not None or not (crashed or part.launcher is not None)
+        is_tight = is_hang and latest.timed_out_at  # or else it is not known when the operation began
+        if part.last_at < latest.began_at - (_CLOCK_SECONDS if is_tight else _CRASH_SECONDS):
+            return True
+    if folder := _ATTEMPT_FOLDER.match(part.file):  # torchrun's --log-dir
+        others = (_ATTEMPT_FOLDER.match(file) for file in {log.file for log in latest.ranks.values()})
+        if any(other and other[1] == folder[1] and other[2] != folder[2] for other in others):
+            return True
+    return any(_contradicts(log, latest.ranks[n]) for n, log in part.ranks.items() if n in latest.ranks)
+
+
+def _contradicts(one: RankLog, other: RankLog) -> bool:
+    if one.exit and one.exit.at and other.last_at and other.last_at > one.exit.at + _CLOCK_SECONDS:
+        return True
+    pairs = (one.exit, other.exit), (one.timeouts[:1], other.timeouts[:1]), (one.error, other.error)
+    is_copied = bool(one.exit) != bool(other.exit)  # the table quotes a traceback in its own way
+    return any(a and b and a != b for a, b in (pairs[:2] if is_copied else pairs)) or any(
+        other.statuses.get(group, status) != status for group, status in one.statuses.items()
+    )
+
+
+def _add(latest: Attempt, part: Attempt) -> None:
+    latest.file = latest.file or (part.file if part.shows_trouble else "")
+    for number, log in part.ranks.items():
+        known = latest.ranks.setdefault(number, log)
+        # The message of an abort repeats a timeout, without its time and stack.
+        if log.timeouts and not any(each.began_at for each in known.timeouts):
+            known.file, known.timeouts = log.file, log.timeouts
+        elif log.error and not known.timeouts:
+            known.file = log.file
+        known.statuses = log.statuses | known.statuses
+        known.error, known.exit = known.error or log.error, known.exit or log.exit
+    latest.least_world_size = max(latest.least_world_size, part.least_world_size)
+    latest.note_time(part.began_at)
+    latest.note_time(part.last_at)
+    times = [at for at in (latest.timed_out_at, part.timed_out_at) if at is not None]
+    latest.timed_out_at = min(filter(None, times), default=0.0) if times else None
+    latest.launcher = part.launcher if latest.launcher is None else latest.launcher
+    latest.has_table |= part.has_table
+    latest.is_cancelled |= part.is_cancelled
+    latest.unowned_errors = (latest.unowned_errors + part.unowned_errors)[:MAX_REMARKS]
+    latest.remarks = list(dict.fromkeys(latest.remarks + part.remarks))[:MAX_REMARKS]

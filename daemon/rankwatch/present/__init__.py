@@ -1,0 +1,1 @@
+"""All wording, and the views that a terminal, a page and a trace draw."""

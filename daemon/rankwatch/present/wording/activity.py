@@ -1,0 +1,158 @@
+"""Says in words what a rank is doing, from its process state and the stack of one thread."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rankwatch.common.frames import call_site
+from rankwatch.present.text import count
+from rankwatch.present.wording.phrases import quote, subject
+from rankwatch.proto.v1.process_pb2 import Frame, Inspection, ThreadStack
+from rankwatch.proto.v1.query_pb2 import Stacks
+
+_BUSY_PERCENT = 50.0
+_PLACES_TOLD = 3
+
+
+@dataclass(frozen=True)
+class Activity:
+    """`words` follow "it", as in "it is compiling". The rest is for a rank that others wait for."""
+
+    words: str
+    points_at: str = "neither"
+    advice: str = ""
+
+
+_STOPPED = Activity(
+    "is stopped by a signal or a debugger", advice="Send it SIGCONT or detach the debugger, and it goes on."
+)
+_IN_KERNEL = Activity(
+    "is blocked in the kernel", advice="Check the disks and network file systems of its host, and dmesg."
+)
+_COLLECTING = Activity(
+    "is collecting garbage", "code", "Call gc.freeze() after start-up, and collect on all ranks at once."
+)
+_AWAITS_WORKERS = Activity(
+    "is waiting for its DataLoader", advice="Look at the DataLoader's workers, and at the storage they read."
+)
+_TEARDOWN = Activity("is tearing down", "code", "Find out why it left its training loop before the others.")
+
+# By `file:function`, anywhere in the stack. The first match wins.
+_BY_FRAME = (
+    (r"/(pdb|bdb)\.py:", Activity("is at a debugger's prompt", "code", "Remove the breakpoint.")),
+    (
+        r":destroy_process_group$|/threading\.py:_shutdown$|/multiprocessing/util\.py:_exit_function$",
+        _TEARDOWN,
+    ),
+    (
+        r"/torch/utils/data/dataloader\.py:(_try_get_data|_get_data|_shutdown_workers)$",
+        _AWAITS_WORKERS,
+    ),
+    (
+        r"/torch/utils/data/dataloader\.py:",
+        Activity("is in its DataLoader", advice="Check the dataset's code, and the storage it reads."),
+    ),
+    (
+        r"/_dynamo/convert_frame\.py:|/_inductor/(compile_fx|async_compile)\.py:|/triton/compiler/"
+        r"|/torch/utils/cpp_extension\.py:",
+        Activity("is compiling", "code", "If only this rank compiles, TORCH_LOGS=recompiles says why."),
+    ),
+    (
+        r"/torch/serialization\.py:|/torch/distributed/checkpoint/",
+        Activity(
+            "is saving or loading a checkpoint",
+            advice="Check the storage. If it is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
+        ),
+    ),
+    (
+        r"/torch/cuda/(__init__|streams)\.py:synchronize$",
+        Activity(
+            "is waiting for its GPU",
+            advice="Look for a kernel that never ends, and check that GPU: dmesg for Xids, and dcgmi diag.",
+        ),
+    ),
+    (r"/torch/distributed/distributed_c10d\.py:", Activity("is in a call to torch.distributed")),
+    (r"<frozen importlib\._bootstrap>:_find_and_load$", Activity("is importing a module")),
+)
+
+
+def activity_of(inspection: Inspection, thread_name: str = "") -> Activity | None:
+    """Of the named thread if there is one, and of the main thread otherwise."""
+    threads = [t for t in inspection.threads if t.name == thread_name] or inspection.threads
+    thread = threads[0] if threads else ThreadStack()
+    activity = _recognise(inspection, thread)
+    if activity is None:
+        return None
+    words = activity.words
+    if inspection.HasField("handling"):
+        error = inspection.handling
+        text = f"{error.type}: {quote(error.text)}" if error.text else error.type
+        if activity.points_at == "code" and (activity is _TEARDOWN or not activity.advice):
+            where = f" at {error.call_site}" if error.call_site else ""
+            activity = Activity("", "code", f"Fix the {error.type}{where}, or let it end the process.")
+            words = f"is tearing down after an exception ({text})"
+        else:
+            words += f" after an exception ({text})"
+    if own := _own_site(thread.frames):
+        words += f" at {own}"
+    busy = (_own_site(each.frames) for each in inspection.workers if not each.waits_for_work)
+    if activity is _AWAITS_WORKERS and (worker := next(filter(None, busy), "")):
+        return Activity(
+            f"{words}, whose worker is at {worker}", advice=f"Check what the dataset reads at {worker}."
+        )
+    return Activity(words, activity.points_at, activity.advice)
+
+
+def site_of(frame: Frame) -> str:
+    return call_site(frame.short_file or os.path.basename(frame.file), frame.line, frame.function)
+
+
+def whereabouts(frames: Sequence[Frame]) -> str:
+    """The user's innermost line, and the innermost function of a package that it has led to."""
+    called = list(itertools.takewhile(lambda frame: frame.library, frames))
+    inner = next((frame for frame in called if "-packages/" in frame.file), called[-1] if called else None)
+    sites = [site_of(inner)] if inner else []
+    return ", called from ".join(filter(None, [*sites, _own_site(frames)]))
+
+
+def where_they_are(stacks: Stacks) -> str:
+    """Most first, then the odd ones out."""
+    groups = stacks.groups
+    told = [
+        f"{subject(group.ranks, 'is', 'are')} at {whereabouts(group.inspection.threads[0].frames)}"
+        for group in groups[:_PLACES_TOLD]
+    ]
+    if len(groups) == 1 and len(groups[0].ranks) > 1 and not stacks.unanswered:
+        return f"all are at {whereabouts(groups[0].inspection.threads[0].frames)}"
+    rest = sum(len(group.ranks) for group in groups[_PLACES_TOLD:])
+    return "; ".join(told + [f"{count(rest, 'more rank')} elsewhere"] * bool(rest))
+
+
+def _own_site(frames: Sequence[Frame]) -> str:
+    return next((site_of(frame) for frame in frames if not frame.library), "")
+
+
+def _recognise(inspection: Inspection, thread: ThreadStack) -> Activity | None:
+    if inspection.state in ("stopped", "tracing-stop"):
+        return _STOPPED
+    if thread.frames and re.search(r"\bgc\.collect\(", thread.frames[0].source):
+        return _COLLECTING
+    places = [f"{frame.file}:{frame.function}" for frame in thread.frames]
+    for pattern, activity in _BY_FRAME:
+        if any(re.search(pattern, place) for place in places):
+            return activity
+    if inspection.state == "disk-sleep":
+        return _IN_KERNEL
+    return _by_cpu_use(inspection, thread) if thread.frames else None
+
+
+def _by_cpu_use(inspection: Inspection, thread: ThreadStack) -> Activity:
+    if inspection.cpu_percent >= _BUSY_PERCENT:
+        return Activity("is computing", "code")
+    if thread.holds_gil and inspection.state == "sleeping":
+        return Activity("is blocked in native code that holds the GIL", "code")
+    return Activity("is running" if inspection.state == "running" else "is idle", "code")

@@ -1,0 +1,1 @@
+"""What the trainer shares with rankwatch's other processes. Standard library only."""

@@ -8,7 +8,8 @@ import pytest
 
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sources.relay import blocks
-from rankwatch.daemon.sources.relay.runs import HostRuns
+from rankwatch.daemon.sources.relay.stream import RelayStream
+from rankwatch.daemon.sources.runs import HostRuns
 from rankwatch.diagnosis.model.agreement import MAX_COMPARED
 from rankwatch.diagnosis.model.history import history_before
 from rankwatch.diagnosis.model.snapshot import Operation
@@ -97,18 +98,17 @@ def plain(operation):
 def outcome(seed):
     """All that is known after each batch, and how many operations are in blocks."""
     runs, states, in_stretches = HostRuns(Settings(socket=Path("unused"), state_dir=Path("unused"))), [], 0
-    run, feed = runs.join(
-        ingest.Hello(instance="i", rendezvous="r", job="j", world_size=2), ADMINISTRATOR, 1000.0
-    )
-    timings, rank = [], feed.rank
+    hello = ingest.Hello(instance="i", rendezvous="r", job="j", world_size=2)
+    run, feed = runs.join(hello, ADMINISTRATOR, 1000.0)
+    timings, rank, stream = [], feed.rank, RelayStream(run, feed, hello)
     run.attribution.collector.copies = timings
-    feed.take(definitions(), 1000.0)
+    stream.take(definitions(), 1000.0)
     for batch in batches(seed):
-        feed.take(batch, 1000.0)
+        stream.take(batch, 1000.0)
         states.append(
             (rank.active_at[:], rank.overtaken_before[:], rank.recovered, rank.failed and plain(rank.failed))
         )
-        for lane in feed.definitions.lanes.values():
+        for lane in stream.definitions.lanes.values():
             track = lane.track
             states.append((track.started, track.finished, track.channel.finished, track.last_end_unobserved))
             states.append((list(track.pending), sorted(each.sequence for each in track.operations())))

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from rankwatch.daemon.sources.relay import runs
+from rankwatch.daemon.sources import runs
 from rankwatch.daemon.sources.relay.definitions import MAX_DEFINITION_BYTES
 from rankwatch.daemon.sources.validation import PastLimit
 from rankwatch.diagnosis.model.snapshot import Job
@@ -176,4 +176,4 @@ def test_a_long_job_with_sizes_that_never_repeat_leaves_little_behind():
         sim.advance(0.1)
     feed = sim[0].feed
     assert len(list(feed.rank.tracks[0].operations())) <= 128 and sim.incidents == []
-    assert len(feed.definitions.signatures) <= MAX_DEFINITION_BYTES / 128
+    assert len(sim.host.sidecar.sources[0].definitions.signatures) <= MAX_DEFINITION_BYTES / 128

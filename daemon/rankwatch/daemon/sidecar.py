@@ -9,6 +9,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from rankwatch.common import limits
 from rankwatch.daemon.carryovers import Carryover
@@ -21,9 +22,8 @@ from rankwatch.daemon.evaluate.carrying import job_of
 from rankwatch.daemon.evaluate.joints import JointGroups, Party
 from rankwatch.daemon.garbage import ForgottenJobs
 from rankwatch.daemon.settings import Settings
-from rankwatch.daemon.sources.relay.feed import Feed
-from rankwatch.daemon.sources.relay.recovery import Recovery, are_plausible
-from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun, HostRuns
+from rankwatch.daemon.sources.live import Feed, LiveSource
+from rankwatch.daemon.sources.runs import LOST_AFTER_SECONDS, HostRun, HostRuns
 from rankwatch.daemon.sources.validation import Refusal, require_ranks, within
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.diagnosis.timing.attribution import HOLD_SECONDS
@@ -33,7 +33,6 @@ from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.incidents.tracker import close
 from rankwatch.history.job_report import find_report
 from rankwatch.history.owners import Caller, is_known, owner_key
-from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.v1.ingest_pb2 import Batch, Hello
 from rankwatch.proto.v1.peer_pb2 import SummarizeResponse, Summary
 from rankwatch.proto.v1.process_pb2 import Inspection
@@ -61,6 +60,7 @@ class Sidecar:
         self.settings = settings
         self.registry = registry
         self.runs = HostRuns(settings)
+        self.sources: list[LiveSource] = []
         self._joints = JointGroups()
         self.leadership = Leadership(settings, registry, self.runs, self._joints)
         self.health = Health()
@@ -70,7 +70,7 @@ class Sidecar:
         self.checked = now
         self._retention = RetentionClock(now)
         self._members: dict[HostRun, Member] = {}
-        self._recoveries: dict[Feed, tuple[HostRun, Recovery]] = {}
+        self._streams: dict[Feed, Any] = {}
         self._forgotten = ForgottenJobs()
         self._with_errors: weakref.WeakSet[HostRun | LedJob] = weakref.WeakSet()
 
@@ -90,6 +90,7 @@ class Sidecar:
         carryover = self._claim_earlier_run(hello, caller)
         name, owner = job_of(carryover) if carryover else ("", None)
         run, feed = self.runs.join(hello, caller, now, name)
+        vars(feed)["hello"] = hello
         if run not in self._members:
             member = self._members[run] = Member(run, self.registry, self._joints, self.leadership.sidecar_id)
             if run.is_resumed:
@@ -117,21 +118,21 @@ class Sidecar:
         for carrier in (*carriers, *(lead.carrier for lead in self.leadership.running())):
             carrier.save(self.checked.monotonic)
 
-    def take_batch(self, run: HostRun, feed: Feed, batch: Batch, now: float) -> None:
+    def note_events(self, count: int, now: float) -> None:
+        """A live source has taken a message in."""
         self.used_at = now
-        if batch.HasField("membership") and (self.settings.peer_listen or self.settings.lead):
-            run.learn_membership(feed.rank.number, batch.membership)
-        feed.take(batch, now)
-        self.health.events += len(batch.events.kinds)
+        self.health.events += count
 
-    def take_descriptors(self, instance: str, descriptors: Descriptors) -> bool:
-        """False if they are of no use, and the caller's to close."""
-        feeds = ((run, feed) for run in self.runs if run.ended_at is None for feed in run.feeds.values())
-        for run, feed in feeds:
-            if feed.instance == instance and feed not in self._recoveries and are_plausible(descriptors):
-                self._recoveries[feed] = run, Recovery(feed, descriptors)
-                return True
-        return False
+    def take_batch(self, run: HostRun, feed: Feed, batch: Batch, now: float) -> None:
+        from rankwatch.daemon.sources.relay.stream import RelayStream
+
+        if feed not in self._streams:
+            self._streams[feed] = RelayStream(run, feed, vars(feed)["hello"])
+            self.sources.append(self._streams[feed])
+        self._streams[feed].take(batch, now)
+        if feed.ended:
+            del self._streams[feed]
+        self.note_events(len(batch.events.kinds), now)
 
     def take_inspection(self, run: HostRun, inspection: Inspection) -> None:
         _clean(inspection, run.job.world_size, self.checked.wall)
@@ -180,8 +181,14 @@ class Sidecar:
 
     def check(self, now: Now) -> None:
         self.checked = now
-        self._recover(now.monotonic)
+        self.sources = [source for source in self.sources if self._goes_on(source, now.monotonic)]
         self._joints.update(self._parties(), now.monotonic)
+        self._check_jobs(now)
+        if now.monotonic - self._cleaned_up_at >= _HOUSEKEEPING_SECONDS:
+            self._cleaned_up_at = now.monotonic
+            self._clean_up(now)
+
+    def _check_jobs(self, now: Now) -> None:
         for run in self.runs:
             with self._contained(run):
                 if run.ended_at is None:
@@ -193,9 +200,6 @@ class Sidecar:
         for lead in self.leadership.running():
             with self._contained(lead.led):
                 lead.check(now)
-        if now.monotonic - self._cleaned_up_at >= _HOUSEKEEPING_SECONDS:
-            self._cleaned_up_at = now.monotonic
-            self._clean_up(now)
 
     def _parties(self) -> list[Party]:
         """The jobs that have joint groups, each as far as it is known here. None once all have ended."""
@@ -218,17 +222,12 @@ class Sidecar:
         }
         return list(parties.values()) if detailed or any(run.ended_at is None for run in runs) else []
 
-    def _recover(self, now: float) -> None:
-        for feed, (run, recovery) in list(self._recoveries.items()):
-            is_current = run.feeds[feed.rank.number] is feed and feed.rank.watched
-            try:
-                if is_current:
-                    recovery.look(now)
-            except Refusal as refusal:
-                self.refused(feed, refusal)
-            if feed.ended or not is_current:
-                recovery.close()
-                del self._recoveries[feed]
+    def _goes_on(self, source: LiveSource, now: float) -> bool:
+        try:
+            return source.look(now)
+        except Refusal as refusal:
+            self.refused(source.feed, refusal)
+            return True
 
     @contextlib.contextmanager
     def _contained(self, job: HostRun | LedJob) -> Iterator[None]:
@@ -248,14 +247,14 @@ class Sidecar:
         return sum(len(run.feeds) for run in self.runs) + sum(len(job.ranks) for job in led)
 
     def _forget_ended(self, now: float) -> None:
+        for run in self.runs:
+            with self._contained(run):
+                self._members[run].prune(now)
         for run in self.runs.forget_ended(now):
             del self._members[run]
         self.leadership.forget_ended(now)
 
     def _clean_up(self, now: Now) -> None:
-        for run in self.runs:
-            with self._contained(run):
-                self._members[run].prune(now.monotonic)
         before = self._kept_ranks()
         self._forget_ended(now.monotonic)
         kept = self._kept_ranks()

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.sources.relay.stream import RelayStream
 from rankwatch.proto.handover import Descriptors, handover_path
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,9 @@ def _take(listener: socket.socket, sidecar: Sidecar) -> None:
     with contextlib.suppress(BlockingIOError):
         instance, fds, flags, _ = socket.recv_fds(listener, MAX_NAME_CHARS, len(Descriptors._fields))
         whole = len(fds) >= len(Descriptors._fields) - 1 and not flags & socket.MSG_CTRUNC
-        if not whole or not sidecar.take_descriptors(instance.decode(errors="replace"), Descriptors(*fds)):
+        # The newest first, since a relay that has reconnected has left another behind.
+        streams = (each for each in reversed(sidecar.sources) if isinstance(each, RelayStream))
+        stream = next((each for each in streams if each.feed.instance.encode() == instance), None)
+        if not (whole and stream and stream.take_descriptors(Descriptors(*fds))):
             for fd in fds:
                 os.close(fd)

@@ -7,24 +7,22 @@ import dataclasses
 import functools
 import hashlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from rankwatch.common.limits import MAX_MESSAGE_BYTES
 from rankwatch.daemon.serve import status
+from rankwatch.daemon.serve.ingest import Ingest
 from rankwatch.daemon.serve.socket_proxy import SocketProxy
 from rankwatch.daemon.serve.stacks import NoStacks, take_stacks
 from rankwatch.daemon.serve.token import Token
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.daemon.sources.relay.definitions import short
-from rankwatch.daemon.sources.relay.feed import Feed
-from rankwatch.daemon.sources.relay.runs import MAX_RANKS, HostRun
-from rankwatch.daemon.sources.validation import Malformed, NotAllowed, PastLimit, Refusal, require
+from rankwatch.daemon.sources.decoding import short
+from rankwatch.daemon.sources.validation import MAX_RANKS, Refusal
 from rankwatch.history.clock import read_clock
 from rankwatch.history.job_report import no_such_job, summaries
 from rankwatch.history.owners import Caller
@@ -35,7 +33,6 @@ from rankwatch.proto.v1.query_pb2_grpc import add_QueryServiceServicer_to_server
 
 MAX_CALLS = 2 * MAX_RANKS
 
-_HELLO_SECONDS = 30.0
 _INGEST = ingest.DESCRIPTOR.services_by_name["IngestService"].full_name
 _QUERY = query.DESCRIPTOR.services_by_name["QueryService"].full_name
 
@@ -56,7 +53,8 @@ async def make_server(sidecar: Sidecar, proxy: SocketProxy, token: Token) -> grp
     )
     # Requests arrive as bytes, so that one that does not parse gets an error that says so.
     report: Any = grpc.stream_stream_rpc_method_handler(
-        _Ingest(sidecar, identify).report, response_serializer=ingest.ReportResponse.SerializeToString
+        Ingest(sidecar, identify).report,
+        response_serializer=ingest.ReportResponse.SerializeToString,
     )
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_INGEST, {"Report": report})])
     add_QueryServiceServicer_to_server(_Queries(sidecar, identify), server)  # type: ignore[arg-type]
@@ -89,63 +87,7 @@ async def _identify(proxy: SocketProxy, token: Token, context: Context) -> Calle
 
 
 def status_of(refusal: Refusal) -> grpc.StatusCode:
-    if isinstance(refusal, NotAllowed):
-        return grpc.StatusCode.PERMISSION_DENIED
-    return (
-        grpc.StatusCode.RESOURCE_EXHAUSTED
-        if isinstance(refusal, PastLimit)
-        else grpc.StatusCode.INVALID_ARGUMENT
-    )
-
-
-class _Ingest:
-    def __init__(self, sidecar: Sidecar, identify: Identify) -> None:
-        self._sidecar = sidecar
-        self._identify = identify
-
-    async def report(self, requests: AsyncIterator[bytes], context: Context) -> None:
-        feed, caller = None, await self._identify(context)
-        try:
-            run, feed = self._sidecar.join(await _hello(requests), caller, time.monotonic())
-            await context.write(ingest.ReportResponse(welcome=ingest.Welcome(run=run.id)))
-            async for data in requests:
-                if feed.closed_at is not None:  # the rank has reconnected on another stream
-                    return
-                await self._take(run, feed, _parse(data), context)
-        except Refusal as refusal:
-            self._sidecar.refused(feed, refusal)
-            await context.abort(status_of(refusal), str(refusal))
-        finally:
-            if feed:
-                feed.close(time.monotonic())
-
-    async def _take(self, run: HostRun, feed: Feed, request: ingest.ReportRequest, context: Context) -> None:
-        if request.HasField("inspection"):
-            self._sidecar.take_inspection(run, request.inspection)
-            return
-        require(request.HasField("batch"), "only batches and inspections may follow the Hello")
-        self._sidecar.take_batch(run, feed, request.batch, time.monotonic())
-        while feed.wanted_inspections:
-            await context.write(
-                ingest.ReportResponse(inspect=ingest.Inspect(rank=feed.wanted_inspections.pop(0)))
-            )
-        await context.write(ingest.ReportResponse(acknowledgement={"batch": request.batch.number}))  # type: ignore[arg-type]
-
-
-async def _hello(requests: AsyncIterator[bytes]) -> ingest.Hello:
-    try:
-        request = _parse(await asyncio.wait_for(anext(aiter(requests), b""), _HELLO_SECONDS))
-    except asyncio.TimeoutError:
-        raise Malformed(f"no Hello came within {_HELLO_SECONDS:.0f} s") from None
-    require(request.HasField("hello"), "a stream must begin with a Hello")
-    return request.hello
-
-
-def _parse(data: bytes) -> ingest.ReportRequest:
-    try:
-        return ingest.ReportRequest.FromString(data)
-    except DecodeError:
-        raise Malformed("the message is not a ReportRequest") from None
+    return grpc.StatusCode[refusal.STATUS]
 
 
 class _Queries:

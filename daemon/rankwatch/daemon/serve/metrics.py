@@ -16,9 +16,9 @@ from prometheus_client.utils import floatToGoString
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.serve import status
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.daemon.sources.relay.feed import Feed
-from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRun
-from rankwatch.daemon.sources.relay.totals import DURATION_BUCKETS, Durations
+from rankwatch.daemon.sources.live import Feed
+from rankwatch.daemon.sources.runs import KEEP_ENDED_SECONDS, HostRun
+from rankwatch.daemon.sources.totals import DURATION_BUCKETS, Durations
 from rankwatch.diagnosis.checks.kinds import KINDS
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Track
 from rankwatch.history.incidents.evidence import placement_of
@@ -289,9 +289,9 @@ def _sample_process(samples: _Samples, job: str, feed: Feed) -> None:
 def _sample_lanes(samples: _Samples, job: str, feed: Feed, now: float) -> None:
     rank = str(feed.rank.number)
     tracks: defaultdict[tuple[str, str], list[Track]] = defaultdict(list)
-    for lane in feed.definitions.lanes.values():
-        track, group = lane.track, lane.track.channel.group
-        if group is None or lane.is_setup or track.closed_at is not None:
+    for track, by_op in feed.totals.operations.items():
+        group = track.channel.group
+        if group is None or track.channel.is_setup or track.closed_at is not None:
             continue
         key = group.name, track.channel.backend
         if key not in tracks and len(tracks) >= MAX_GROUPS_PER_RANK:
@@ -310,7 +310,7 @@ def _sample_lanes(samples: _Samples, job: str, feed: Feed, now: float) -> None:
             if track.channel.aligned and track.rank.watched:
                 furthest = max(other.reached for other in track.channel.tracks.values())
                 samples.put("sequence_lag", furthest - track.reached, job, *key, rank)
-        for op, totals in lane.totals_by_op.items():
+        for op, totals in by_op.items():
             samples.add("collectives_total", totals.started, job, group.name, rank, op)
             samples.add("collective_bytes_total", totals.bytes, job, group.name, rank, op)
             for timing, durations in totals.durations.items():

@@ -10,8 +10,8 @@ from typing import Any
 
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.daemon.sources.relay.feed import Feed
-from rankwatch.daemon.sources.relay.runs import HostRun
+from rankwatch.daemon.sources.live import Feed
+from rankwatch.daemon.sources.runs import HostRun
 from rankwatch.diagnosis.model.joint_view import joint_of
 from rankwatch.diagnosis.model.snapshot import NEVER, Channel, ChannelKind, Checkpoint, Track
 from rankwatch.history.clock import Now

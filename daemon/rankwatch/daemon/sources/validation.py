@@ -8,23 +8,35 @@ from collections.abc import Sequence
 from rankwatch.common import limits
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
+MAX_RANKS = 1_024  # on one sidecar
+MAX_MEMBERSHIPS_PER_JOB = 4 * 1024 * 1024
+# Of one rank.
+MAX_RIVALS = 8
+MAX_BLIND_SPOTS = 24
+MAX_DEVICES_PER_RANK = 64
+MAX_CHECKPOINTS_AT_ONCE = 16
+
 
 class Refusal(Exception):
     """Ends one stream. The text goes to the relay, and from there into the trainer's log."""
 
-    REASON: str
+    REASON: str  # in the metrics
+    STATUS: str  # gRPC's
 
 
 class Malformed(Refusal):
     REASON = "malformed"
+    STATUS = "INVALID_ARGUMENT"
 
 
 class PastLimit(Refusal):
     REASON = "limit"
+    STATUS = "RESOURCE_EXHAUSTED"
 
 
 class NotAllowed(Refusal):
     REASON = "not_allowed"
+    STATUS = "PERMISSION_DENIED"
 
 
 def require(condition: object, problem: str) -> None:

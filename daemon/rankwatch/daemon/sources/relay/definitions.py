@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwatch.common import limits
-from rankwatch.common.failures import FailureCode
-from rankwatch.common.text import printable
-from rankwatch.daemon.sources.relay.totals import OpTotals
-from rankwatch.daemon.sources.validation import require, within
+from rankwatch.daemon.sources.decoding import (
+    OP_NAMES,
+    failure_code,
+    failure_of,
+    joint_from,
+    path_of,
+    placement_from,
+    short,
+    signature_of,
+)
+from rankwatch.daemon.sources.totals import OpTotals, RankTotals
+from rankwatch.daemon.sources.validation import MAX_DEVICES_PER_RANK, MAX_MEMBERSHIPS_PER_JOB, require, within
 from rankwatch.diagnosis.model import joint_view
-from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN, CallPath, Signature
+from rankwatch.diagnosis.model.calls import CallPath, Signature
 from rankwatch.diagnosis.model.reconcile import add_track, compare_after
 from rankwatch.diagnosis.model.snapshot import (
     Channel,
@@ -21,28 +29,33 @@ from rankwatch.diagnosis.model.snapshot import (
     Failure,
     Group,
     Job,
-    Joint,
-    Placement,
     Rank,
     Track,
 )
 from rankwatch.proto.v1 import ingest_pb2 as ingest
-from rankwatch.proto.v1 import peer_pb2 as peer
-from rankwatch.proto.v1 import process_pb2 as process
+
+__all__ = [
+    "MAX_DEVICES_PER_RANK",
+    "MAX_MEMBERSHIPS_PER_JOB",
+    "OP_NAMES",
+    "failure_code",
+    "failure_of",
+    "joint_from",
+    "path_of",
+    "placement_from",
+    "short",
+    "signature_of",
+]
 
 # The hooks define a signature again before they have used up this much, so none in use is lost.
 MAX_DEFINITION_BYTES = 4 * 1024 * 1024
-MAX_DEVICES_PER_RANK = 64
-MAX_MEMBERSHIPS_PER_JOB = 4 * 1024 * 1024
 
 _SMALLEST_DEFINITION_BYTES = 128
-OP_NAMES: dict[int, str] = {number: name.removeprefix("OP_").lower() for name, number in ingest.Op.items()}
 _JOINT_ROLES = {
     ingest.LANE_KIND_SEND: joint_view.SEND,
     ingest.LANE_KIND_RECEIVE: joint_view.RECEIVE,
     ingest.LANE_KIND_RECEIVE_ANY: joint_view.RECEIVE_ANY,
 }
-_FAILURE_CODES = {int(code): code for code in FailureCode}
 
 
 class GraphPart(NamedTuple):
@@ -63,13 +76,13 @@ class LaneState:
     involves_others: bool
     is_setup: bool
     is_timed: bool  # its durations can be compared with the other members'
-    totals_by_op: defaultdict[str, OpTotals] = field(default_factory=lambda: defaultdict(OpTotals))
+    totals_by_op: defaultdict[str, OpTotals]
     being_timed: dict[int, TimedStart] = field(default_factory=dict)
     replays: dict[int, int] = field(default_factory=dict)  # unfinished: how many operations, by the last
 
 
 class Definitions:
-    def __init__(self, job: Job, rank: Rank) -> None:
+    def __init__(self, job: Job, rank: Rank, totals: RankTotals) -> None:
         self.lanes: dict[int, LaneState] = {}
         self.groups: dict[int, Group] = {}
         self.signatures: dict[int, Signature] = {}
@@ -79,6 +92,7 @@ class Definitions:
         self._devices: set[str] = set()
         self._job = job
         self._rank = rank
+        self._totals = totals
         self._times_defined: Counter[object] = Counter()
         self._sizes: OrderedDict[int, int] = OrderedDict()
         self._bytes = 0
@@ -111,14 +125,6 @@ class Definitions:
         for failure in batch.failures:
             self._make_room(failure.id, failure.ByteSize())
             self.failures[failure.id] = failure_of(failure)
-
-    def forget_signatures(self) -> None:
-        self.signatures.clear()
-        self.failures.clear()
-        self.graph_parts.clear()
-        self._paths.clear()
-        self._sizes.clear()
-        self._bytes = 0
 
     def _make_room(self, new_id: int, size: int) -> None:
         self._bytes -= self._sizes.pop(new_id, 0)
@@ -185,7 +191,7 @@ class Definitions:
         joint, in_job = joint_view.joint_of(channel), len(channel.members) > 1 and not to_itself
         involves_others = joint.size > 1 if joint else in_job
         self.lanes[message.id] = LaneState(
-            track, involves_others, channel.is_setup, in_job and bool(channel.group)
+            track, involves_others, channel.is_setup, in_job and bool(channel.group), self._totals.of(track)
         )
 
     def _channel(self, lane: ingest.Lane) -> Channel:
@@ -222,61 +228,3 @@ class Definitions:
             compare_after(channel, lane.base)
             self._job.channels[key] = channel
         return self._job.channels[key]
-
-
-def short(text: str) -> str:
-    return printable(text, limits.MAX_NAME_CHARS)
-
-
-def failure_code(number: int) -> FailureCode | None:
-    return _FAILURE_CODES.get(number)
-
-
-def failure_of(message: ingest.Failure) -> Failure:
-    return Failure(
-        failure_code(message.code) or FailureCode.OTHER, printable(message.text, limits.MAX_TEXT_CHARS)
-    )
-
-
-def placement_from(told: process.Placement) -> Placement:
-    texts = told.device, told.gpu_uuid, told.pod, told.slurm_job, told.gpu_name
-    return Placement(short(told.host), told.pid, *map(short, texts))
-
-
-def joint_from(group: ingest.Group | peer.ChannelDefinition) -> Joint | None:
-    if not group.HasField("joint"):
-        return None
-    joint = group.joint
-    require(joint.place < joint.size <= limits.MAX_WORLD_SIZE, "a rank's place lies outside its joint group")
-    return Joint(short(joint.key), joint.place, joint.size)
-
-
-def path_of(message: ingest.CallPath) -> CallPath:
-    own, installed = (
-        tuple(map(short, each[: limits.MAX_PATH_FRAMES])) for each in (message.own, message.installed)
-    )
-    return CallPath(own, installed)
-
-
-def signature_of(message: ingest.Signature, paths: Mapping[int, CallPath]) -> Signature:
-    return Signature(
-        op=OP_NAMES.get(message.op, "unspecified"),
-        dtype=short(message.dtype),
-        element_size=message.element_size,
-        elements=message.elements,
-        parts=tuple(message.parts),
-        root=message.root if message.HasField("root") else None,
-        reduce_op=short(message.reduce_op),
-        send_splits=tuple(message.send_splits),
-        receive_splits=tuple(message.receive_splits),
-        members=tuple(message.members),
-        device=short(message.device),
-        thread=short(message.thread),
-        flow=BACKGROUND if message.background else MAIN,
-        call_site=short(message.call_site),
-        caller=short(message.caller),
-        path=paths.get(message.path) or CallPath(),
-        checkpoint_phase=short(message.checkpoint_phase),
-        needs_all_ranks=message.needs_all_ranks,
-        captured=message.captured,
-    )

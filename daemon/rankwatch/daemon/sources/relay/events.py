@@ -8,7 +8,7 @@ from rankwatch.common.failures import FailureCode
 from rankwatch.daemon.sources.relay.blocks import Columns, take_blocks
 from rankwatch.daemon.sources.relay.definitions import Definitions, LaneState, TimedStart
 from rankwatch.daemon.sources.relay.replays import expand_replays
-from rankwatch.daemon.sources.relay.totals import RankTotals
+from rankwatch.daemon.sources.totals import RankTotals
 from rankwatch.daemon.sources.validation import require
 from rankwatch.diagnosis.model.calls import MAIN, Signature
 from rankwatch.diagnosis.model.snapshot import LONG_WAIT_SECONDS, Failure, Operation, Rank, State

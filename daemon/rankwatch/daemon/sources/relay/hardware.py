@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from rankwatch.common.limits import MAX_HARDWARE_EVENTS
-from rankwatch.daemon.sources.relay.definitions import short
-from rankwatch.daemon.sources.relay.totals import RankTotals
+from rankwatch.daemon.sources.decoding import KINDS_BY_NAME, short
+from rankwatch.daemon.sources.totals import RankTotals
 from rankwatch.daemon.sources.validation import within
 from rankwatch.diagnosis.model.hardware import HardwareEvent
 from rankwatch.diagnosis.model.snapshot import Rank
-from rankwatch.proto.hardware import HardwareKind
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
-KINDS_BY_NAME = {kind.value: kind for kind in HardwareKind}
+__all__ = ["KINDS_BY_NAME", "apply_hardware"]
 
 
 def apply_hardware(

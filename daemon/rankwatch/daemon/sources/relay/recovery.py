@@ -7,10 +7,10 @@ import fcntl
 import os
 import select
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rankwatch.common.process_state import STOP_SIGNALS, exit_status, is_readable, tells_of_a_stop
-from rankwatch.daemon.sources.relay.feed import Feed
+from rankwatch.daemon.sources.live import Feed
 from rankwatch.daemon.sources.validation import Malformed, Refusal
 from rankwatch.proto import ring as layout
 from rankwatch.proto.handover import Descriptors
@@ -42,20 +42,18 @@ class Recovery:
         self._feed = feed
         self._descriptors = descriptors
         self._gone_at: float | None = None
-        feed.may_be_recovered = True
 
     def close(self) -> None:
         for fd in self._descriptors:
             if fd >= 0:
                 os.close(fd)
-        self._feed.may_be_recovered = False
-        if self._feed.closed_at is not None:
-            self._feed.definitions.forget_signatures()
 
-    def look(self, now: float) -> None:
-        """Ends the feed if its relay and its trainer are both gone. Raises Refusal."""
+    def finish(
+        self, take: Callable[[Batch, float], None], position: RingPosition, lanes: Iterable[int], now: float
+    ) -> None:
+        """Gives the rest of the ring to `take` once both relay and trainer are gone. Raises Refusal."""
         feed = self._feed
-        if feed.closed_at is None or feed.ended or not self._is_gone():
+        if feed.closed_at is None or not self._is_gone():
             return
         self._gone_at = now if self._gone_at is None else self._gone_at
         status = exit_status(self._descriptors.process)
@@ -65,8 +63,10 @@ class Recovery:
         relay_ended_ns = feed.clock.ranks_time(feed.closed_at)
         ended_ns = max(relay_ended_ns, ring.words[layout.POLLED_NS])
         try:
-            for batch in self._last_batches(ring, ProcessEnd(time_ns=ended_ns, exit_status=status), now):
-                feed.take(batch, now)
+            position = position if ring.words[layout.VERSION] else RingPosition()
+            reader, end = RingReader(ring, position, lanes), ProcessEnd(time_ns=ended_ns, exit_status=status)
+            for batch in self._last_batches(ring, reader, end, now):
+                take(batch, now)
         except Refusal:
             raise
         except Exception as error:
@@ -93,11 +93,9 @@ class Recovery:
             else Ring(bytearray(layout.RING_BYTES))
         )
 
-    def _last_batches(self, ring: Ring, end: ProcessEnd, now: float) -> Iterator[Batch]:
-        position = self._feed.position if ring.words[layout.VERSION] else RingPosition()
-        reader = RingReader(ring, position, self._feed.definitions.lanes)
+    def _last_batches(self, ring: Ring, reader: RingReader, end: ProcessEnd, now: float) -> Iterator[Batch]:
         now_ns = self._feed.clock.ranks_time(now)
-        for _ in range(_MAX_BATCHES if position.restarts == ring.words[layout.RESTARTS] else 0):
+        for _ in range(_MAX_BATCHES if reader.position.restarts == ring.words[layout.RESTARTS] else 0):
             yield (batch := reader.read(now_ns))
             if batch.complete_until_ns:
                 break

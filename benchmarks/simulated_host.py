@@ -22,8 +22,9 @@ from rankwatch.common.limits import MAX_RANKS_UNSCREENED
 from rankwatch.daemon.cluster.digests import bounds
 from rankwatch.daemon.cluster.keys import SEQUENCE_BITS, channel_key, cut_key
 from rankwatch.daemon.cluster.member.screening import EPOCH
-from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group
-from rankwatch.proto import ring
+from rankwatch.daemon.sources.peers.writer import OPERATION, RANK, SIGNATURE, TRACK
+from rankwatch.diagnosis.model.calls import Signature
+from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group, Operation, Rank, State, Track
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
@@ -33,6 +34,11 @@ SECRET = "benchmark"
 OPERATIONS_PER_SECOND = 100  # on each of a rank's channels
 
 _WORLD, _TENSOR, _DATA = 0, 1, 2  # channel ids; the data groups take eight
+_ANY_CHANNEL = Channel(ChannelKind.COLLECTIVE, None, "nccl", ())
+_SIGNATURES = [
+    SIGNATURE.encode(Signature(op, "bfloat16", elements=4_096, call_site="train.py:188 in step"))
+    for op in ("all_reduce", "send", "recv", "broadcast")
+]
 
 
 @dataclass(frozen=True)
@@ -258,35 +264,26 @@ class SimulatedHost:
     def _details(self, now: float) -> peer.Summary:
         plan, summary = self._plan, peer.Summary()
         at, last = min(now, plan.stalls_at) + self._skew, plan.sequence(now)
-        calls = (ingest.OP_ALL_REDUCE, ingest.OP_SEND, ingest.OP_RECV, ingest.OP_BROADCAST)
-        for number, op in enumerate(calls, start=1):
-            summary.signatures.add(
-                id=number, op=op, dtype="bfloat16", elements=4_096, call_site="train.py:188 in step"
-            )
+        summary.signatures.extend(_SIGNATURES)
         focuses = {each.channel: each.sequence for each in self._orders.focuses}
-        for place, rank in enumerate(self._ranks):
-            detail = summary.details.add(
-                rank=rank, watched=True, active_at=[at, at], overtaken_before=[at - 1] * 2
-            )
+        for place, number in enumerate(self._ranks):
+            rank = Rank(number, active_at=[at, at], overtaken_before=[at - 1] * 2)
+            detail = summary.details.add(rank=number, fields=RANK.encode(rank))
             signatures = dict.fromkeys((_WORLD, _TENSOR, _DATA + place), 1)
-            signatures |= {c: 2 if pair[0] == rank else 3 for pair, c in self._pairs.items() if rank in pair}
+            signatures |= {
+                c: 2 if ends[0] == number else 3 for ends, c in self._pairs.items() if number in ends
+            }
             for channel, signature in signatures.items():
-                waits = now >= plan.stalls_at and channel == self._waited_in(rank, place)
-                if self._orders.terse and not waits and channel not in focuses:
-                    detail.idle_channels.append(channel)
-                    detail.idle_sequences.append(last)
-                    continue
-                track = detail.tracks.add(channel=channel, started=last + waits, finished=last)
-                recent = () if self._orders.terse else (last - 1, last)
-                for sequence in sorted({*recent, *filter(None, [focuses.get(channel)])}):
+                waits = now >= plan.stalls_at and channel == self._waited_in(number, place)
+                track = Track(rank, _ANY_CHANNEL, started=last + waits, finished=last)
+                told = detail.tracks.add(channel=channel, fields=TRACK.encode(track))
+                for sequence in sorted({last - 1, last, *filter(None, [focuses.get(channel)])}):
                     is_odd = (channel, sequence) == (self._odd_channel, plan.odd_sequence)
-                    fields: Any = {"started_at": at - 1, "ended_at": at - 0.9, "state": ingest.EVENT_KIND_END}
-                    track.operations.add(
-                        sequence=sequence, signature=4 if is_odd else signature, taken=True, **fields
-                    )
+                    ended = Operation(track, sequence, None, at - 1, 0, False, State.FINISHED, True, at - 0.9)
+                    told.operations.add(signature=4 if is_odd else signature, fields=OPERATION.encode(ended))
                 if waits:
-                    fields = {"started_at": at, "waited_at": at, "state": ring.PENDING}
-                    track.operations.add(sequence=last + 1, signature=signature, taken=True, **fields)
+                    pending = Operation(track, last + 1, None, at, taken=True, waited_at=at)
+                    told.operations.add(signature=signature, fields=OPERATION.encode(pending))
         return summary
 
     def _waited_in(self, rank: int, place: int) -> int | None:

@@ -3,18 +3,20 @@
 import dataclasses
 import enum
 import itertools
+import math
 import types
 import typing
 
 import pytest
 
-from rankwatch.daemon.sources.peers import codec
 from rankwatch.daemon.sources.peers.channels import Channels, define_channel
-from rankwatch.daemon.sources.peers.reader import DetailReader
-from rankwatch.daemon.sources.peers.writer import DetailWriter
+from rankwatch.daemon.sources.peers.codec import MAX_ITEMS, TIME_WORDS, Codec
+from rankwatch.daemon.sources.peers.reader import DetailReader, read_hardware
+from rankwatch.daemon.sources.peers.writer import HARDWARE, DetailWriter
 from rankwatch.daemon.sources.relay.definitions import placement_from
+from rankwatch.daemon.sources.validation import Refusal
 from rankwatch.diagnosis.model import snapshot as model
-from rankwatch.diagnosis.model.calls import BACKGROUND, CallPath
+from rankwatch.diagnosis.model.calls import BACKGROUND
 from rankwatch.proto.v1.peer_pb2 import Summary
 
 NOT_IN_DETAILS = {
@@ -25,10 +27,8 @@ NOT_IN_DETAILS = {
         "heard_until": "in every summary",
         "polled_at": "in every summary",
         "joined_at": "when the lead first heard of it",
-        "steps": "the job's come with each host's progress",
     },
-    model.Track: {"blocks": "sent as single operations", "position_unknown": "only dumps have it"},
-    model.Checkpoint: {"since": "only the host's metrics use it"},
+    model.Track: {"blocks": "sent as single operations"},
     model.Channel: dict.fromkeys(
         [
             "aligned",
@@ -42,7 +42,7 @@ NOT_IN_DETAILS = {
         "the lead works it out for the whole job",
     )
     | dict.fromkeys(["confirmed", "started_everywhere"], "the host's record of the lead's orders")
-    | {"sample": "the lead chooses it"}
+    | {"sample": "the lead chooses it", "divergences": "test_parting.py tries them"}
     | {"histories": "sent on request, which test_parting.py tries"},
 }
 WORLD_SIZE, OFFSET = 1_000, 0.5
@@ -69,10 +69,10 @@ class Filler:
             return origin(self._value(arguments[0]) for _ in range(2))
         if origin is dict:
             return {self._value(arguments[0]): self._value(arguments[1])}
-        if hint is CallPath:
-            return CallPath(self._value(tuple[str, ...]), self._value(tuple[str, ...]))
+        if hasattr(hint, "_fields"):
+            return hint(*map(self._value, typing.get_type_hints(hint).values()))
         if dataclasses.is_dataclass(hint):
-            return self.make(hint, **({"since": 0} if hint is model.Checkpoint else {}))
+            return self.make(hint)
         if issubclass(hint, enum.Enum):
             return list(hint)[-2]
         return default is not True if hint is bool else hint(next(self._numbers))
@@ -116,15 +116,16 @@ def lost_fields(sent, received, path="rank", seen=None):
                 if field.name not in NOT_IN_DETAILS.get(type(sent), ()):
                     pair = getattr(sent, field.name), getattr(received, field.name)
                     yield from lost_fields(*pair, f"{path}.{field.name}", seen)
-    elif isinstance(sent, dict | list) and len(sent) == len(received):
+    elif isinstance(sent, dict | list | tuple) and len(sent) == len(received):
+        is_interval = type(sent) is tuple and list(map(type, sent)) == [float, float]
         for key in sent if isinstance(sent, dict) else range(len(sent)):
-            yield from lost_fields(sent[key], received[key], path, seen)
-    elif path.endswith("suspensions") and isinstance(sent, tuple):
-        yield from lost_fields(list(sent), list(received), path, seen)
-    elif received != (
-        sent + OFFSET if isinstance(sent, float) and not path.endswith(("timeout", "pause")) else sent
-    ):
+            yield from lost_fields(sent[key], received[key], path + "_at" * is_interval, seen)
+    elif received != (sent + OFFSET if isinstance(sent, float) and is_a_time(path) else sent):
         yield path
+
+
+def is_a_time(path):
+    return TIME_WORDS & set(path.rpartition(".")[2].split("_"))
 
 
 def test_every_field_survives_the_round_trip():
@@ -132,10 +133,61 @@ def test_every_field_survives_the_round_trip():
     assert list(lost_fields(rank, at_the_lead(rank))) == []
 
 
-def test_a_field_that_the_codec_forgets_is_noticed(monkeypatch):
-    monkeypatch.setattr(codec.TRACK, "_fields", codec.TRACK._fields[:-1])
-    rank = host_rank()
-    assert list(lost_fields(rank, at_the_lead(rank))) == ["rank.tracks.closed_at"]
+@dataclasses.dataclass
+class Span:
+    state: model.State
+    since: float
+    seconds: float = 0.0
+
+
+@dataclasses.dataclass
+class NewFacts:
+    spans: list[Span] = dataclasses.field(default_factory=list)
+    gaps: tuple[model.Interval, ...] = ()
+    counts: dict[str, int] = dataclasses.field(default_factory=dict)
+    seen_at: list[float] = dataclasses.field(default_factory=lambda: [model.NEVER, model.NEVER])
+    label: str | None = None
+    is_new: bool = False
+
+
+def test_new_facts_cross_with_their_times_on_the_leads_clock():
+    codec, state = Codec(NewFacts), model.State.FAILED
+    sent = NewFacts([Span(state, 1, 2.0)], ((3.0, math.inf),), {"a": 1}, [4.0, model.NEVER], "x", True)
+    assert codec.decode(codec.encode(sent), 10.0) == NewFacts(
+        [Span(state, 11.0, 2.0)], ((13.0, math.inf),), {"a": 1}, [14.0, model.NEVER], "x", True
+    )
+
+
+def test_long_text_and_long_lists_are_cut():
+    codec, spans = Codec(NewFacts), [Span(model.State.FAILED, at) for at in range(2 * MAX_ITEMS)]
+    received = codec.decode(codec.encode(NewFacts(spans, label="\x1b" + "x" * 9_999)))
+    assert received.spans == spans[-MAX_ITEMS:]
+    assert len(received.label) <= 200 and received.label.isprintable()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"",
+        b"\xff",
+        b"[]",
+        b"[" * 100_000,
+        b'{"unknown":1}',
+        b'{"label":1}',
+        b'{"is_new":"yes"}',
+        b'{"seen_at":[1.0]}',
+        b'{"seen_at":[NaN,1.0]}',
+        b'{"gaps":[[1.0]]}',
+        b'{"gaps":[' + b"[1.0,2.0]," * MAX_ITEMS + b"[1.0,2.0]]}",
+        b'{"counts":[["a",' + b"9" * 30 + b"]]}",
+        b'{"spans":[{"since":1.0}]}',
+        b'{"spans":[{"since":1.0,"state":"__class__"}]}',
+    ],
+    ids=lambda data: str(data[:24]),
+)
+def test_what_does_not_fit_its_field_is_refused(data):
+    with pytest.raises(Refusal):
+        Codec(NewFacts).decode(data)
 
 
 def test_a_placement_survives():
@@ -144,9 +196,9 @@ def test_a_placement_survives():
 
 
 def test_a_hardware_event_survives():
-    event = Filler().make(model.HardwareEvent)
-    told = Summary().hardware.add(events=[codec.HARDWARE.encode(event), {"kind": "of a later release"}])
-    assert list(lost_fields([event], codec.hardware_events(told, OFFSET))) == []
+    sent, received = model.Rank(1, hardware=[Filler().make(model.HardwareEvent)]), model.Rank(1)
+    read_hardware(received, HARDWARE.encode(sent), OFFSET)
+    assert list(lost_fields(sent.hardware, received.hardware)) == []
 
 
 @pytest.mark.parametrize("kind", NOT_IN_DETAILS)

@@ -5,6 +5,8 @@ How the sidecars of a job report to its lead.
 
 Times are seconds on the sending host's monotonic clock, and may be infinite. The lead relates them to its
 own by when messages arrive, so no two clocks need agree. Ranks are global.
+
+The model's objects cross as `fields`, which sources/peers/codec.py derives from their dataclasses.
 """
 
 import builtins
@@ -129,7 +131,6 @@ class Summary(google.protobuf.message.Message):
     DONE_FIELD_NUMBER: builtins.int
     RIPE_FIELD_NUMBER: builtins.int
     RETIRED_CHANNELS_FIELD_NUMBER: builtins.int
-    PATHS_FIELD_NUMBER: builtins.int
     HISTORIES_FIELD_NUMBER: builtins.int
     WANTS_STACKS_FIELD_NUMBER: builtins.int
     HARDWARE_FIELD_NUMBER: builtins.int
@@ -186,7 +187,7 @@ class Summary(google.protobuf.message.Message):
         """Where members on this host disagree."""
 
     @property
-    def signatures(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.ingest_pb2.Signature]: ...
+    def signatures(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
     @property
     def details(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankDetail]: ...
     @property
@@ -196,10 +197,6 @@ class Summary(google.protobuf.message.Message):
     @property
     def retired_channels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Channels of destroyed groups, which this host has forgotten."""
-
-    @property
-    def paths(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.ingest_pb2.CallPath]:
-        """Those that the signatures and histories of this summary name."""
 
     @property
     def histories(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CallHistory]:
@@ -237,14 +234,13 @@ class Summary(google.protobuf.message.Message):
         disagreements: collections.abc.Iterable[global___Focus] | None = ...,
         troubled: builtins.bool = ...,
         epoch: builtins.int = ...,
-        signatures: collections.abc.Iterable[rankwatch.proto.v1.ingest_pb2.Signature] | None = ...,
+        signatures: collections.abc.Iterable[builtins.bytes] | None = ...,
         details: collections.abc.Iterable[global___RankDetail] | None = ...,
         inspections: collections.abc.Iterable[rankwatch.proto.v1.process_pb2.Inspection] | None = ...,
         timings: global___Timings | None = ...,
         done: builtins.bool = ...,
         ripe: builtins.bool = ...,
         retired_channels: collections.abc.Iterable[builtins.int] | None = ...,
-        paths: collections.abc.Iterable[rankwatch.proto.v1.ingest_pb2.CallPath] | None = ...,
         histories: collections.abc.Iterable[global___CallHistory] | None = ...,
         wants_stacks: builtins.bool = ...,
         hardware: collections.abc.Iterable[global___RankHardware] | None = ...,
@@ -255,7 +251,7 @@ class Summary(google.protobuf.message.Message):
         cut_digests: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_waits", b"_waits", "digests", b"digests", "progress", b"progress", "timings", b"timings", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_waits", b"_waits", "channels", b"channels", "cut_digests", b"cut_digests", "cut_keys", b"cut_keys", "details", b"details", "digests", b"digests", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "hardware", b"hardware", "heard_until", b"heard_until", "histories", b"histories", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "operations", b"operations", "paths", b"paths", "placements", b"placements", "polled_at", b"polled_at", "progress", b"progress", "ranks", b"ranks", "retired_channels", b"retired_channels", "ripe", b"ripe", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "troubled", b"troubled", "waits", b"waits", "wants_stacks", b"wants_stacks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_waits", b"_waits", "channels", b"channels", "cut_digests", b"cut_digests", "cut_keys", b"cut_keys", "details", b"details", "digests", b"digests", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "hardware", b"hardware", "heard_until", b"heard_until", "histories", b"histories", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "operations", b"operations", "placements", b"placements", "polled_at", b"polled_at", "progress", b"progress", "ranks", b"ranks", "retired_channels", b"retired_channels", "ripe", b"ripe", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "troubled", b"troubled", "waits", b"waits", "wants_stacks", b"wants_stacks"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_waits", b"_waits"]) -> typing.Literal["waits"] | None: ...
 
 global___Summary = Summary
@@ -447,103 +443,24 @@ class Pause(google.protobuf.message.Message):
 global___Pause = Pause
 
 @typing.final
-class ExpectationDetail(google.protobuf.message.Message):
-    """A rank's latest block of `expected`."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    LABEL_FIELD_NUMBER: builtins.int
-    SINCE_FIELD_NUMBER: builtins.int
-    LIMIT_AT_FIELD_NUMBER: builtins.int
-    ENDED_AT_FIELD_NUMBER: builtins.int
-    label: builtins.str
-    since: builtins.float
-    limit_at: builtins.float
-    ended_at: builtins.float
-    def __init__(
-        self,
-        *,
-        label: builtins.str = ...,
-        since: builtins.float = ...,
-        limit_at: builtins.float = ...,
-        ended_at: builtins.float | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "ended_at", b"ended_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "ended_at", b"ended_at", "label", b"label", "limit_at", b"limit_at", "since", b"since"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
-
-global___ExpectationDetail = ExpectationDetail
-
-@typing.final
 class RankHardware(google.protobuf.message.Message):
     """Replaces the hardware events and the measurement gaps of one rank."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RANK_FIELD_NUMBER: builtins.int
-    EVENTS_FIELD_NUMBER: builtins.int
-    MEASUREMENT_GAPS_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
     rank: builtins.int
-    @property
-    def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HardwareDetail]: ...
-    @property
-    def measurement_gaps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    fields: builtins.bytes
     def __init__(
         self,
         *,
         rank: builtins.int = ...,
-        events: collections.abc.Iterable[global___HardwareDetail] | None = ...,
-        measurement_gaps: collections.abc.Iterable[builtins.str] | None = ...,
+        fields: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["events", b"events", "measurement_gaps", b"measurement_gaps", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "rank", b"rank"]) -> None: ...
 
 global___RankHardware = RankHardware
-
-@typing.final
-class HardwareDetail(google.protobuf.message.Message):
-    """A HardwareEvent on the host's clock."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    KIND_FIELD_NUMBER: builtins.int
-    DEVICE_FIELD_NUMBER: builtins.int
-    GPU_INDEX_FIELD_NUMBER: builtins.int
-    XID_FIELD_NUMBER: builtins.int
-    DETAIL_FIELD_NUMBER: builtins.int
-    COUNT_FIELD_NUMBER: builtins.int
-    BEGAN_AT_FIELD_NUMBER: builtins.int
-    LAST_AT_FIELD_NUMBER: builtins.int
-    ONGOING_FIELD_NUMBER: builtins.int
-    UNUSED_FIELD_NUMBER: builtins.int
-    kind: builtins.str
-    device: builtins.str
-    gpu_index: builtins.int
-    xid: builtins.int
-    detail: builtins.str
-    count: builtins.int
-    began_at: builtins.float
-    last_at: builtins.float
-    ongoing: builtins.bool
-    unused: builtins.bool
-    def __init__(
-        self,
-        *,
-        kind: builtins.str = ...,
-        device: builtins.str = ...,
-        gpu_index: builtins.int | None = ...,
-        xid: builtins.int = ...,
-        detail: builtins.str = ...,
-        count: builtins.int = ...,
-        began_at: builtins.float = ...,
-        last_at: builtins.float = ...,
-        ongoing: builtins.bool = ...,
-        unused: builtins.bool = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_gpu_index", b"_gpu_index", "gpu_index", b"gpu_index"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_gpu_index", b"_gpu_index", "began_at", b"began_at", "count", b"count", "detail", b"detail", "device", b"device", "gpu_index", b"gpu_index", "kind", b"kind", "last_at", b"last_at", "ongoing", b"ongoing", "unused", b"unused", "xid", b"xid"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_gpu_index", b"_gpu_index"]) -> typing.Literal["gpu_index"] | None: ...
-
-global___HardwareDetail = HardwareDetail
 
 @typing.final
 class CallHistory(google.protobuf.message.Message):
@@ -554,39 +471,21 @@ class CallHistory(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     CHANNEL_FIELD_NUMBER: builtins.int
     BEFORE_FIELD_NUMBER: builtins.int
-    FIRST_FIELD_NUMBER: builtins.int
-    PATHS_FIELD_NUMBER: builtins.int
-    COUNTS_FIELD_NUMBER: builtins.int
-    FIRSTS_FIELD_NUMBER: builtins.int
-    LASTS_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
     rank: builtins.int
     channel: builtins.int
     before: builtins.int
-    first: builtins.int
-    """The first operation that is counted. The rest is left out of a request."""
-    @property
-    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Columns: a CallPath.id, the calls from it, and the sequence numbers of the first and the last."""
-
-    @property
-    def counts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def firsts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def lasts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    fields: builtins.bytes
+    """Not in a request."""
     def __init__(
         self,
         *,
         rank: builtins.int = ...,
         channel: builtins.int = ...,
         before: builtins.int = ...,
-        first: builtins.int = ...,
-        paths: collections.abc.Iterable[builtins.int] | None = ...,
-        counts: collections.abc.Iterable[builtins.int] | None = ...,
-        firsts: collections.abc.Iterable[builtins.int] | None = ...,
-        lasts: collections.abc.Iterable[builtins.int] | None = ...,
+        fields: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["before", b"before", "channel", b"channel", "counts", b"counts", "first", b"first", "firsts", b"firsts", "lasts", b"lasts", "paths", b"paths", "rank", b"rank"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["before", b"before", "channel", b"channel", "fields", b"fields", "rank", b"rank"]) -> None: ...
 
 global___CallHistory = CallHistory
 
@@ -836,184 +735,22 @@ class RankDetail(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RANK_FIELD_NUMBER: builtins.int
-    WATCHED_FIELD_NUMBER: builtins.int
-    STOPPED_FIELD_NUMBER: builtins.int
-    ACTIVE_AT_FIELD_NUMBER: builtins.int
-    OVERTAKEN_BEFORE_FIELD_NUMBER: builtins.int
-    RECOVERED_FIELD_NUMBER: builtins.int
-    STOP_SIGNAL_AT_FIELD_NUMBER: builtins.int
-    BLIND_SPOTS_FIELD_NUMBER: builtins.int
-    DEPARTURE_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
     TRACKS_FIELD_NUMBER: builtins.int
-    CHECKPOINTS_FIELD_NUMBER: builtins.int
-    CHECKPOINT_FAILURE_FIELD_NUMBER: builtins.int
-    CHECKPOINT_FAILED_AT_FIELD_NUMBER: builtins.int
-    GPUS_FIELD_NUMBER: builtins.int
-    IDLE_CHANNELS_FIELD_NUMBER: builtins.int
-    IDLE_SEQUENCES_FIELD_NUMBER: builtins.int
-    RELAY_LOST_FIELD_NUMBER: builtins.int
-    WORKED_AT_FIELD_NUMBER: builtins.int
-    LONGEST_PAUSE_FIELD_NUMBER: builtins.int
-    PEERS_STARTING_AT_FIELD_NUMBER: builtins.int
-    SURVIVED_SIGNAL_AT_FIELD_NUMBER: builtins.int
-    RIVALS_FIELD_NUMBER: builtins.int
-    EXPECTATION_FIELD_NUMBER: builtins.int
-    SUSPENSIONS_FIELD_NUMBER: builtins.int
     rank: builtins.int
-    watched: builtins.bool
-    stopped: builtins.bool
-    recovered: builtins.bool
-    stop_signal_at: builtins.float
-    checkpoint_failed_at: builtins.float
-    relay_lost: builtins.bool
-    """Its relay's stream has broken off."""
-    worked_at: builtins.float
-    longest_pause: builtins.float
-    """The longest time without work that it has come back from."""
-    peers_starting_at: builtins.float
-    survived_signal_at: builtins.float
-    """When it got a signal to stop after which it trained on."""
-    @property
-    def active_at(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
-        """Two each: for the main threads, and for the others."""
-
-    @property
-    def overtaken_before(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
-    @property
-    def blind_spots(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    @property
-    def departure(self) -> global___DepartureDetail: ...
+    fields: builtins.bytes
     @property
     def tracks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TrackDetail]: ...
-    @property
-    def checkpoints(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.ingest_pb2.CheckpointStep]:
-        """Those under way. Their times are not used."""
-
-    @property
-    def checkpoint_failure(self) -> rankwatch.proto.v1.ingest_pb2.CheckpointStep: ...
-    @property
-    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.ingest_pb2.Device]: ...
-    @property
-    def idle_channels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """In terse details, the tracks of which there is only this to say: all up to this number has finished."""
-
-    @property
-    def idle_sequences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
-    @property
-    def rivals(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.process_pb2.Placement]:
-        """Other processes on this host that claim its rank."""
-
-    @property
-    def expectation(self) -> global___ExpectationDetail: ...
-    @property
-    def suspensions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Interval]: ...
     def __init__(
         self,
         *,
         rank: builtins.int = ...,
-        watched: builtins.bool = ...,
-        stopped: builtins.bool = ...,
-        active_at: collections.abc.Iterable[builtins.float] | None = ...,
-        overtaken_before: collections.abc.Iterable[builtins.float] | None = ...,
-        recovered: builtins.bool = ...,
-        stop_signal_at: builtins.float | None = ...,
-        blind_spots: collections.abc.Iterable[builtins.str] | None = ...,
-        departure: global___DepartureDetail | None = ...,
+        fields: builtins.bytes = ...,
         tracks: collections.abc.Iterable[global___TrackDetail] | None = ...,
-        checkpoints: collections.abc.Iterable[rankwatch.proto.v1.ingest_pb2.CheckpointStep] | None = ...,
-        checkpoint_failure: rankwatch.proto.v1.ingest_pb2.CheckpointStep | None = ...,
-        checkpoint_failed_at: builtins.float = ...,
-        gpus: collections.abc.Iterable[rankwatch.proto.v1.ingest_pb2.Device] | None = ...,
-        idle_channels: collections.abc.Iterable[builtins.int] | None = ...,
-        idle_sequences: collections.abc.Iterable[builtins.int] | None = ...,
-        relay_lost: builtins.bool = ...,
-        worked_at: builtins.float | None = ...,
-        longest_pause: builtins.float = ...,
-        peers_starting_at: builtins.float | None = ...,
-        survived_signal_at: builtins.float | None = ...,
-        rivals: collections.abc.Iterable[rankwatch.proto.v1.process_pb2.Placement] | None = ...,
-        expectation: global___ExpectationDetail | None = ...,
-        suspensions: collections.abc.Iterable[global___Interval] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_peers_starting_at", b"_peers_starting_at", "_stop_signal_at", b"_stop_signal_at", "_survived_signal_at", b"_survived_signal_at", "_worked_at", b"_worked_at", "checkpoint_failure", b"checkpoint_failure", "departure", b"departure", "expectation", b"expectation", "peers_starting_at", b"peers_starting_at", "stop_signal_at", b"stop_signal_at", "survived_signal_at", b"survived_signal_at", "worked_at", b"worked_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_peers_starting_at", b"_peers_starting_at", "_stop_signal_at", b"_stop_signal_at", "_survived_signal_at", b"_survived_signal_at", "_worked_at", b"_worked_at", "active_at", b"active_at", "blind_spots", b"blind_spots", "checkpoint_failed_at", b"checkpoint_failed_at", "checkpoint_failure", b"checkpoint_failure", "checkpoints", b"checkpoints", "departure", b"departure", "expectation", b"expectation", "gpus", b"gpus", "idle_channels", b"idle_channels", "idle_sequences", b"idle_sequences", "longest_pause", b"longest_pause", "overtaken_before", b"overtaken_before", "peers_starting_at", b"peers_starting_at", "rank", b"rank", "recovered", b"recovered", "relay_lost", b"relay_lost", "rivals", b"rivals", "stop_signal_at", b"stop_signal_at", "stopped", b"stopped", "survived_signal_at", b"survived_signal_at", "suspensions", b"suspensions", "tracks", b"tracks", "watched", b"watched", "worked_at", b"worked_at"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_peers_starting_at", b"_peers_starting_at"]) -> typing.Literal["peers_starting_at"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_stop_signal_at", b"_stop_signal_at"]) -> typing.Literal["stop_signal_at"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_survived_signal_at", b"_survived_signal_at"]) -> typing.Literal["survived_signal_at"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_worked_at", b"_worked_at"]) -> typing.Literal["worked_at"] | None: ...
+    def ClearField(self, field_name: typing.Literal["fields", b"fields", "rank", b"rank", "tracks", b"tracks"]) -> None: ...
 
 global___RankDetail = RankDetail
-
-@typing.final
-class DepartureDetail(google.protobuf.message.Message):
-    """How a rank left."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    LEFT_AT_FIELD_NUMBER: builtins.int
-    DESTROYED_FIELD_NUMBER: builtins.int
-    RAISED_FIELD_NUMBER: builtins.int
-    EXITED_AT_FIELD_NUMBER: builtins.int
-    ENDED_AT_FIELD_NUMBER: builtins.int
-    EXCEPTION_FIELD_NUMBER: builtins.int
-    CODE_FIELD_NUMBER: builtins.int
-    EXIT_STATUS_FIELD_NUMBER: builtins.int
-    OOM_KILLS_FIELD_NUMBER: builtins.int
-    WITH_RELAY_FIELD_NUMBER: builtins.int
-    CONTAINER_FIELD_NUMBER: builtins.int
-    RESIDENT_BYTES_FIELD_NUMBER: builtins.int
-    CGROUP_BYTES_FIELD_NUMBER: builtins.int
-    CGROUP_LIMIT_BYTES_FIELD_NUMBER: builtins.int
-    left_at: builtins.float
-    destroyed: builtins.bool
-    raised: builtins.bool
-    exited_at: builtins.float
-    ended_at: builtins.float
-    code: rankwatch.proto.v1.ingest_pb2.FailureCode.ValueType
-    exit_status: builtins.int
-    oom_kills: builtins.int
-    with_relay: builtins.bool
-    """Its relay died with it."""
-    container: builtins.int
-    """Its PID namespace."""
-    resident_bytes: builtins.int
-    """As in its last ProcessUsage."""
-    cgroup_bytes: builtins.int
-    cgroup_limit_bytes: builtins.int
-    @property
-    def exception(self) -> rankwatch.proto.v1.process_pb2.RaisedException: ...
-    def __init__(
-        self,
-        *,
-        left_at: builtins.float = ...,
-        destroyed: builtins.bool = ...,
-        raised: builtins.bool = ...,
-        exited_at: builtins.float | None = ...,
-        ended_at: builtins.float | None = ...,
-        exception: rankwatch.proto.v1.process_pb2.RaisedException | None = ...,
-        code: rankwatch.proto.v1.ingest_pb2.FailureCode.ValueType = ...,
-        exit_status: builtins.int | None = ...,
-        oom_kills: builtins.int = ...,
-        with_relay: builtins.bool = ...,
-        container: builtins.int = ...,
-        resident_bytes: builtins.int = ...,
-        cgroup_bytes: builtins.int = ...,
-        cgroup_limit_bytes: builtins.int = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_exit_status", b"_exit_status", "_exited_at", b"_exited_at", "ended_at", b"ended_at", "exception", b"exception", "exit_status", b"exit_status", "exited_at", b"exited_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended_at", b"_ended_at", "_exit_status", b"_exit_status", "_exited_at", b"_exited_at", "cgroup_bytes", b"cgroup_bytes", "cgroup_limit_bytes", b"cgroup_limit_bytes", "code", b"code", "container", b"container", "destroyed", b"destroyed", "ended_at", b"ended_at", "exception", b"exception", "exit_status", b"exit_status", "exited_at", b"exited_at", "left_at", b"left_at", "oom_kills", b"oom_kills", "raised", b"raised", "resident_bytes", b"resident_bytes", "with_relay", b"with_relay"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_exited_at", b"_exited_at"]) -> typing.Literal["exited_at"] | None: ...
-
-global___DepartureDetail = DepartureDetail
 
 @typing.final
 class TrackDetail(google.protobuf.message.Message):
@@ -1022,84 +759,28 @@ class TrackDetail(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CHANNEL_FIELD_NUMBER: builtins.int
-    BASE_FIELD_NUMBER: builtins.int
-    BASE_IS_INEXACT_FIELD_NUMBER: builtins.int
-    UNCOUNTED_FIELD_NUMBER: builtins.int
-    STARTED_FIELD_NUMBER: builtins.int
-    COUNTER_STARTED_FIELD_NUMBER: builtins.int
-    FINISHED_FIELD_NUMBER: builtins.int
-    HAS_UNKNOWN_PENDING_FIELD_NUMBER: builtins.int
-    LAST_END_UNOBSERVED_FIELD_NUMBER: builtins.int
-    CLOSED_AT_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
     OPERATIONS_FIELD_NUMBER: builtins.int
-    PARTINGS_FIELD_NUMBER: builtins.int
+    DIVERGENCES_FIELD_NUMBER: builtins.int
     channel: builtins.int
-    base: builtins.int
-    base_is_inexact: builtins.bool
-    uncounted: builtins.bool
-    started: builtins.int
-    counter_started: builtins.int
-    finished: builtins.int
-    has_unknown_pending: builtins.bool
-    last_end_unobserved: builtins.bool
-    closed_at: builtins.float
+    fields: builtins.bytes
     @property
     def operations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OperationDetail]: ...
     @property
-    def partings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PartingDetail]:
+    def divergences(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
         """Where this host's members first behaved differently. Sent with one of their tracks."""
 
     def __init__(
         self,
         *,
         channel: builtins.int = ...,
-        base: builtins.int = ...,
-        base_is_inexact: builtins.bool = ...,
-        uncounted: builtins.bool = ...,
-        started: builtins.int = ...,
-        counter_started: builtins.int = ...,
-        finished: builtins.int = ...,
-        has_unknown_pending: builtins.bool = ...,
-        last_end_unobserved: builtins.bool = ...,
-        closed_at: builtins.float | None = ...,
+        fields: builtins.bytes = ...,
         operations: collections.abc.Iterable[global___OperationDetail] | None = ...,
-        partings: collections.abc.Iterable[global___PartingDetail] | None = ...,
+        divergences: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_closed_at", b"_closed_at", "closed_at", b"closed_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_closed_at", b"_closed_at", "base", b"base", "base_is_inexact", b"base_is_inexact", "channel", b"channel", "closed_at", b"closed_at", "counter_started", b"counter_started", "finished", b"finished", "has_unknown_pending", b"has_unknown_pending", "last_end_unobserved", b"last_end_unobserved", "operations", b"operations", "partings", b"partings", "started", b"started", "uncounted", b"uncounted"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_closed_at", b"_closed_at"]) -> typing.Literal["closed_at"] | None: ...
+    def ClearField(self, field_name: typing.Literal["channel", b"channel", "divergences", b"divergences", "fields", b"fields", "operations", b"operations"]) -> None: ...
 
 global___TrackDetail = TrackDetail
-
-@typing.final
-class PartingDetail(google.protobuf.message.Message):
-    """Ranks paired up although they came from different lines or optimizer steps."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    KIND_FIELD_NUMBER: builtins.int
-    SEQUENCE_FIELD_NUMBER: builtins.int
-    RANKS_FIELD_NUMBER: builtins.int
-    VALUES_FIELD_NUMBER: builtins.int
-    kind: builtins.str
-    sequence: builtins.int
-    @property
-    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Columns: each rank, and its call site or step."""
-
-    @property
-    def values(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    def __init__(
-        self,
-        *,
-        kind: builtins.str = ...,
-        sequence: builtins.int = ...,
-        ranks: collections.abc.Iterable[builtins.int] | None = ...,
-        values: collections.abc.Iterable[builtins.str] | None = ...,
-    ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "ranks", b"ranks", "sequence", b"sequence", "values", b"values"]) -> None: ...
-
-global___PartingDetail = PartingDetail
 
 @typing.final
 class OperationDetail(google.protobuf.message.Message):
@@ -1107,75 +788,28 @@ class OperationDetail(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    SEQUENCE_FIELD_NUMBER: builtins.int
+    FIELDS_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
-    STARTED_AT_FIELD_NUMBER: builtins.int
-    STEP_FIELD_NUMBER: builtins.int
-    STATE_FIELD_NUMBER: builtins.int
-    FLAGS_FIELD_NUMBER: builtins.int
-    TAKEN_FIELD_NUMBER: builtins.int
-    ENDED_AT_FIELD_NUMBER: builtins.int
-    WAITED_AT_FIELD_NUMBER: builtins.int
-    BACKEND_SEQUENCE_FIELD_NUMBER: builtins.int
-    FAILURE_FIELD_NUMBER: builtins.int
     FIRST_FAILURE_FIELD_NUMBER: builtins.int
     BATCH_AT_FIELD_NUMBER: builtins.int
-    REACHED_FIELD_NUMBER: builtins.int
-    REACHED_AT_FIELD_NUMBER: builtins.int
-    sequence: builtins.int
+    fields: builtins.bytes
     signature: builtins.int
-    """A Signature.id of this summary. 0 when not known."""
-    started_at: builtins.float
-    step: builtins.int
-    state: rankwatch.proto.v1.ingest_pb2.EventKind.ValueType
-    """PENDING, END, FAILED or UNOBSERVED."""
-    flags: builtins.int
-    """EventFlag bits: RACED, BLOCKING, POSTED and END_HIDDEN."""
-    taken: builtins.bool
-    ended_at: builtins.float
-    waited_at: builtins.float
-    backend_sequence: builtins.int
+    """A place in Summary.signatures, from 1. 0 when not known."""
     first_failure: builtins.bool
     """It is the rank's first failure since it last communicated."""
     batch_at: builtins.float
     """When its coalesced batch began, which is equal for all of one batch."""
-    reached: builtins.bool
-    """Whether its rank's GPU has got to it."""
-    reached_at: builtins.float
-    """When it did, if it had been seen not to have."""
-    @property
-    def failure(self) -> rankwatch.proto.v1.ingest_pb2.Failure: ...
     def __init__(
         self,
         *,
-        sequence: builtins.int = ...,
+        fields: builtins.bytes = ...,
         signature: builtins.int = ...,
-        started_at: builtins.float = ...,
-        step: builtins.int = ...,
-        state: rankwatch.proto.v1.ingest_pb2.EventKind.ValueType = ...,
-        flags: builtins.int = ...,
-        taken: builtins.bool = ...,
-        ended_at: builtins.float | None = ...,
-        waited_at: builtins.float | None = ...,
-        backend_sequence: builtins.int = ...,
-        failure: rankwatch.proto.v1.ingest_pb2.Failure | None = ...,
         first_failure: builtins.bool = ...,
         batch_at: builtins.float | None = ...,
-        reached: builtins.bool | None = ...,
-        reached_at: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_batch_at", b"_batch_at", "_ended_at", b"_ended_at", "_reached", b"_reached", "_reached_at", b"_reached_at", "_waited_at", b"_waited_at", "batch_at", b"batch_at", "ended_at", b"ended_at", "failure", b"failure", "reached", b"reached", "reached_at", b"reached_at", "waited_at", b"waited_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_batch_at", b"_batch_at", "_ended_at", b"_ended_at", "_reached", b"_reached", "_reached_at", b"_reached_at", "_waited_at", b"_waited_at", "backend_sequence", b"backend_sequence", "batch_at", b"batch_at", "ended_at", b"ended_at", "failure", b"failure", "first_failure", b"first_failure", "flags", b"flags", "reached", b"reached", "reached_at", b"reached_at", "sequence", b"sequence", "signature", b"signature", "started_at", b"started_at", "state", b"state", "step", b"step", "taken", b"taken", "waited_at", b"waited_at"]) -> None: ...
-    @typing.overload
+    def HasField(self, field_name: typing.Literal["_batch_at", b"_batch_at", "batch_at", b"batch_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_batch_at", b"_batch_at", "batch_at", b"batch_at", "fields", b"fields", "first_failure", b"first_failure", "signature", b"signature"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_batch_at", b"_batch_at"]) -> typing.Literal["batch_at"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_ended_at", b"_ended_at"]) -> typing.Literal["ended_at"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_reached", b"_reached"]) -> typing.Literal["reached"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_reached_at", b"_reached_at"]) -> typing.Literal["reached_at"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_waited_at", b"_waited_at"]) -> typing.Literal["waited_at"] | None: ...
 
 global___OperationDetail = OperationDetail
 

@@ -5,6 +5,8 @@ How the sidecars of a job report to its lead.
 
 Times are seconds on the sending host's monotonic clock, and may be infinite. The lead relates them to its
 own by when messages arrive, so no two clocks need agree. Ranks are global.
+
+The model's objects cross as `fields`, which sources/peers/codec.py derives from their dataclasses.
 """
 
 import abc

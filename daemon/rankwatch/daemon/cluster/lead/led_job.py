@@ -18,8 +18,7 @@ from rankwatch.daemon.cluster.member.reporter import (
 )
 from rankwatch.daemon.cluster.status import HostStatus
 from rankwatch.daemon.sources.peers.channels import Channels
-from rankwatch.daemon.sources.peers.codec import hardware_events
-from rankwatch.daemon.sources.peers.reader import DetailReader
+from rankwatch.daemon.sources.peers.reader import DetailReader, read_hardware
 from rankwatch.daemon.sources.peers.timings import read_timings
 from rankwatch.daemon.sources.relay.definitions import placement_from, short
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
@@ -269,9 +268,7 @@ class LedJob:
 
     def _take_hardware(self, host: Host, summary: peer.Summary) -> None:
         for told in (each for each in summary.hardware if each.rank not in host.rivals):
-            rank = self._rank(host, told.rank)
-            rank.hardware[:] = hardware_events(told, host.offset)
-            rank.measurement_gaps[:] = map(short, told.measurement_gaps[:MAX_BLIND_SPOTS])
+            read_hardware(self._rank(host, told.rank), told.fields, host.offset)
 
     def _is_rival(self, host: Host, told: Placement, now: float) -> bool:
         """Another process, on a host that is still reporting, has that rank."""

@@ -16,10 +16,9 @@ from rankwatch.daemon.cluster.digests import VERSION, digest
 from rankwatch.daemon.cluster.member.screening import Screening
 from rankwatch.daemon.cluster.status import HostStatus
 from rankwatch.daemon.evaluate.carrying import LONGEST_SAVE_SECONDS
-from rankwatch.daemon.sources.peers import codec
 from rankwatch.daemon.sources.peers.channels import define_channel
 from rankwatch.daemon.sources.peers.timings import MAX_TIMINGS_PER_SUMMARY, TimingSampler
-from rankwatch.daemon.sources.peers.writer import DetailWriter
+from rankwatch.daemon.sources.peers.writer import HARDWARE, RANK, DetailWriter
 from rankwatch.daemon.sources.relay.definitions import short
 from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
 from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES
@@ -179,8 +178,7 @@ class Reporter:
                 summary.placements.add(rank=number, **dataclasses.asdict(rank.placement))
             if self._hardware.get(number, ([], [])) != (rank.hardware, rank.measurement_gaps):
                 self._hardware[number] = list(rank.hardware), list(rank.measurement_gaps)
-                events = list(map(codec.HARDWARE.encode, rank.hardware))
-                summary.hardware.add(rank=number, events=events, measurement_gaps=rank.measurement_gaps)
+                summary.hardware.add(rank=number, fields=HARDWARE.encode(rank))
         self._screening.write(summary)
         with_positions = not self._is_screened_out and (
             self.status.has_ended
@@ -328,8 +326,7 @@ class Reporter:
         )
         for number, feed in self.run.feeds.items():
             rank = feed.rank
-            state = rank.watched, rank.stopped, rank.failed, rank.stop_signal_at, len(rank.rivals)
-            version = feed, feed.changes, state, rank.worked_at, rank.peers_starting_at
+            version = feed, feed.changes, rank.failed, RANK.encode(rank)
             unseen = [track.first_not_started_everywhere for track in rank.tracks]
             if self._versions.get(number) != (version, unseen):
                 self._versions[number] = version, unseen

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+import functools
+import math
 from collections.abc import Sequence
 
-from rankwatch.common.limits import MAX_LANES_PER_RANK
-from rankwatch.daemon.sources.peers import codec
+from rankwatch.common.limits import MAX_HARDWARE_EVENTS, MAX_LANES_PER_RANK
+from rankwatch.daemon.sources.peers import writer
 from rankwatch.daemon.sources.peers.channels import Channels
-from rankwatch.daemon.sources.relay.definitions import (
-    path_of,
-    short,
-    signature_of,
-)
-from rankwatch.daemon.sources.validation import Malformed, require, require_ranks, within
-from rankwatch.diagnosis.model.calls import CallHistory, CallPath, PathUse
+from rankwatch.daemon.sources.validation import Malformed, require, within
+from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN, Signature
 from rankwatch.diagnosis.model.divergences import MAX_DIVERGENCES
-from rankwatch.diagnosis.model.history import MAX_PATHS
-from rankwatch.diagnosis.model.snapshot import (
-    Channel,
-    CheckpointFailure,
-    Divergence,
-    Job,
-    Operation,
-    Rank,
-    State,
-    Track,
-)
+from rankwatch.diagnosis.model.snapshot import Channel, Divergence, Job, Operation, Rank, State
 from rankwatch.proto.v1 import peer_pb2 as peer
 
 MAX_OPERATIONS_PER_TRACK = 128
+# Most hosts send the same few signatures.
+_MAX_CACHED_BYTES = 4_096
+_cached_signature = functools.lru_cache(maxsize=1_024)(writer.SIGNATURE.decode)
 
 
 class DetailReader:
@@ -40,39 +29,28 @@ class DetailReader:
     ) -> None:
         self._known, self._ids, self._offset = known, ids, offset
         self._world_size = job.world_size
-        for each in summary.signatures:
-            require_ranks(each.members, job.world_size, "a signature")
-        self._paths = {each.id: path_of(each) for each in summary.paths}
-        # A host of an earlier release has no name for some ops, which must not pass for a mismatch.
-        self._signatures = {
-            each.id: signature_of(each, self._paths) for each in summary.signatures if each.op
-        }
+        self._signatures = dict(enumerate(map(self._signature, summary.signatures), start=1))
 
     def read(self, rank: Rank, detail: peer.RankDetail) -> None:
-        within(len(detail.tracks) + len(detail.idle_channels), MAX_LANES_PER_RANK, "tracks of one rank")
+        within(len(detail.tracks), MAX_LANES_PER_RANK, "tracks of one rank")
         forget_tracks(rank)
-        for name, value in codec.RANK.decode(detail, self._offset).items():
-            setattr(rank, name, value)
-        rank.checkpoint_failure = None
-        if detail.checkpoint_failure.HasField("exception"):
-            fields = codec.CHECKPOINT_FAILURE.decode(detail.checkpoint_failure, self._offset)
-            at = codec.leads_time(detail.checkpoint_failed_at, self._offset)
-            rank.checkpoint_failure = CheckpointFailure(at=at, **fields)
+        writer.RANK.update(rank, detail.fields, self._offset, number=rank.number)
         batches: dict[float, Operation] = {}
         for track in detail.tracks:
             self._track(rank, track, batches)
-        for number, sequence in zip(detail.idle_channels, detail.idle_sequences, strict=False):
-            channel = self._channel(rank, number)
-            idle = channel.tracks[rank.number] = Track(rank, channel)
-            idle.started = idle.finished = sequence
-            channel.finished = max(channel.finished, sequence)
-            rank.tracks.append(idle)
 
     def read_history(self, told: peer.CallHistory) -> None:
         require(told.channel < len(self._ids), "a history names an undefined channel")
-        rows = zip(told.paths[: 2 * MAX_PATHS], told.counts, told.firsts, told.lasts, strict=False)
-        uses = {self._paths.get(path, CallPath()): PathUse(*use) for path, *use in rows}
-        self._ids[told.channel].histories[told.rank] = CallHistory(told.first, told.before, uses)
+        self._ids[told.channel].histories[told.rank] = writer.HISTORY.decode(told.fields)
+
+    def _signature(self, data: bytes) -> Signature:
+        signature = (_cached_signature if len(data) <= _MAX_CACHED_BYTES else writer.SIGNATURE.decode)(data)
+        is_sound = signature.flow in (MAIN, BACKGROUND) and self._are_ranks(signature.members)
+        require(is_sound, "a signature has an unknown flow or member")
+        return signature
+
+    def _are_ranks(self, numbers: Sequence[int]) -> bool:
+        return not numbers or 0 <= min(numbers) <= max(numbers) < self._world_size
 
     def _channel(self, rank: Rank, number: int) -> Channel:
         if number < len(self._ids):
@@ -82,36 +60,37 @@ class DetailReader:
         raise Malformed("a track names a channel that is undefined, not its rank's, or named twice")
 
     def _track(self, rank: Rank, told: peer.TrackDetail, batches: dict[float, Operation]) -> None:
-        channel = self._channel(rank, told.channel)
+        channel, offset = self._channel(rank, told.channel), self._offset
         within(len(told.operations), MAX_OPERATIONS_PER_TRACK, "operations in a track")
-        track = channel.tracks[rank.number] = Track(rank, channel, **codec.TRACK.decode(told, self._offset))
+        track = writer.TRACK.decode(told.fields, offset, rank=rank, channel=channel)
+        channel.tracks[rank.number] = track
         rank.tracks.append(track)
         channel.finished = max(channel.finished, track.finished)
         for each in told.operations:
-            fields = codec.OPERATION.decode(each, self._offset)
-            operation = Operation(track, signature=self._signatures.get(each.signature), **fields)
-            track.recent[each.sequence] = operation
+            signature = self._signatures.get(each.signature)
+            operation = writer.OPERATION.decode(each.fields, offset, track=track, signature=signature)
+            track.recent[operation.sequence] = operation
             if operation.failure and each.first_failure:
                 rank.failed = operation
             if operation.state is State.PENDING:
-                track.pending[each.sequence] = operation
+                track.pending[operation.sequence] = operation
             if each.HasField("batch_at"):
                 operation.batch = batches.setdefault(each.batch_at, operation)
-        if told.partings:
-            channel.divergences = list(map(self._divergence, told.partings[:MAX_DIVERGENCES]))
+        if told.divergences:
+            channel.divergences = list(map(self._divergence, told.divergences[:MAX_DIVERGENCES]))
 
-    def _divergence(self, told: peer.PartingDetail) -> Divergence:
-        require_ranks(told.ranks, self._world_size, "a divergence")
-        require(
-            told.kind != "step" or all(v.isdecimal() and len(v) < 21 for v in told.values),
-            "a step is no number",
-        )
-        ranks = defaultdict(list)
-        for number, value in zip(told.ranks, told.values, strict=False):
-            ranks[short(value)].append(number)
-        return Divergence(
-            short(told.kind), told.sequence, {value: tuple(each) for value, each in ranks.items()}
-        )
+    def _divergence(self, data: bytes) -> Divergence:
+        divergence = writer.DIVERGENCE.decode(data)
+        for step, ranks in divergence.ranks_by_value.items():
+            require(step.isdecimal() and ranks and self._are_ranks(ranks), "a divergence is malformed")
+        return divergence
+
+
+def read_hardware(rank: Rank, data: bytes, offset: float) -> None:
+    told = writer.HARDWARE.decode(data, offset, number=rank.number)
+    within(len(told.hardware), MAX_HARDWARE_EVENTS, "hardware events of one rank")
+    require(all(math.isfinite(e.began_at + e.last_at) for e in told.hardware), "an event has no time")
+    rank.hardware[:], rank.measurement_gaps[:] = told.hardware, told.measurement_gaps
 
 
 def forget_tracks(rank: Rank) -> None:

@@ -8,18 +8,19 @@ import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from rankwatch.daemon.sources.peers.writer import OP_NUMBERS
 from rankwatch.daemon.sources.relay.definitions import OP_NAMES
 from rankwatch.daemon.sources.validation import require, within
 from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN, Signature
 from rankwatch.diagnosis.model.snapshot import Channel
 from rankwatch.diagnosis.timing.collector import Timing, TimingCollector, TimingCopy
 from rankwatch.proto.sampling import is_sampled
+from rankwatch.proto.v1.ingest_pb2 import Op
 from rankwatch.proto.v1.peer_pb2 import Timings
 
 MAX_TIMINGS_PER_SUMMARY = 4_096
 
 _BLOCKING, _POLLED, _IN_BACKGROUND, _EXCUSED, _MAY_INHERIT = 1, 2, 4, 8, 16
+_OP_NUMBERS = {name.removeprefix("OP_").lower(): number for name, number in Op.items()}
 _RATE_SECONDS = 2.0
 # Another sample than that of device timing, so that the two multiply.
 _SALT = 0x5BD1E995
@@ -67,7 +68,7 @@ def _append(columns: Timings, channel: int, sequence: int, timing: Timing, perio
     columns.flags.append(_BLOCKING * timing.blocking | how | aside)
     columns.steps.append(timing.step)
     columns.weights.append(min(timing.weight * period, 2**31))
-    columns.ops.append(OP_NUMBERS[signature.op])
+    columns.ops.append(_OP_NUMBERS[signature.op])
     columns.bytes.append(min(signature.bytes, 2**63))
     columns.roots.append(-1 if signature.root is None else signature.root)
     columns.sites.append(zlib.crc32(signature.call_site.encode()))

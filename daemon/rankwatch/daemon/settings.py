@@ -12,8 +12,6 @@ DEFAULT_STALL_AFTER = 10.0
 AUTO = "auto"
 AUTO_HTTP = AUTO
 DEFAULT_PEER_PORT = 19_401
-# They may hold secrets, so no process that we start gets them.
-NOTIFY_VARIABLES = ("RANKWATCH_WEBHOOK", "RANKWATCH_ON_INCIDENT")
 
 
 class StartupError(Exception):

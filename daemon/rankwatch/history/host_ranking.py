@@ -12,8 +12,8 @@ from rankwatch.common.failures import is_contained_error, proves_faulty_hardware
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.diagnosis.model.hardware import CONTAINED_XID
 from rankwatch.history.incidents.closing import was_closed_as
-from rankwatch.history.incidents.registry import hosts_of
-from rankwatch.history.owners import owner_key, owner_name
+from rankwatch.history.owners import owner_key
+from rankwatch.present.names import hosts_of, owner_name
 from rankwatch.present.text import count
 from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport

@@ -11,6 +11,8 @@ from typing import Protocol, TypeVar
 
 from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.common.text import printable
+from rankwatch.present.names import full_name as full_name
+from rankwatch.present.names import owner_name
 from rankwatch.proto.v1.owner_pb2 import Owner
 
 MAX_CONTAINERS = 64  # of one job on one host
@@ -95,18 +97,9 @@ def of_the_commonest_owner(records: Sequence[_Owned]) -> list[_Owned]:
     return [each for each in records if owner_key(each.owner) == commonest]
 
 
-def owner_name(owner: Owner) -> str:
-    return f"{owner.namespace}/{owner.user}" if owner.namespace else owner.user
-
-
 def is_called(owner: Owner, name: str) -> bool:
     """The user's number serves as well as the name."""
     return name in (owner_name(owner), owner_name(Owner(user=str(owner.uid), namespace=owner.namespace)))
-
-
-def full_name(job: str, owner: Owner) -> str:
-    """Tells apart two owners' jobs of one name."""
-    return f"{job}@{owner_name(owner)}"
 
 
 def is_named(job: str, owner: Owner, wanted: str) -> bool:

@@ -3,27 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
-from rankwatch.history.owners import is_called, is_known, owner_key, user_name
-from rankwatch.proto.credentials import kubernetes_namespace
+from rankwatch.history.owners import user_name
 from rankwatch.proto.v1.owner_pb2 import Owner
 
 # Those of the systemd unit and of the image.
 _SERVICE_USERS = "rankwatch", "19400"
-
-
-def own_jobs(name: str, all_are_own: bool) -> Callable[[Owner], bool]:
-    """Those of the named owner, or else of this process's. Records without an owner count as they did."""
-    own = os.geteuid(), kubernetes_namespace()
-
-    def is_own(owner: Owner) -> bool:
-        if name:
-            return is_called(owner, name)
-        return all_are_own or not is_known(owner) or owner_key(owner) == own
-
-    return is_own
 
 
 def sole_author(path: Path) -> Owner | None:

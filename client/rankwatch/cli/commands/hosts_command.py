@@ -53,18 +53,24 @@ def hosts(
 
     Reads the report folders and state folders in each FOLDER, or else what this host's sidecar knows.
     """
-    from rankwatch.cli.commands.authors import own_jobs
     from rankwatch.cli.commands.history_lookup import find_history
     from rankwatch.cli.render import terminal
     from rankwatch.cli.render.host_list import host_list
     from rankwatch.history.host_ranking import rank_hosts
+    from rankwatch.history.owners import is_called
+    from rankwatch.present.names import is_own
 
     if exclude_list and as_json:
         raise click.UsageError("--exclude-list and --json cannot be used together")
     start = max(time.time() - since, 0)
     with explained():
         history = find_history(folders, socket, state_dir, start)
-    records = rank_hosts(history.incidents, history.reports, min_jobs, own_jobs(owner, history.is_all_own))
+    records = rank_hosts(
+        history.incidents,
+        history.reports,
+        min_jobs,
+        lambda each: is_called(each, owner) if owner else history.is_all_own or is_own(each),
+    )
     if exclude_list:
         click.echo(",".join(sorted(each.host for each in records if each.exclude and _is_plain(each.host))))
     elif as_json:

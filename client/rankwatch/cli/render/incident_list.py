@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rankwatch.cli.render.explanation import Parts, colour
-from rankwatch.cli.render.names import job_name
 from rankwatch.cli.render.terminal import table, text, when
-from rankwatch.history.incidents.registry import hosts_of
+from rankwatch.present.names import hosts_of, job_name
 from rankwatch.present.text import ranges
 from rankwatch.proto.v1.query_pb2 import Incident
 

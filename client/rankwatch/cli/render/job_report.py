@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from rich.text import Text
 
 from rankwatch.cli.render.explanation import Parts, colour
-from rankwatch.cli.render.names import job_name
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
+from rankwatch.present.names import job_name
 from rankwatch.present.text import count, duration, sentence, step_time
 from rankwatch.present.wording import report as words
 from rankwatch.proto.v1.query_pb2 import JobReport

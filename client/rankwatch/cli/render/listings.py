@@ -11,9 +11,9 @@ from typing import Literal
 from rich.text import Text
 
 from rankwatch.cli.render.explanation import Parts, colour
-from rankwatch.cli.render.names import job_name
 from rankwatch.cli.render.pace import condition, last_progress
 from rankwatch.cli.render.terminal import BLANK, indented, table, text, when
+from rankwatch.present.names import job_name
 from rankwatch.present.text import count, duration, name_ranks, ranges, step_time
 from rankwatch.proto.v1.query_pb2 import GetSidecarResponse, GroupStatus, Incident, Job, RankStatus
 

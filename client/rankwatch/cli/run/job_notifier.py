@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from rankwatch.cli.render.log import say
 from rankwatch.client import SidecarUnavailable
-from rankwatch.daemon.settings import NOTIFY_VARIABLES
+from rankwatch.history.notify.command import NOTIFY_VARIABLES
 from rankwatch.history.notify.delivery import Deliveries, Receiver
 from rankwatch.history.notify.notice import Notice
 from rankwatch.history.notify.notifier import Notifier

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import ipaddress
 import logging
 import resource
@@ -13,7 +12,6 @@ import time
 
 from aiohttp import web
 
-from rankwatch.daemon.carryovers import CarryoverFiles
 from rankwatch.daemon.evaluate.carrying import CARRIED_MODULES
 from rankwatch.daemon.garbage import collect_rarely
 from rankwatch.daemon.serve.access import access_control
@@ -30,11 +28,12 @@ from rankwatch.daemon.settings import Settings, StartupError, join_address
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.state_folder import claim_store_folder
 from rankwatch.history.attempts import Attempts
+from rankwatch.history.carryovers import CarryoverFiles
 from rankwatch.history.clock import read_clock
 from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.job_report_files import writing_job_reports
 from rankwatch.history.sink_writer import SinkWriters, Writer
-from rankwatch.history.sinks import open_sinks
+from rankwatch.history.sinks import Folders, SinkError, open_sinks
 from rankwatch.history.sinks.store import Store, StoreError, StoreUnwritable
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
@@ -119,7 +118,10 @@ def _open_registry(settings: Settings, stack: contextlib.AsyncExitStack) -> Inci
     else:
         if damaged:
             log.warning("%d incidents in %s cannot be read, and are left as they are", damaged, store.path)
-    writers = SinkWriters(open_sinks(dataclasses.replace(settings, state_dir=own_folder)))
+    try:
+        writers = SinkWriters(open_sinks(Folders(own_folder, settings.report_dir)))
+    except SinkError as error:
+        raise StartupError(str(error)) from error
     stack.callback(writers.close)
     attempt_writer = Writer(store.write_attempts, "Store")
     stack.callback(attempt_writer.close)

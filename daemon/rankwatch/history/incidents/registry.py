@@ -10,11 +10,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
-from rankwatch.daemon.carryovers import Carryovers
 from rankwatch.history.attempts import Attempts
+from rankwatch.history.carryovers import Carryovers
 from rankwatch.history.documents import to_document
 from rankwatch.history.owners import ADMINISTRATOR, Caller, is_named, of_the_commonest_owner
 from rankwatch.history.sinks import IncidentRecord
+from rankwatch.present.names import hosts_of
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident, ListIncidentsRequest
@@ -128,13 +129,6 @@ def matches(incident: Incident, request: ListIncidentsRequest) -> bool:
         and (not request.host or request.host in hosts_of(incident))
         and (incident.open or max(incident.opened_at, incident.closed_at) >= request.since)
     )
-
-
-def hosts_of(incident: Incident) -> list[str]:
-    """Of its culprits, or else of its suspects. Earlier releases kept them only in the evidence."""
-    role = "culprit" if incident.culprits else "suspect"
-    own = (rank for rank in incident.evidence.ranks if rank.role == role and rank.job in ("", incident.job))
-    return list(incident.hosts) or sorted({rank.placement.host for rank in own} - {""})
 
 
 def _entry(incident: Incident) -> IncidentRecord:

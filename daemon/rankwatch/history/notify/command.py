@@ -8,11 +8,12 @@ import signal
 import socket
 from typing import IO
 
-from rankwatch.daemon.settings import NOTIFY_VARIABLES
 from rankwatch.history.notify.delivery import NotDelivered
 from rankwatch.history.notify.notice import Notice
 
 DEADLINE_SECONDS = 30.0
+# They may hold secrets, so no process that we start gets them.
+NOTIFY_VARIABLES = ("RANKWATCH_WEBHOOK", "RANKWATCH_ON_INCIDENT")
 
 # The exit code comes as output, since `rankwatch run` reaps all its children on another thread.
 _SCRIPT = '(exec /bin/sh -c "$1" >&2); echo $?'

@@ -10,7 +10,7 @@ from typing import Literal
 from rankwatch.common.text import printable
 from rankwatch.history.documents import to_document
 from rankwatch.history.incidents.recurring import length_of
-from rankwatch.history.incidents.registry import hosts_of
+from rankwatch.present.names import hosts_of
 from rankwatch.present.text import count, duration, name_ranks
 from rankwatch.proto.v1.query_pb2 import Incident
 

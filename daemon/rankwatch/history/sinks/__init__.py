@@ -1,4 +1,4 @@
-"""Where incidents go. Each module here is one sink, and has `open_sink(settings) -> Sink | None`."""
+"""Where incidents go. Each module here is one sink, and has `open_sink(folders) -> Sink | None`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,18 @@ import importlib
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
-from rankwatch.daemon.settings import Settings
 from rankwatch.proto.v1.query_pb2 import Incident
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
+
+@dataclass(frozen=True)
+class Folders:
+    state_dir: Path
+    report_dir: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ class Sink(Protocol):
         """On a thread of the sink's own. After a SinkError, the same changes come again with any new ones."""
 
 
-def open_sinks(settings: Settings) -> list[Sink]:
-    """Those that the settings switch on. Raises StartupError."""
+def open_sinks(folders: Folders) -> list[Sink]:
+    """Those that are switched on. Raises SinkError."""
     modules = (importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__))
-    return [sink for module in modules if (sink := module.open_sink(settings))]
+    return [sink for module in modules if (sink := module.open_sink(folders))]

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rankwatch.daemon.settings import Settings, StartupError
 from rankwatch.history.report_format import write_report
-from rankwatch.history.sinks import NO_SPACE, Changes, SinkError
+from rankwatch.history.sinks import NO_SPACE, Changes, Folders, SinkError
 
 
-def open_sink(settings: Settings) -> ReportFiles | None:
-    if settings.report_dir is None:
+def open_sink(folders: Folders) -> ReportFiles | None:
+    if folders.report_dir is None:
         return None
     try:
-        settings.report_dir.mkdir(parents=True, exist_ok=True)
+        folders.report_dir.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         if error.errno not in NO_SPACE:
-            raise StartupError(
-                f"cannot use the report folder {settings.report_dir}: {error.strerror}"
-            ) from error
-    return ReportFiles(settings.report_dir)
+            raise SinkError(f"cannot use the report folder {folders.report_dir}: {error.strerror}") from error
+    return ReportFiles(folders.report_dir)
 
 
 class ReportFiles:

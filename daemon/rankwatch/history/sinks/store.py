@@ -8,9 +8,8 @@ import sqlite3
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rankwatch.daemon.settings import Settings
 from rankwatch.history.documents import from_document, incident_from_document, to_document
-from rankwatch.history.sinks import NO_SPACE, Changes, SinkError
+from rankwatch.history.sinks import NO_SPACE, Changes, Folders, SinkError
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -30,8 +29,8 @@ class StoreUnwritable(StoreError):
     """Its disk is full or failing, which may pass."""
 
 
-def open_sink(settings: Settings) -> Store:
-    return Store(settings.state_dir)
+def open_sink(folders: Folders) -> Store:
+    return Store(folders.state_dir)
 
 
 class Store:

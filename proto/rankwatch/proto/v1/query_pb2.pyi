@@ -632,7 +632,7 @@ class RankStatus(google.protobuf.message.Message):
     steps: builtins.int
     """Optimizer steps."""
     tap: builtins.str
-    """"native" or "python". Empty where the trainer's release does not say."""
+    """"native" or "python"."""
     @property
     def placement(self) -> rankwatch.proto.v1.process_pb2.Placement: ...
     @property
@@ -1247,18 +1247,22 @@ class Parting(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
+    IS_IN_ADVICE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"call_site" or "step"."""
     sequence: builtins.int
     text: builtins.str
+    is_in_advice: builtins.bool
+    """The incident's advice begins with this text."""
     def __init__(
         self,
         *,
         kind: builtins.str = ...,
         sequence: builtins.int = ...,
         text: builtins.str = ...,
+        is_in_advice: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "sequence", b"sequence", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_in_advice", b"is_in_advice", "kind", b"kind", "sequence", b"sequence", "text", b"text"]) -> None: ...
 
 global___Parting = Parting
 
@@ -1274,7 +1278,7 @@ class Consequence(google.protobuf.message.Message):
     code: builtins.str
     """The failure code, such as "timeout" or "peer_lost". Empty for a departure."""
     text: builtins.str
-    """The first rank's error, or how the ranks left."""
+    """The first rank's error, or how each of them left, in words that follow "it"."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(

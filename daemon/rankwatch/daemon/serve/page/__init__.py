@@ -17,8 +17,8 @@ from rankwatch.daemon.serve.page.grid import sequence_grid
 from rankwatch.daemon.serve.page.heat_map import SHADES, heat_map
 from rankwatch.daemon.serve.page.history import MAX_SEARCH_CHARS, Selection, earlier_jobs, history
 from rankwatch.diagnosis.checks.kinds import policy_of
-from rankwatch.history.owners import owner_name
 from rankwatch.present import text
+from rankwatch.present.names import owner_name
 from rankwatch.present.wording.activity import site_of
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident

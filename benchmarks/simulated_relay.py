@@ -10,6 +10,7 @@ from pathlib import Path
 
 from rankwatch.client.queries import open_channel
 from rankwatch.proto import ring as layout
+from rankwatch.proto.release import RELEASE
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
 RANKS = 8
@@ -94,6 +95,7 @@ class Relay:
         now = time.monotonic_ns()
         hello = ingest.Hello(instance=os.urandom(8).hex(), rendezvous=job, job=job, world_size=RANKS)
         hello.MergeFrom(ingest.Hello(placement={"rank": rank, "host": "here"}, announced_ns=now, sent_ns=now))
+        hello.release = RELEASE
         self._outbox.put(ingest.ReportRequest(hello=hello).SerializeToString())
         call = self._channel.stream_stream(_METHOD, response_deserializer=ingest.ReportResponse.FromString)
         self._answers: Iterator[ingest.ReportResponse] = call(iter(self._outbox.get, None))

@@ -72,7 +72,6 @@ def hello(rendezvous: str, rank: int, world_size: int, switched_on_by_environmen
         "rendezvous": rendezvous,
         "job": _job_name() + ("-checkpoint" if helper else ""),
         "helper": helper,
-        "device_timing_period": _device_timing_period(),
         "world_size": world_size,
         "placement": {
             "rank": rank,
@@ -150,7 +149,7 @@ def _duration(variable: str) -> float:
         return 0.0
 
 
-def _device_timing_period() -> int | None:
+def device_timing_period() -> int | None:
     """None switches the hooks' CUDA events off, and 0 leaves the period to them."""
     value = os.environ.get(DEVICE_TIMING_VARIABLE, "")
     if re.fullmatch(r"[0-9]{1,6}", value):

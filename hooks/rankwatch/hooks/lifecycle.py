@@ -231,7 +231,7 @@ class Hooks:
             self._signals.listen()
             ring, ring_fd = make_ring()
             stack.callback(os.close, ring_fd)
-            self._run = self._tap.new_run(ring, hello, groups_made)
+            self._run = self._tap.new_run(ring, hello, groups_made, identity.device_timing_period())
             start_relay(ring_fd, self._signals.read_fd, self._signals.unforwarded_fd)
         self._tap.run = self._run
         self._expectations.tell(self._run.recorder)

@@ -24,7 +24,7 @@ def handover_path(sidecar_socket: Path) -> Path:
 
 
 def hand_over(sidecar_socket: Path, instance: str, descriptors: Descriptors) -> bool:
-    """False if it is worth another try. An older sidecar has no such socket."""
+    """False if it is worth another try."""
     rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", (fd for fd in descriptors if fd >= 0))
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
         try:

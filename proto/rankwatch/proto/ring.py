@@ -22,11 +22,13 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from rankwatch.common.limits import MAX_LANES_PER_RANK
+from rankwatch.proto.release import RELEASE
 
-LAYOUT_VERSION: Final = 0x52_57_00_02
+# A package can be upgraded under a running trainer, whose next relay must then not read its ring.
+RELEASE_MARK: Final = int.from_bytes(RELEASE.encode(), "big") % (2**61 - 1)
 
 # Header words.
-VERSION: Final = 0
+WRITTEN_BY: Final = 0  # the RELEASE_MARK
 EVENTS_HEAD: Final = 1
 DEFINITIONS_HEAD: Final = 2
 FACTS_HEAD: Final = 3

@@ -21,6 +21,7 @@ from rankwatch.common.addresses import socket_problem
 from rankwatch.common.limits import FLOWING_BATCH_SECONDS
 from rankwatch.proto.credentials import own_metadata
 from rankwatch.proto.handover import hand_over
+from rankwatch.proto.release import RELEASE, RELEASE_KEY, UPGRADE_BOTH, mismatch
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.ring_reader import Restarted
 from rankwatch.proto.v1.ingest_pb2 import Hello, ReportRequest, ReportResponse
@@ -40,7 +41,7 @@ class SidecarConnection:
     def __init__(self, ring: Ring, trainer: Trainer, hello: dict[str, Any], socket: Path) -> None:
         self._ring = ring
         self._trainer = trainer
-        self._hello = Hello(**hello)
+        self._hello = Hello(**hello, release=RELEASE)
         self._socket = socket
         self._inspector = Inspector(ring, trainer, self._hello.placement.rank)
         self._hardware = HardwareMonitor()
@@ -63,8 +64,7 @@ class SidecarConnection:
                     return
                 problem = unavailable_reason(self._socket)
                 if error.code() in _REFUSALS:
-                    problem = f"the sidecar refuses this rank: {error.details()}"
-                    pause = _RETRY_SECONDS_AFTER_REFUSAL
+                    problem, pause = _explain_refusal(error), _RETRY_SECONDS_AFTER_REFUSAL
             if last_try:
                 return
             self._warn_trainer(problem)
@@ -105,8 +105,19 @@ class SidecarConnection:
             return stream.error
 
     def _warn_trainer(self, problem: str) -> None:
-        if not self._ring.notice.read():
+        """Of the first problem only, and of the one that does not pass until somebody acts."""
+        told = self._ring.notice.read()
+        if not told or (UPGRADE_BOTH in problem and UPGRADE_BOTH not in told):
             self._ring.notice.write(f"{problem}. Training goes on, and watching resumes by itself.")
+
+
+def _explain_refusal(error: grpc.RpcError) -> str:
+    """A sidecar of another release may have made nothing of the Hello, so its words are not repeated."""
+    metadata: Any = error.trailing_metadata() or ()
+    release = dict(metadata).get(RELEASE_KEY, "")
+    if error.code() is grpc.StatusCode.INVALID_ARGUMENT and release != RELEASE:
+        return mismatch(trainer=RELEASE, sidecar=release)
+    return f"the sidecar refuses this rank: {error.details()}"
 
 
 def _turn(now: float) -> int:

@@ -23,7 +23,7 @@ def main() -> None:
     ring = Ring(fds[0])
     name_this_thread("rankwatch-relay")
     try:
-        _relay(ring, fds, Path(sys.argv[-1]))
+        _relay(ring, fds, Path(sys.argv[2]))
     except Exception as error:
         # The relay has no terminal, so the trainer prints this.
         ring.notice.write(f"this rank's relay failed, so it trains on unwatched: {error!r}")
@@ -31,8 +31,8 @@ def main() -> None:
 
 
 def _relay(ring: Ring, fds: list[int], socket: Path) -> None:
-    if ring.words[layout.VERSION] != layout.LAYOUT_VERSION:
-        raise RuntimeError("rankwatch was upgraded while the trainer was starting")
+    if ring.words[layout.WRITTEN_BY] != layout.RELEASE_MARK:
+        raise RuntimeError("rankwatch was upgraded after the trainer had started")
     ring.words[layout.RELAY_PID] = os.getpid()
 
     # Imported here, so that a missing package is reported, and in this order, so that a death during

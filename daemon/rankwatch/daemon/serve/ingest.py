@@ -11,10 +11,12 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.sources.decoding import short
 from rankwatch.daemon.sources.relay.stream import RelayStream
 from rankwatch.daemon.sources.runs import HostRun
-from rankwatch.daemon.sources.validation import Malformed, Refusal, require
+from rankwatch.daemon.sources.validation import Malformed, OtherRelease, Refusal, require
 from rankwatch.history.owners import Caller
+from rankwatch.proto.release import RELEASE, RELEASE_KEY, mismatch
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
 _HELLO_SECONDS = 30.0
@@ -38,7 +40,7 @@ class Ingest:
                 await self._take(run, stream, _parse(data), context)
         except Refusal as refusal:
             self._sidecar.refused(feed, refusal)
-            await context.abort(grpc.StatusCode[refusal.STATUS], str(refusal))
+            await context.abort(grpc.StatusCode[refusal.STATUS], str(refusal), ((RELEASE_KEY, RELEASE),))
         finally:
             if feed:
                 feed.close(time.monotonic())
@@ -65,7 +67,12 @@ async def _hello(requests: AsyncIterator[bytes]) -> ingest.Hello:
         request = _parse(await asyncio.wait_for(anext(aiter(requests), b""), _HELLO_SECONDS))
     except asyncio.TimeoutError:
         raise Malformed(f"no Hello came within {_HELLO_SECONDS:.0f} s") from None
-    require(request.HasField("hello"), "a stream must begin with a Hello")
+    require(
+        request.ByteSize() and request.WhichOneof("body") in ("hello", None),
+        "a stream must begin with a Hello",
+    )
+    if not request.HasField("hello") or request.hello.release not in ("", RELEASE):
+        raise OtherRelease(mismatch(trainer=short(request.hello.release), sidecar=RELEASE))
     return request.hello
 
 

@@ -19,10 +19,12 @@ from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.live import Feed
 from rankwatch.daemon.sources.runs import KEEP_ENDED_SECONDS, HostRun
 from rankwatch.daemon.sources.totals import DURATION_BUCKETS, Durations
+from rankwatch.daemon.sources.validation import Refusal
 from rankwatch.diagnosis.checks.kinds import KINDS
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Track
 from rankwatch.history.incidents.evidence import placement_of
 from rankwatch.history.job_report import stories, summary_of
+from rankwatch.proto.release import RELEASE
 from rankwatch.proto.v1.attempt_pb2 import Attempt, TimeSplit
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -101,7 +103,7 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "sidecar_connected_ranks": ((), "Relays that are connected."),
     "sidecar_events_total": ((), "Events taken in."),
     "sidecar_peer_bytes_total": ((), "Bytes of summaries taken in as a lead."),
-    "sidecar_refusals_total": (("reason",), "Streams ended for a bad message, a limit or a wrong secret."),
+    "sidecar_refusals_total": (("reason",), "Streams ended for a bad message, limit, secret or release."),
     "sidecar_check_seconds_total": ((), "Time spent in the checks."),
     "sidecar_check_errors_total": ((), "Checks that ended in an internal error."),
     "sidecar_store_healthy": ((), "1 while incidents can be saved."),
@@ -365,11 +367,11 @@ def _sample_hardware(samples: _Samples, incident: Incident, job: str) -> None:
 
 def _sample_sidecar(samples: _Samples, sidecar: Sidecar) -> None:
     health, process = sidecar.health, psutil.Process()
-    samples.put("sidecar_info", 1, status.VERSION, sidecar.runs.host)
+    samples.put("sidecar_info", 1, RELEASE, sidecar.runs.host)
     samples.put("sidecar_connected_ranks", sidecar.runs.connected_ranks())
     samples.put("sidecar_peer_bytes_total", health.peer_bytes)
     samples.put("sidecar_events_total", health.events)
-    for reason in ("malformed", "limit", "not_allowed"):
+    for reason in (kind.REASON for kind in Refusal.__subclasses__()):
         samples.put("sidecar_refusals_total", health.refusals[reason], reason)
     samples.put("sidecar_check_seconds_total", health.check_seconds)
     samples.put("sidecar_check_errors_total", health.check_errors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,10 +18,10 @@ from rankwatch.history.incidents.evidence import placement_of
 from rankwatch.history.owners import Caller
 from rankwatch.present.text import count, name_ranks
 from rankwatch.present.wording.phrases import group_label
+from rankwatch.proto.release import RELEASE
 from rankwatch.proto.v1 import query_pb2 as query
 
 MAX_BLIND_SPOTS_SHOWN = 32
-VERSION = importlib.metadata.version("rankwatch")
 
 _WAITING_SECONDS = 1.0
 
@@ -30,7 +29,7 @@ _WAITING_SECONDS = 1.0
 def describe_sidecar(sidecar: Sidecar, caller: Caller) -> query.GetSidecarResponse:
     settings = sidecar.settings
     return query.GetSidecarResponse(
-        version=VERSION,
+        version=RELEASE,
         host=sidecar.runs.host,
         pid=os.getpid(),
         socket=_path_text(settings.socket),

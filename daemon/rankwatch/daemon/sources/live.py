@@ -71,7 +71,7 @@ class Feed:
         self.tap = short(hello.tap)
         self.clock = clock
         self.totals = RankTotals()
-        self.times = RankTimes(collector, hello.device_timing_period)
+        self.times = RankTimes(collector, 1)
         self.progress = RankProgress(self.rank, self.times.excuses, clock.at, is_resumed=bool(hello.run))
         self.changes = 0  # messages that said more than that time has passed, so the lead must hear again
         self.heard_at = math.inf  # when the latest message arrived

@@ -39,6 +39,11 @@ class NotAllowed(Refusal):
     STATUS = "PERMISSION_DENIED"
 
 
+class OtherRelease(Refusal):
+    REASON = "release"
+    STATUS = "INVALID_ARGUMENT"
+
+
 def require(condition: object, problem: str) -> None:
     if not condition:
         raise Malformed(problem)

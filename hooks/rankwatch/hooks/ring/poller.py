@@ -12,6 +12,7 @@ from rankwatch.hooks.process.stacks import look_at_threads
 from rankwatch.hooks.process.threads import Thread
 from rankwatch.hooks.process.warn import warn_once
 from rankwatch.proto import ring as layout
+from rankwatch.proto.release import UPGRADE_BOTH
 from rankwatch.proto.ring import Ring
 
 THREAD_NAME = "rankwatch-poll"
@@ -71,7 +72,7 @@ class Poller:
 
     def _attend_to_relay(self, now: float) -> None:
         if notice := self._ring.notice.read():
-            warn_once("relay", notice)
+            warn_once("release" if UPGRADE_BOTH in notice else "relay", notice)
         elif self._relay_is_missing(now):
             warn_once("relay", "this rank's relay is not running, so it trains on unwatched")
 

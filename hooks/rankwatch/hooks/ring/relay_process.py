@@ -55,7 +55,7 @@ def make_ring() -> tuple[Ring, int]:
             os.posix_fallocate(file.fileno(), 0, layout.RING_BYTES)
             fd = os.dup(file.fileno())
     ring = Ring(fd)
-    ring.words[layout.VERSION] = layout.LAYOUT_VERSION
+    ring.words[layout.WRITTEN_BY] = layout.RELEASE_MARK
     return ring, fd
 
 

@@ -82,8 +82,10 @@ class Tap:
             torch_internals.remove_kernels(library)
         self._library = self._functional_library = self._step_hook = self._checkpoints = self._unseen = None
 
-    def new_run(self, ring: Ring, hello: dict[str, Any], groups_made: int) -> TrainerRun:
-        run = self._new_run(ring, hello["device_timing_period"])
+    def new_run(
+        self, ring: Ring, hello: dict[str, Any], groups_made: int, timing_period: int | None
+    ) -> TrainerRun:
+        run = self._new_run(ring, timing_period)
         run.announce(hello | {"tap": self.name}, groups_made)
         for reason in self._unseen.in_use if self._unseen else ():
             run.recorder.blind_spot(reason)

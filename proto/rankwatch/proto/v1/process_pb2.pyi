@@ -76,7 +76,7 @@ class Frame(google.protobuf.message.Message):
     library: builtins.bool
     """The frame lies in an installed package or the standard library."""
     short_file: builtins.str
-    """As much of the path as it is imported by, such as "data/utils.py". Empty from the first release."""
+    """As much of the path as it is imported by, such as "data/utils.py". Empty in what 0.1 stored."""
     def __init__(
         self,
         *,

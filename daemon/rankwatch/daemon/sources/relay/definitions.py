@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -93,7 +93,6 @@ class Definitions:
         self._job = job
         self._rank = rank
         self._totals = totals
-        self._times_defined: Counter[object] = Counter()
         self._sizes: OrderedDict[int, int] = OrderedDict()
         self._bytes = 0
 
@@ -156,12 +155,7 @@ class Definitions:
         require(self._rank.number in message.members, "a rank reports a group that it is no member of")
         name, members = short(message.name), tuple(message.members)
         # A hashed name comes back when a group is destroyed and made again.
-        key = (
-            name,
-            members,
-            message.incarnation if message.HasField("incarnation") else self._times_defined[name],
-        )
-        self._times_defined[name] += 1
+        key = name, members, message.incarnation
         groups, joint = self._job.groups, joint_from(message)
         require(not joint or len(members) == 1, "a joint group names other members than its rank")
         self._job.has_joint_groups |= joint is not None

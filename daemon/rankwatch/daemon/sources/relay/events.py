@@ -181,7 +181,7 @@ def _time_on_device(
         if not start.span:
             lane.totals_by_op[start.signature.op].durations["device"].add(seconds)
         if lane.is_timed:
-            blocking, weight = bool(flags & layout.WAITED), weight or times.period
+            blocking, weight = bool(flags & layout.WAITED), max(weight, 1)
             timing = Timing(
                 lane.track.rank.number, seconds, 0, blocking, start.step, start.signature, weight=weight
             )

@@ -63,7 +63,6 @@ class Recovery:
         relay_ended_ns = feed.clock.ranks_time(feed.closed_at)
         ended_ns = max(relay_ended_ns, ring.words[layout.POLLED_NS])
         try:
-            position = position if ring.words[layout.VERSION] else RingPosition()
             reader, end = RingReader(ring, position, lanes), ProcessEnd(time_ns=ended_ns, exit_status=status)
             for batch in self._last_batches(ring, reader, end, now):
                 take(batch, now)
@@ -82,16 +81,11 @@ class Recovery:
         return bool(hangup.poll(0))
 
     def _copy_of_the_ring(self) -> Ring:
-        """Not mapped, since its owner could shrink it. One of another release counts as empty."""
+        """Not mapped, since its owner could shrink it."""
         memory = bytearray(layout.RING_BYTES)
         with contextlib.suppress(OSError):
             os.preadv(self._descriptors.ring, [memory], 0)
-        ring = Ring(memory)
-        return (
-            ring
-            if ring.words[layout.VERSION] == layout.LAYOUT_VERSION
-            else Ring(bytearray(layout.RING_BYTES))
-        )
+        return Ring(memory)
 
     def _last_batches(self, ring: Ring, reader: RingReader, end: ProcessEnd, now: float) -> Iterator[Batch]:
         now_ns = self._feed.clock.ranks_time(now)

@@ -192,7 +192,7 @@ def test_a_straggler_is_marked_and_a_rank_that_is_a_little_late_is_shaded(browse
         assert texts(browser, ".map i:not([data-shade='0'])") == ["5", "20"]
         look(browser, "straggler")
         browser.find_element("css selector", ".job .list a").click()
-        until(lambda: "It has cost the job" in "".join(texts(browser, "#times")), "the incident's page")
+        until(lambda: ", cost " in "".join(texts(browser, "#times")), "the incident's page")
         look(browser, "straggler-incident")
 
 

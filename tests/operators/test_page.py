@@ -11,15 +11,16 @@ import urllib.request
 import pytest
 
 from operators import scenes
-from rankwatch.daemon.serve import page
-from rankwatch.daemon.serve.page.conditions import Condition
-from rankwatch.daemon.serve.page.graph import MAX_BOXES, wait_graph
-from rankwatch.daemon.serve.page.grid import sequence_grid
-from rankwatch.daemon.serve.page.heat_map import MAX_SQUARES, RankView, heat_map
-from rankwatch.daemon.serve.page.history import Selection
-from rankwatch.daemon.serve.page.jobs import JobView, view_jobs
+from rankwatch.daemon.serve.overview import watched_jobs
+from rankwatch.daemon.serve.search import Selection, choose
 from rankwatch.history.documents import incident_from_document
 from rankwatch.history.owners import ADMINISTRATOR
+from rankwatch.present.html import incident_page, overview_page
+from rankwatch.present.html.graph import MAX_BOXES, wait_graph
+from rankwatch.present.html.grid import sequence_grid
+from rankwatch.present.html.heat_map import MAX_SQUARES, RankView, heat_map
+from rankwatch.present.html.overview import WatchedJob, job_cards
+from rankwatch.present.views.conditions import Condition
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 from support.fleet import Fleet
@@ -32,11 +33,10 @@ MARKUP = "\"'><u>&"
 
 
 def odd_cells(incident):
-    grid = sequence_grid(incident)
     return [
-        (list(row.side.ranks), column.group, column.sequence, cell.call and cell.call.op)
-        for row in grid.rows
-        for column, cell in zip(grid.columns, row.cells, strict=True)
+        (row.ranks, cell.column.group, cell.column.sequence, cell.title)
+        for row in sequence_grid(incident).rows
+        for cell in row.cells
         if cell.odd
     ]
 
@@ -48,7 +48,7 @@ def boxes_from_the_left(incident):
 def test_a_mismatch_is_marked_served_and_written_to_a_file(sidecar, start, folder):
     start("faults.broadcasts")
     incident = incident_from_document(sidecar.incident(lambda found: "2 other" in found["summary"]))
-    assert odd_cells(incident) == [([1], "0", 4, "broadcast")]
+    assert odd_cells(incident) == [("rank 1", "0", 4, "broadcast")]
     assert f'href="incidents/{incident.id}"' in sidecar.get("/?job=train")
     assert incident.id not in sidecar.get("/?job=other")
     assert f"Incident {incident.id}" in sidecar.get("/incidents/latest?job=train")
@@ -66,7 +66,7 @@ def test_a_hang_across_groups_is_drawn_towards_its_culprit(sidecar, start):
     assert boxes[0] == ("rank 2", False) and [box for box in boxes if box[1]] == [boxes[-1]] == [
         ("rank 1", True)
     ]
-    assert {(tuple(ranks), op) for ranks, _, _, op in odd_cells(incident)} == {((1,), None)}
+    assert {(ranks, op) for ranks, _, _, op in odd_cells(incident)} == {("rank 1", "not reached")}
 
 
 def test_a_deadlock_is_drawn_as_a_cycle(sidecar, start):
@@ -74,7 +74,7 @@ def test_a_deadlock_is_drawn_as_a_cycle(sidecar, start):
     incident = incident_from_document(sidecar.incident(lambda found: found["culprits"]))
     assert boxes_from_the_left(incident) == [("ranks 0,2", False), ("rank 1", True)]
     assert len(wait_graph(incident).arrows) == 2
-    assert odd_cells(incident) == [([1], "1", 1, None)]
+    assert odd_cells(incident) == [("rank 1", "1", 1, "not reached")]
 
 
 def filled(message):
@@ -91,22 +91,26 @@ def filled(message):
 
 
 def test_no_text_of_any_field_becomes_markup():
-    incident = filled(Incident())
+    incident, without_stacks = filled(Incident()), filled(Incident())
+    without_stacks.evidence.ClearField("stacks")
     ranks = {number: RankView(number, MARKUP, "running", 1.0) for number in range(2)}
     job = filled(Job())
     job.world_size = 3
-    view = JobView(job, Condition.HUNG, [incident], 1.0, ranks, 1.0, False)
+    watched = WatchedJob(job, [incident], 1.0, ranks, 1.0, False)
     earlier = filled(Attempt())
     earlier.run += "earlier"
     for text in (
-        page.incident_page(incident, served=True, has_report=True),
-        page.overview(MARKUP, [view], [incident], [earlier], Selection(MARKUP, MARKUP), 1.0),
+        incident_page(incident, served=True, has_report=True),
+        incident_page(without_stacks, served=True),
+        overview_page(
+            choose(Selection(MARKUP, MARKUP), MARKUP, False, [watched], [incident], [earlier]), 1.0
+        ),
     ):
         assert text.count("&#34;&#39;&gt;&lt;u&gt;&amp;") > 8 and "<u>" not in text and "\"'" not in text
 
 
 def test_an_incident_without_evidence_has_a_page():
-    text = page.incident_page(Incident(id="a", kind="new", summary="Odd.", opened_at=1e99), served=False)
+    text = incident_page(Incident(id="a", kind="new", summary="Odd.", opened_at=1e99), served=False)
     assert "<h1>Odd.</h1>" in text and "<h2" not in text
 
 
@@ -140,16 +144,13 @@ def test_a_wrong_use_of_html_is_refused(folder, arguments, said):
     assert done.returncode and said in done.stderr and (folder / "report.json").read_text() == report
 
 
-def views(host):
-    return view_jobs(host.sidecar, "", host.clock, ADMINISTRATOR)
-
-
-def states(view):
-    return dict(heat_map(view.ranks, view.watched_seconds).states)
+def cards(host):
+    return job_cards(list(watched_jobs(host.sidecar, host.clock, ADMINISTRATOR)))
 
 
 def overview(host):
-    return page.overview("node-0", views(host), host.incidents, [], Selection(), host.clock.wall)
+    jobs = watched_jobs(host.sidecar, host.clock, ADMINISTRATOR)
+    return overview_page(choose(Selection(), "node-0", False, jobs, host.incidents, []), host.clock.wall)
 
 
 def fetch(address):
@@ -159,8 +160,8 @@ def fetch(address):
 
 def test_each_job_reads_as_it_does_and_the_running_ones_come_first():
     host = scenes.job_of_each_kind()
-    found = {view.job.name: view for view in views(host)}
-    assert [(name, view.condition.name) for name, view in found.items()] == [
+    found = {card.job.name: card for card in cards(host)}
+    assert [(name, card.view.condition.name) for name, card in found.items()] == [
         ("pretrain_gpt.py", "HUNG"),
         ("frozen", "FROZEN"),
         ("evaluating", "PAUSED"),
@@ -169,29 +170,32 @@ def test_each_job_reads_as_it_does_and_the_running_ones_come_first():
         ("finished", "FINISHED"),
     ]
     assert len({condition.sign for condition in Condition}) == len(Condition.__members__)
-    assert states(found["pretrain_gpt.py"]) == {
+    assert found["pretrain_gpt.py"].map.states == {
         "culprit": "rank 2 on node-0",
         "waiting": "ranks 0-1,3 on node-0",
     }
-    assert states(found["frozen"]) == {"no progress": "ranks 0-3 on node-0"}
-    assert states(found["crashed"]) == {"culprit": "rank 1 on node-0", "ended": "ranks 0,2-3 on node-0"}
-    assert found["frozen"].still_seconds == pytest.approx(5, abs=1.1) and found["healthy"].still_seconds < 1
+    assert found["frozen"].map.states == {"no progress": "ranks 0-3 on node-0"}
+    assert found["crashed"].map.states == {"culprit": "rank 1 on node-0", "ended": "ranks 0,2-3 on node-0"}
+    still = {
+        each.job.name: each.still_seconds for each in watched_jobs(host.sidecar, host.clock, ADMINISTRATOR)
+    }
+    assert still["frozen"] == pytest.approx(5, abs=1.1) and still["healthy"] < 1
     card = overview(host).partition(f'id="job-{found["healthy"].job.run}"')[2].partition("</dl>")[0]
     # It has made 60 steps, and the account is up to 1.5 s behind.
     step, step_time, _ = re.findall("<dd>(.*?)</dd>", card)
     assert 45 <= int(step) <= 60 and step_time == "100 ms"
-    assert "step 10" in page.incident_page(found["pretrain_gpt.py"].incidents[0], served=False)
+    assert found["pretrain_gpt.py"].view.incidents[0].step == "step 10"
 
 
 def test_a_long_step_is_not_frozen_and_a_hang_that_is_over_leaves_no_culprit():
     sim = steps(Sim(host=Host(stall_after=2.0)), 6, compute=4.0).advance(3.5)
-    assert views(sim.host)[0].condition is Condition.RUNNING
+    assert cards(sim.host)[0].view.condition is Condition.RUNNING
     waiting = sim.start([0, 1, 3])
-    assert views(sim.advance(4).host)[0].condition is Condition.HUNG
+    assert cards(sim.advance(4).host)[0].view.condition is Condition.HUNG
     for operation in [*waiting, sim[2].start()]:
         operation.end()
-    (view,) = views(sim.train(8).host)
-    assert view.condition is Condition.RUNNING and list(states(view)) == ["running"]
+    (card,) = cards(sim.train(8).host)
+    assert card.view.condition is Condition.RUNNING and list(card.map.states) == ["running"]
 
 
 def test_a_job_in_a_long_checkpoint_is_paused():
@@ -200,32 +204,32 @@ def test_a_job_in_a_long_checkpoint_is_paused():
         relay.batch.checkpoints.add(
             time_ns=sim.host.stamp(), thread="MainThread", operation="save", phase="write"
         )
-    assert views(sim.advance(5).host)[0].condition is Condition.PAUSED
+    assert cards(sim.advance(5).host)[0].view.condition is Condition.PAUSED
     assert "In a checkpoint." in overview(sim.host)
 
 
 def test_the_lead_maps_all_ranks_and_a_member_says_that_it_does_not():
     fleet = scenes.large_job_hung_on(21, size=32, hosts=4)
     lead, member = fleet.hosts[0], fleet.hosts[1]
-    assert states(views(lead)[0]) == {
+    assert cards(lead)[0].map.states == {
         "culprit": "rank 21 on node-2",
         "waiting": "ranks 0-20,22-31 on 4 hosts",
     }
-    assert states(views(member)[0]) == {"culprit": "rank 21 on node-2", "waiting": "ranks 0-20,22-31"}
+    assert cards(member)[0].map.states == {"culprit": "rank 21 on node-2", "waiting": "ranks 0-20,22-31"}
     assert "leads the job, and sees 32 of 32 ranks" in overview(lead)
     assert "sees only its own 8 of 32 ranks" in overview(member)
 
 
 def test_a_late_rank_on_another_host_is_darkest_on_the_lead_and_unknown_elsewhere():
     fleet = steps(Fleet(24, 3).advance(0.5), 12, compute=0.1, late={20: 0.3})
-    lead, member = (heat_map(view.ranks, view.watched_seconds) for (view,) in map(views, fleet.hosts[:2]))
+    lead, member = (card.map for (card,) in map(cards, fleet.hosts[:2]))
     shaded = [
         (host, each.number, each.shade) for host, all in lead.hosts.items() for each in all if each.shade
     ]
     assert shaded == [("node-2", 20, 3)] and lead.costliest[0].startswith("rank 20 on node-2")
-    assert dict(member.states) == {"running": "ranks 8-15 on node-1", "unknown": "ranks 0-7,16-23"}
+    assert member.states == {"running": "ranks 8-15 on node-1", "unknown": "ranks 0-7,16-23"}
     fleet.cut_off.add(2)
-    assert states(views(fleet.advance(1.8).hosts[0])[0])["silent"] == "ranks 16-23 on node-2"
+    assert cards(fleet.advance(1.8).hosts[0])[0].map.states["silent"] == "ranks 16-23 on node-2"
 
 
 def test_a_huge_job_keeps_its_culprit_in_a_bounded_map():

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from operators.test_browser import chromium  # noqa: F401
-from rankwatch.cli.render.trace import trace
-from rankwatch.daemon.serve.report_page import report_page
+from rankwatch.present.html import report_page
+from rankwatch.present.trace import trace
 from support.reports import large_report, with_overlapping_operations
 from support.waiting import until
 

@@ -14,7 +14,7 @@ import termios
 import pytest
 from rich.console import Console, Group
 
-from rankwatch.cli.render.top_view import Sample, screen
+from rankwatch.present.terminal.top import Sample, screen
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 from support.sidecar import RANKWATCH, rankwatch
 from support.waiting import until

@@ -1,12 +1,13 @@
 import pytest
 
-from rankwatch.cli.render import explanation, terminal
+from rankwatch.present.terminal.drawing import show
+from rankwatch.present.terminal.incident import explain
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.sim import Sim
 
 
 def shown(capsys, incident):
-    terminal.show(explanation.explain(incident, explanation.USUAL))
+    show(explain(incident))
     return capsys.readouterr().out
 
 

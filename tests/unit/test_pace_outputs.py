@@ -1,17 +1,19 @@
 """Steps and pace in `status`, `top`, `explain` and the metrics."""
 
 import re
-import time
 
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from rankwatch.cli.render import explanation, listings, terminal
-from rankwatch.cli.render.top_view import Sample, screen
 from rankwatch.daemon.serve import metrics, status
 from rankwatch.history.clock import Now
 from rankwatch.history.owners import ADMINISTRATOR
+from rankwatch.present.terminal import listings
+from rankwatch.present.terminal.drawing import show
+from rankwatch.present.terminal.incident import explain
+from rankwatch.present.terminal.top import Sample, screen
+from rankwatch.present.views.incident import BRIEF, USUAL
 from support.fleet import Fleet
 from support.pace import finish, report_of, steps
 from support.sim import Host, Sim
@@ -43,23 +45,22 @@ def crash(sim):
         (finish, "finished", r"train  finished .*\n  step 40, 200 ms a step, ended "),
     ],
 )
-def test_status_and_top_tell_jobs_apart(capsys, monkeypatch, then, word, said):
+def test_status_and_top_tell_jobs_apart(capsys, then, word, said):
     sim = steps(Sim(3, name="train"), 40)
     then(sim)
     sidecar, now = sim.host.sidecar, sim.host.sidecar.checked
     jobs, incidents = status.describe_jobs(sidecar, "", now, ADMINISTRATOR), sidecar.registry.open_incidents()
-    terminal.show(screen(Sample("n", jobs, incidents, taken_at=now.wall), 100, None))
+    show(screen(Sample("n", jobs, incidents, taken_at=now.wall), 100, None))
     assert re.search(rf"train +{word} +40 +200 ms +[\d.]+ s ago", capsys.readouterr().out)
-    monkeypatch.setattr(time, "time", lambda: now.wall)
-    terminal.show(listings.status(status.describe_sidecar(sidecar, ADMINISTRATOR), jobs, incidents))
+    show(listings.status(status.describe_sidecar(sidecar, ADMINISTRATOR), jobs, incidents, now.wall))
     assert re.search(said, capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("detail", [explanation.BRIEF, explanation.USUAL], ids=["log", "explain"])
+@pytest.mark.parametrize("detail", [BRIEF, USUAL], ids=["log", "explain"])
 def test_an_incident_has_its_step_and_its_cost(capsys, detail):
     sim = steps(Sim(3, name="train"), 40)
     hang(sim)
-    terminal.show(explanation.explain(sim.incident, detail))
+    show(explain(sim.incident, detail))
     out = capsys.readouterr().out
     assert out.startswith("absent  train  step 40  group 0") and re.search(r"cost 1\d s so far", out)
 

@@ -8,12 +8,12 @@ import pytest
 from click.testing import CliRunner
 
 from rankwatch.cli.commands.report_command import report as command
-from rankwatch.cli.render import terminal
-from rankwatch.cli.render.job_report import job_report
-from rankwatch.cli.render.trace import trace
-from rankwatch.daemon.serve.report_page import report_page
-from rankwatch.daemon.serve.report_page.step_plot import step_plot
 from rankwatch.history.report_format import write_job_report
+from rankwatch.present.html import report_page
+from rankwatch.present.html.step_plot import step_plot
+from rankwatch.present.terminal.drawing import show
+from rankwatch.present.terminal.report import job_report
+from rankwatch.present.trace import trace
 from rankwatch.proto.v1.query_pb2 import JobReport
 from support.fleet import Fleet
 from support.pace import finish, report_of, steps
@@ -22,7 +22,7 @@ from support.sim import Sim
 
 
 def shown(capsys, report):
-    terminal.show(job_report(report))
+    show(job_report(report))
     return capsys.readouterr().out
 
 
@@ -63,7 +63,7 @@ def test_a_jobs_text_stays_text_and_only_a_served_page_links_to_the_sidecar():
     report.incidents[0].id = report.incidents[0].summary = report.lost_to_hosts[0].host = markup
     served, saved = (report_page(report, served) for served in (True, False))
     assert "<script" not in served + saved and "&lt;script&gt;" in saved
-    assert 'href="./incidents/00000001"' in served and not re.search(r'(href|src)="[^#]', saved)
+    assert 'href="incidents/00000001"' in served and not re.search(r'(href|src)="[^#]', saved)
 
 
 @pytest.mark.parametrize("number", [0, -9e11, 9e11, 1e-300])

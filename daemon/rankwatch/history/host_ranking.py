@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 
 from networkx.utils import UnionFind
 
@@ -15,27 +14,12 @@ from rankwatch.history.incidents.closing import was_closed_as
 from rankwatch.history.owners import owner_key
 from rankwatch.present.names import hosts_of, owner_name
 from rankwatch.present.text import count
+from rankwatch.present.views.hosts import HostRecord
 from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport
 
 _KINDS_A_HOST_CAN_CAUSE = ("exited", "failed", "absent", "stuck", "straggler")
 _LINK_EVENTS = ("nvlink_down", "nvlink_errors", "port_down", "port_errors")
-
-
-@dataclass
-class HostRecord:
-    host: str
-    incidents: int = 0  # with a culprit on it, or with evidence against its hardware
-    suspected: int = 0  # the others that name it
-    jobs: int = 0
-    fault_jobs: int = 0  # those with a fault that the host may have caused
-    hardware: int = 0
-    lost_seconds: float = 0.0
-    last_at: float = 0.0
-    exclude: bool = False
-    reason: str = ""
-    doubt: str = ""  # evidence that would do, if it were not from one other owner's jobs alone
-    incident_ids: list[str] = field(default_factory=list)  # newest first
 
 
 def rank_hosts(

@@ -12,14 +12,16 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from rankwatch.cli.render import explanation, terminal
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.history.documents import to_document
 from rankwatch.offline.analysis import Analysis, analyze_remains
 from rankwatch.offline.dumps.files import Folder, read_dumps
 from rankwatch.offline.inputs import STANDARD_INPUT, InputError, find_inputs
 from rankwatch.offline.logs.attempts import Logs, read_logs
+from rankwatch.present.terminal.drawing import BLANK, show, text
+from rankwatch.present.terminal.incident import explain
 from rankwatch.present.text import count, name_ranks
+from rankwatch.present.views.incident import EVERYTHING, USUAL
 from rankwatch.present.wording.phrases import quote
 
 MAX_PROBLEMS_SHOWN = 20
@@ -59,13 +61,13 @@ def print_analysis(root: Path | Sequence[Path], everything: bool, as_json: bool)
         }
         print(json.dumps(document, indent=2))
         return None
-    lines = [terminal.text(_what_was_read(folder, logs, missing), "dim"), *map(terminal.text, notes)]
-    terminal.show([*lines, terminal.BLANK])
+    lines = [text(_what_was_read(folder, logs, missing), "dim"), *map(text, notes)]
+    show([*lines, BLANK])
     if analysis.incident:
-        detail = explanation.EVERYTHING if everything else explanation.USUAL
-        terminal.show(explanation.explain(analysis.incident, detail))
+        detail = EVERYTHING if everything else USUAL
+        show(explain(analysis.incident, detail))
     else:
-        terminal.show([terminal.text(_without_a_fault(folder, logs, missing))])
+        show([text(_without_a_fault(folder, logs, missing))])
     return None
 
 

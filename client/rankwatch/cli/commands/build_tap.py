@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.hooks.taps.native import cache
 
 _BUILD = [sys.executable, "-m", "rankwatch.hooks.taps.native.build"]

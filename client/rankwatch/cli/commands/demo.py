@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.cli.run.launch import Launch, launch
 from rankwatch.daemon.settings import AUTO
 

@@ -11,17 +11,20 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 import psutil
 
-from rankwatch.cli.render.listings import PYTHON_TAP_COST, Result
 from rankwatch.client import Client, SidecarUnavailable
 from rankwatch.client.relay.hardware import monitor, ports
 from rankwatch.client.relay.stacks import NoStacks, py_spy_stacks
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.common.switch import is_switched_on
 from rankwatch.hooks.taps.native import cache
+from rankwatch.present.terminal.drawing import Parts, grid
 from rankwatch.present.text import count
+from rankwatch.present.views.job import PYTHON_TAP_COST
+from rankwatch.present.views.parts import Line
 from rankwatch.proto.v1.query_pb2 import Job
 
 OLDEST_TORCH = (2, 6)
@@ -34,6 +37,19 @@ _NO_AUTOLOAD = (
 )
 # As a trainer is to its relay, it is no descendant of py-spy, which Yama would allow.
 _IDLE = "import os; print(flush=True); os.read(0, 1)"
+_STYLES = {"ok": "green", "note": "yellow", "problem": "bold red"}
+
+
+class Result(NamedTuple):
+    state: Literal["ok", "note", "problem"]
+    subject: str
+    text: str
+
+
+def listing(results: list[Result]) -> Parts:
+    yield grid(
+        ("", "", ""), ((Line(state, _STYLES[state]), *rest) for state, *rest in results), slice(-1, None)
+    )
 
 
 def examine(socket: Path, pid: int | None) -> list[Result]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from rankwatch.cli.commands.authors import sole_author
 from rankwatch.cli.commands.output import Problem
 from rankwatch.cli.commands.stored import require_stores
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.client import Client, SidecarUnavailable
 from rankwatch.history.incidents.registry import matches
 from rankwatch.history.job_report import summaries

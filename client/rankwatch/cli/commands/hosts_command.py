@@ -11,7 +11,7 @@ import click
 
 from rankwatch.cli.commands import options
 from rankwatch.cli.commands.output import explained, print_json
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 
 # A job reports its own host's name, and the list goes into a shell line.
 _PLAIN_HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
@@ -54,11 +54,11 @@ def hosts(
     Reads the report folders and state folders in each FOLDER, or else what this host's sidecar knows.
     """
     from rankwatch.cli.commands.history_lookup import find_history
-    from rankwatch.cli.render import terminal
-    from rankwatch.cli.render.host_list import host_list
     from rankwatch.history.host_ranking import rank_hosts
     from rankwatch.history.owners import is_called
     from rankwatch.present.names import is_own
+    from rankwatch.present.terminal.drawing import show
+    from rankwatch.present.terminal.listings import host_list
 
     if exclude_list and as_json:
         raise click.UsageError("--exclude-list and --json cannot be used together")
@@ -76,7 +76,7 @@ def hosts(
     elif as_json:
         print_json({"since": start, "hosts": list(map(dataclasses.asdict, records))})
     else:
-        terminal.show(host_list(records, start))
+        show(host_list(records, start))
 
 
 def _is_plain(host: str) -> bool:

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from rankwatch.cli.commands.stored import require_stores, stored_incidents
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
 from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.common.text import printable

@@ -154,16 +154,17 @@ def demo(case: str, socket: Path, state_dir: Path) -> None:
 @options.as_json
 def status(socket: Path, as_json: bool) -> None:
     """Show the jobs that the sidecar watches, and what it cannot see."""
-    from rankwatch.cli.render import listings, terminal
     from rankwatch.client import Client
     from rankwatch.history.documents import to_document
+    from rankwatch.present.terminal import listings
+    from rankwatch.present.terminal.drawing import show
 
     with explained(), Client(socket) as client:
         sidecar, jobs, found = client.sidecar(), client.jobs(), client.incidents(open_only=True)
     if as_json:
         print_json({"sidecar": to_document(sidecar), "jobs": list(map(to_document, jobs))})
     else:
-        terminal.show(listings.status(sidecar, jobs, found))
+        show(listings.status(sidecar, jobs, found, time.time()))
 
 
 @rankwatch.command()
@@ -188,17 +189,17 @@ def top(socket: Path, job: str, interval: float, once: bool) -> None:
 @options.as_json
 def stacks(job: str, socket: Path, everything: bool, as_json: bool) -> None:
     """Show where every rank of a job is now, on all its hosts, with equal stacks merged."""
-    from rankwatch.cli.render import terminal
-    from rankwatch.cli.render.stacks import job_stacks
     from rankwatch.client import Client
     from rankwatch.history.documents import to_document
+    from rankwatch.present.terminal.drawing import show
+    from rankwatch.present.terminal.incident import job_stacks
 
     with explained(), Client(socket) as client:
         answer = client.stacks(printable(job, MAX_TEXT_CHARS))
     if as_json:
         print_json(to_document(answer))
     else:
-        terminal.show(job_stacks(answer.job, answer.stacks, everything))
+        show(job_stacks(answer.job, answer.stacks, everything))
 
 
 @rankwatch.command()
@@ -224,9 +225,9 @@ def incidents(
 ) -> None:
     """List incidents, newest first. Reads the state folder if no sidecar is running."""
     from rankwatch.cli.commands import incident_lookup
-    from rankwatch.cli.render import terminal
-    from rankwatch.cli.render.incident_list import incident_list
     from rankwatch.history.documents import to_document
+    from rankwatch.present.terminal.drawing import show
+    from rankwatch.present.terminal.listings import incident_list
 
     job, host = printable(job, MAX_TEXT_CHARS), printable(host, MAX_TEXT_CHARS)
     start = time.time() - since if since else 0.0
@@ -235,7 +236,7 @@ def incidents(
     if as_json:
         print_json({"incidents": list(map(to_document, found))})
     else:
-        terminal.show(incident_list(found))
+        show(incident_list(found))
 
 
 @rankwatch.command()
@@ -259,8 +260,10 @@ def explain(
 ) -> None:
     """Explain an incident, given its id or a report file. By default the newest."""
     from rankwatch.cli.commands import incident_lookup
-    from rankwatch.cli.render import explanation, terminal
     from rankwatch.history.documents import to_document
+    from rankwatch.present.terminal import incident as drawn
+    from rankwatch.present.terminal.drawing import show
+    from rankwatch.present.views.incident import EVERYTHING, USUAL
 
     if html is not None and as_json:
         raise click.UsageError("--html and --json cannot be used together")
@@ -270,13 +273,13 @@ def explain(
     with explained():
         found = incident_lookup.find_incident(incident, socket, state_dir)
     if html is not None:
-        from rankwatch.daemon.serve.page import incident_page
+        from rankwatch.present.html import incident_page
 
         write_file(html, incident_page(found, served=False))
     elif as_json:
         print_json(to_document(found))
     else:
-        terminal.show(explanation.explain(found, explanation.EVERYTHING if everything else explanation.USUAL))
+        show(drawn.explain(found, EVERYTHING if everything else USUAL))
 
 
 @rankwatch.command()
@@ -285,14 +288,12 @@ def explain(
 @options.as_json
 def doctor(pid: int | None, socket: Path, as_json: bool) -> None:
     """Say why a trainer is not being watched. Looks at this user's trainers, or only at PID."""
-    import dataclasses
-
-    from rankwatch.cli.commands.doctor import examine
-    from rankwatch.cli.render import listings, terminal
+    from rankwatch.cli.commands.doctor import examine, listing
+    from rankwatch.present.terminal.drawing import show
 
     results = examine(socket, pid)
     if as_json:
-        print_json({"checks": list(map(dataclasses.asdict, results))})
+        print_json({"checks": [result._asdict() for result in results]})
     else:
-        terminal.show(listings.doctor(results))
+        show(listing(results))
     sys.exit(any(result.state == "problem" for result in results))

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.common.limits import MAX_TEXT_CHARS
 from rankwatch.common.text import printable
 

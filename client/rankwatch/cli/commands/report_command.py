@@ -30,15 +30,15 @@ def report(
 ) -> None:
     """Say where a job's time went, while it runs or afterwards. By default the newest job's."""
     from rankwatch.cli.commands.report_lookup import find_report
-    from rankwatch.cli.render import terminal
-    from rankwatch.cli.render.job_report import job_report
     from rankwatch.history.documents import to_document
+    from rankwatch.present.terminal.drawing import show
+    from rankwatch.present.terminal.report import job_report
 
     _check_outputs(as_json, html, trace)
     with explained():
         found = find_report(job, socket, state_dir, with_operations=trace is not None)
     if html is not None:
-        from rankwatch.daemon.serve.report_page import report_page
+        from rankwatch.present.html import report_page
 
         write_file(html, report_page(found, served=False))
     if trace is not None:
@@ -46,7 +46,7 @@ def report(
     if as_json:
         print_json(to_document(found))
     elif html is None and trace is None:
-        terminal.show(job_report(found))
+        show(job_report(found))
 
 
 def _check_outputs(as_json: bool, html: str | None, trace: str | None) -> None:
@@ -69,8 +69,8 @@ def _check_outputs(as_json: bool, html: str | None, trace: str | None) -> None:
 
 
 def _write_trace(path: str, found: JobReport) -> None:
-    from rankwatch.cli.render.log import say
-    from rankwatch.cli.render.trace import missing_ranks, trace
+    from rankwatch.cli.log import say
+    from rankwatch.present.trace import missing_ranks, trace
 
     if not any(host.ranks for host in found.operations):
         raise Problem(

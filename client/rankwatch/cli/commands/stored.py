@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.client import SidecarUnavailable
 from rankwatch.history.sinks.store import Store, side_stores
 from rankwatch.present.text import count

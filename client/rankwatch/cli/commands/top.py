@@ -16,9 +16,9 @@ from pathlib import Path
 from rich.console import Console, Group
 from rich.live import Live
 
-from rankwatch.cli.render import terminal
-from rankwatch.cli.render.top_view import RankKey, Sample, screen
 from rankwatch.client import Client, SidecarUnavailable
+from rankwatch.present.terminal.drawing import BLANK, show, text
+from rankwatch.present.terminal.top import RankKey, Sample, screen
 
 MAX_INTERVAL_SECONDS = 3_600
 
@@ -56,7 +56,7 @@ def show_top(socket: Path, job: str, interval: float, once: bool) -> None:
         else:
             time.sleep(interval)  # rates take two samples
             width = Console().width if sys.stdout.isatty() else _PRINTED_WIDTH
-            terminal.show(screen(sampler.take(), width, None))
+            show(screen(sampler.take(), width, None))
 
 
 def _watch(sampler: _Sampler, sample: Sample, interval: float) -> None:
@@ -66,13 +66,9 @@ def _watch(sampler: _Sampler, sample: Sample, interval: float) -> None:
     with _single_keys() as keyboard, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             hint = "q quits. `rankwatch explain INCIDENT` shows the evidence."
-            footer = (
-                terminal.text(f"Not current: {problem}.", "bold red")
-                if problem
-                else terminal.text(hint, "dim")
-            )
+            footer = text(f"Not current: {problem}.", "bold red") if problem else text(hint, "dim")
             live.update(
-                Group(*screen(sample, console.width, console.height - 2), terminal.BLANK, footer),
+                Group(*screen(sample, console.width, console.height - 2), BLANK, footer),
                 refresh=True,
             )
             if select.select(keyboard, [], [], interval)[0] and os.read(keyboard[0], 1) in (b"q", b"Q", b""):

@@ -5,10 +5,10 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
-from rankwatch.cli.render.job_report import closing_lines
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.client import Client, NoSuchJob, SidecarUnavailable
 from rankwatch.history.report_format import write_job_report
+from rankwatch.present.views.report import closing_lines
 from rankwatch.proto.v1.query_pb2 import JobReport
 
 

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch.cli.render import explanation, terminal
-from rankwatch.cli.render.log import say
-from rankwatch.cli.render.terminal import BLANK
+from rankwatch.cli.log import say, write
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.history.incidents.closing import mark_closed, was_closed_as
 from rankwatch.history.incidents.recurring import RecurringWaits, length_of
 from rankwatch.history.report_format import write_report
+from rankwatch.present.terminal.drawing import BLANK, rendered, text
+from rankwatch.present.terminal.incident import explain
 from rankwatch.present.text import count, duration, name_ranks
+from rankwatch.present.views.incident import BRIEF
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
 MAX_SUMMED_UP = 5
@@ -141,13 +143,8 @@ class IncidentPrinter:
                 f"rankwatch: {'new verdict on incident' if followed.printed else 'incident'} {incident.id}"
             )
             followed.printed = verdict
-            lines = [
-                BLANK,
-                terminal.text(title, "reverse"),
-                *explanation.explain(incident, explanation.BRIEF),
-                BLANK,
-            ]
-            terminal.show(lines, to_log=True)
+            if sys.stderr is not None:  # it may be closed
+                write(rendered([BLANK, text(title, "reverse"), *explain(incident, BRIEF), BLANK], sys.stderr))
 
     def _write(self, followed: _Followed) -> None:
         if self._report_dir is None:

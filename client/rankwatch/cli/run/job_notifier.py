@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.client import SidecarUnavailable
 from rankwatch.history.notify.command import NOTIFY_VARIABLES
 from rankwatch.history.notify.delivery import Deliveries, Receiver

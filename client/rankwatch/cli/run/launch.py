@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from rankwatch.cli.render.log import say
+from rankwatch.cli.log import say
 from rankwatch.cli.run.child import Child
 from rankwatch.cli.run.final_report import final_report, tell_of
 from rankwatch.cli.run.incident_printer import IncidentPrinter

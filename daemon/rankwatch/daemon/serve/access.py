@@ -11,10 +11,10 @@ from contextvars import ContextVar
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from rankwatch.daemon.serve import page
 from rankwatch.daemon.serve.callers import loopback_caller
 from rankwatch.daemon.serve.token import Token
 from rankwatch.history.owners import ADMINISTRATOR, Caller
+from rankwatch.present import html
 from rankwatch.present.text import sentence
 
 OPEN_PATHS = ("/metrics", "/-/healthy")
@@ -78,5 +78,5 @@ def _refusal(request: web.Request, status: int, reason: str) -> web.Response:
     headers = {"WWW-Authenticate": 'Basic realm="rankwatch"'} if status == 401 else {}
     if request.path.startswith("/api/"):
         return web.json_response({"error": reason}, status=status, headers=headers)
-    text = page.refused(sentence(reason))
-    return web.Response(text=text, status=status, content_type="text/html", headers=page.HEADERS | headers)
+    text = html.refused(sentence(reason))
+    return web.Response(text=text, status=status, content_type="text/html", headers=html.HEADERS | headers)

@@ -13,15 +13,16 @@ from prometheus_client.exposition import choose_encoder
 
 from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.common.text import parse_duration, printable
-from rankwatch.daemon.serve import page, report_page, status
+from rankwatch.daemon.serve import status
 from rankwatch.daemon.serve.access import LOGIN_PATH, current_caller
 from rankwatch.daemon.serve.metrics import SidecarCollector
-from rankwatch.daemon.serve.page.history import Selection
-from rankwatch.daemon.serve.page.jobs import view_jobs
+from rankwatch.daemon.serve.overview import watched_jobs
+from rankwatch.daemon.serve.search import Selection, choose
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.history.clock import read_clock
 from rankwatch.history.documents import to_document
 from rankwatch.history.job_report import no_such_job
+from rankwatch.present import html
 from rankwatch.present.text import sentence
 from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport, ListIncidentsRequest
 
@@ -86,22 +87,18 @@ class _Routes:
         try:
             selection = Selection(query.get("job", ""), query.get("q", ""), _whole_number(request, "page"))
         except ValueError as error:
-            return _html(page.not_found(sentence(str(error)), now.wall, root="./"), 400)
-        jobs = view_jobs(sidecar, selection.job, now, caller)
-        incidents = [entry.incident for entry in sidecar.registry.select(ListIncidentsRequest(), caller)]
+            return _html(html.not_found(sentence(str(error)), now.wall, root="./"), 400)
+        records = [*watched_jobs(sidecar, now, caller)], sidecar.registry.incidents(caller)
         attempts, host = sidecar.registry.attempts.select(caller), sidecar.runs.host
-        return _html(
-            await asyncio.to_thread(
-                page.overview, host, jobs, incidents, attempts, selection, now.wall, not caller.sees_all
-            )
-        )
+        chosen = await asyncio.to_thread(choose, selection, host, not caller.sees_all, *records, attempts)
+        return _html(await asyncio.to_thread(html.overview_page, chosen, now.wall))
 
     async def latest(self, request: web.Request) -> web.Response:
         """For alerts and dashboards, which know the job and not the incident."""
         wanted = ListIncidentsRequest(job=request.query.get("job", ""))
         entries = self._sidecar.registry.select(wanted, current_caller())
         if not entries:
-            return _html(page.not_found("This sidecar has no incident of that job.", read_clock().wall), 404)
+            return _html(html.not_found("This sidecar has no incident of that job.", read_clock().wall), 404)
         # A straggler that is open on some other job is not what a link without a job means.
         open_ones = [entry.incident for entry in entries if entry.incident.open and "job" in request.query]
         worst = min(open_ones, key=lambda each: each.severity != "critical", default=entries[0].incident)
@@ -110,11 +107,11 @@ class _Routes:
     async def incident_page(self, request: web.Request) -> web.Response:
         registry, now = self._sidecar.registry, read_clock().wall
         if not (entry := registry.get(request.match_info["id"], current_caller())):
-            return _html(page.not_found("This sidecar has no such incident.", now), 404)
+            return _html(html.not_found("This sidecar has no such incident.", now), 404)
         incident, served = entry.incident, request.query.get("save") != "true"
         has_report = registry.attempts.get(incident.run) is not None
         # A page with many stacks takes a while, and the checks share this thread.
-        response = _html(await asyncio.to_thread(page.incident_page, incident, served, now, has_report))
+        response = _html(await asyncio.to_thread(html.incident_page, incident, served, now, has_report))
         if not served:
             name = f"incident-{quote(incident.id, safe='')}.html"
             response.headers["Content-Disposition"] = f'attachment; filename="{name}"'
@@ -122,16 +119,15 @@ class _Routes:
 
     async def report_page(self, request: web.Request) -> web.Response:
         if (report := self._report(request)) is None:
-            return _html(page.not_found(sentence(_no_report(request)), read_clock().wall, root="./"), 404)
-        text = await asyncio.to_thread(report_page.report_page, report, served=True)
-        return web.Response(text=text, content_type="text/html", headers=report_page.HEADERS)
+            return _html(html.not_found(sentence(_no_report(request)), read_clock().wall, root="./"), 404)
+        return _html(await asyncio.to_thread(html.report_page, report, served=True))
 
     def _report(self, request: web.Request) -> JobReport | None:
         return self._sidecar.report(GetReportRequest(job=request.query.get("job", "")), current_caller())
 
 
 def _html(text: str, status_code: int = 200) -> web.Response:
-    return web.Response(text=text, status=status_code, content_type="text/html", headers=page.HEADERS)
+    return web.Response(text=text, status=status_code, content_type="text/html", headers=html.HEADERS)
 
 
 def _no_report(request: web.Request) -> str:

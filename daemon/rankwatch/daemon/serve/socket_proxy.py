@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import cast
 
 from rankwatch.daemon.serve.callers import unix_caller
-from rankwatch.daemon.sources.relay.runs import MAX_RANKS
+from rankwatch.daemon.sources.validation import MAX_RANKS
 from rankwatch.history.owners import Caller
 
 MAX_CONNECTIONS_PER_USER = 2 * MAX_RANKS

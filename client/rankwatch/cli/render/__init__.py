@@ -1,1 +1,0 @@
-"""Output for a terminal or a log."""

@@ -1,0 +1,62 @@
+"""Copies out of the running sidecar what the overview shows of each job."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from rankwatch.daemon.cluster.lead.led_job import LedJob
+from rankwatch.daemon.serve.status import describe_jobs
+from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.diagnosis.close_reasons import CloseReason
+from rankwatch.history.clock import Now
+from rankwatch.history.incidents.closing import was_closed_as
+from rankwatch.history.owners import Caller
+from rankwatch.present.html.heat_map import RankView
+from rankwatch.present.html.overview import WatchedJob
+from rankwatch.proto.v1.query_pb2 import Incident, Job, RankStatus
+
+
+def watched_jobs(sidecar: Sidecar, now: Now, caller: Caller) -> Iterator[WatchedJob]:
+    by_run = defaultdict(list)
+    for incident in sidecar.registry.incidents(caller):
+        by_run[incident.run].append(incident)
+    own = {run.incident_key: run for run in sidecar.runs}
+    for job in describe_jobs(sidecar, "", now, caller):
+        run, lead = own.get(job.run), sidecar.leadership.leads.get(job.run)
+        keys = dict.fromkeys([job.run, run.id] if run else [job.run])
+        incidents = _current(job, [incident for key in keys for incident in by_run[key]])
+        attempt = sidecar.registry.attempts.get(job.run)
+        # Both times are the lead's, whose clock need not agree with this host's.
+        still = max(attempt.until - attempt.last_progress_at, 0) if attempt and job.last_progress_at else None
+        known = {rank.number: rank for rank in _led_ranks(lead.led, now)} if lead else {}
+        known |= {rank.placement.rank: _own_rank(rank) for rank in job.ranks}
+        since = lead.led.job.first_heard_at if lead else own[job.run].started_at
+        until = (lead.ended_at if lead else own[job.run].ended_at) or now.monotonic
+        seconds = attempt.until - attempt.started_at - attempt.split.suspended if attempt else until - since
+        yield WatchedJob(job, incidents, still, known, seconds, bool(lead))
+
+
+def _current(job: Job, incidents: Sequence[Incident]) -> list[Incident]:
+    """Those that are open, or that the job never came back from."""
+    ends = (CloseReason.JOB_ENDED, CloseReason.JOB_STOPPED, CloseReason.JOB_SILENT)
+    return [
+        each
+        for each in incidents
+        if each.open or (job.state != "running" and any(was_closed_as(each, end) for end in ends))
+    ]
+
+
+def _own_rank(rank: RankStatus) -> RankView:
+    return RankView(rank.placement.rank, rank.placement.host, rank.state, rank.caused_wait_seconds)
+
+
+def _led_ranks(led: LedJob, now: Now) -> Iterator[RankView]:
+    """Outside a fault a lead hears only how each host is, and not each rank."""
+    for host in led.hosts.values():
+        is_live = host.is_live(now.monotonic, led.job.silent_after)
+        state = "left" if host.status.has_ended else "running" if is_live else "silent"
+        for number in host.ranks:
+            yield RankView(
+                number, led.job.ranks[number].placement.host, state, led.attribution.caused(number)
+            )

@@ -1,0 +1,1 @@
+"""Draws the views for a terminal or a log."""

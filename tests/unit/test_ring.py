@@ -1,3 +1,4 @@
+import dataclasses
 import os
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import strategies as st
 
 from rankwatch.common.failures import FailureCode
 from rankwatch.common.limits import MAX_LANES_PER_RANK
+from rankwatch.daemon.sources.decoding import signature_of
+from rankwatch.diagnosis.model.snapshot import Operation
 from rankwatch.hooks.ring.recorder import Recorder
 from rankwatch.hooks.ring.relay_process import make_ring
 from rankwatch.proto import ring as layout
@@ -19,11 +22,7 @@ def recorder():
     return Recorder(ring)
 
 
-def test_the_rings_numbers_are_those_of_the_api():
-    for name in ("START", "END", "FAILED", "REFUSED", "UNOBSERVED", "PENDING", "TIMED"):
-        assert getattr(layout, name) == ingest.EventKind.Value(f"EVENT_KIND_{name}")
-    for name in ("RACED", "WAITED", "BLOCKING", "POSTED", "END_HIDDEN", "BATCHED", "COARSE", "BEING_TIMED"):
-        assert getattr(layout, name) == ingest.EventFlag.Value(f"EVENT_FLAG_{name}")
+def test_the_failure_codes_are_those_of_the_stream():
     assert {f"FAILURE_CODE_{code.name}": code for code in FailureCode} == dict(ingest.FailureCode.items()[1:])
 
 
@@ -55,3 +54,20 @@ def test_past_the_limit_on_lanes_the_rank_says_what_cannot_be_seen(recorder):
 @given(st.lists(st.integers(0, 50), unique=True))
 def test_packed_ranks_unpack(ranks):
     assert layout.unpack_ranks(layout.pack_ranks(ranks)) == ranks
+
+
+def test_a_named_flag_is_one_bit_of_its_own_and_a_field_of_the_operation():
+    for flags in layout.FLAGS_BY_NAME.values():
+        assert flags.keys() <= {field.name for field in dataclasses.fields(Operation)}
+        assert len(set(flags.values()) & {1 << bit for bit in range(8)}) == len(flags)
+
+
+def test_every_field_of_a_signature_reaches_the_model():
+    message = ingest.Signature()
+    fields = [
+        each for each in message.DESCRIPTOR.fields if each.name not in ("id", "op", "path", "background")
+    ]
+    for field in fields:
+        told = {str: "a\nb", bool: True, int: 3, float: 0.5}.get(type(getattr(message, field.name)), (3, 4))
+        signature = signature_of(ingest.Signature(**{field.name: told}), {})
+        assert getattr(signature, field.name) == ("a b" if told == "a\nb" else told)

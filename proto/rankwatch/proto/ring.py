@@ -5,8 +5,8 @@
 The trainer writes and the relay reads, except where a header word says otherwise. Events and
 definitions wrap around and overwrite. Facts (identity, groups, lanes, leaving) stay, so the relay can send
 them again at any time. To be rid of destroyed groups, the trainer writes the other facts anew, and the relay
-begins a new stream from there. Facts and definitions are lines of JSON whose fields are
-those of `ingest.proto`, except that `members` are packed by `pack_ranks`.
+begins a new stream from there. Facts and definitions are lines of JSON, named and filled as the fields of
+`Batch` in `ingest.proto`, except that `members` are packed by `pack_ranks`.
 
 A writer fills in data first and then advances a head word. A reader copies the data, reads the
 head again, and throws away what the writer may have reached meanwhile.
@@ -48,30 +48,43 @@ HEADER_WORDS: Final = 16
 # Two words for each lane: the last sequence number started, and the count of pending operations.
 COUNTERS: Final = HEADER_WORDS
 
-# Event kinds and flags, as in ingest.proto.
-START: Final = 1
-END: Final = 2
-FAILED: Final = 3
-REFUSED: Final = 4
-UNOBSERVED: Final = 5
-PENDING: Final = 6
-TIMED: Final = 7
+# An event's kind, which says what its `reference` and `detail` are. The native tap has each as RING_NAME.
+START: Final = 1  # the call: its signature, and the optimizer steps so far
+END: Final = 2  # it succeeded. Here and in the next four, `detail` is the backend's own sequence number
+FAILED: Final = 3  # `reference` is the failure
+REFUSED: Final = 4  # the backend refused the call, which gives its sequence number back
+UNOBSERVED: Final = 5  # the backend took it, and its end cannot be observed
+PENDING: Final = 6  # the backend took it, and it is still pending. Written again when its flags change
+TIMED: Final = 7  # on the device: how many operations it stands for, and its nanoseconds
+# These stand for such an event of each operation in one replay of a graph. The sequence number is that of the
+# last, and the start's `reference` is the graph part.
 REPLAY_START: Final = 8
 REPLAY_END: Final = 9
 REPLAY_UNOBSERVED: Final = 10
 REPLAY_PENDING: Final = 11
+KINDS: Final = 16  # all are below this
 
-RACED: Final = 1
-WAITED: Final = 2
-BLOCKING: Final = 4
+# The eight bits of an event's flags mean what its kind says. Of START:
+RACED: Final = 1  # another thread was issuing on the lane, so the order may not be the backend's
+BEING_TIMED: Final = 128  # on the device
+# Of PENDING:
+NOT_REACHED: Final = 1  # by the GPU
+WAITED: Final = 2  # the rank has called wait on it. Of END and TIMED: it did nothing else from start to end
+BLOCKING: Final = 4  # a thread is blocked in that wait, in its batch's launch, or in its group's shutdown
+# The user's code holds the handle and has not waited on it. Of TIMED: the duration runs from the call to the
+# end of the job's wait, and the next TIMED has that wait alone.
 POSTED: Final = 8
-END_HIDDEN: Final = 16
-BATCHED: Final = 32
-COARSE: Final = 64
-BEING_TIMED: Final = 128
-# Of PENDING events, which have no other use for these two bits.
-NOT_REACHED: Final = RACED
-REACHED: Final = COARSE
+END_HIDDEN: Final = 16  # its end would not show now, so it may be over already
+BATCHED: Final = 32  # coalesced with the rank's operation before it on this group; they end together
+REACHED: Final = 64
+# Of END:
+COARSE: Final = 64  # it was noticed late, by a watchdog or a late wait, so the duration says little
+
+# The flags that the sidecar copies to the fields of these names in its `Operation`.
+FLAGS_BY_NAME: Final = {
+    START: {"raced": RACED},
+    PENDING: {"blocking": BLOCKING, "posted": POSTED, "end_hidden": END_HIDDEN},
+}
 
 # The backend of the lanes that count the making of a group's communicators.
 SETUP_BACKEND: Final = "communicator"

@@ -12,20 +12,6 @@ from rankwatch.proto import ring as layout
 from rankwatch.proto.ring import Entry, Ring, unpack_ranks
 from rankwatch.proto.v1.ingest_pb2 import Batch, Events, Membership, ProcessEnd, RingPosition
 
-_FIELD_OF = {
-    "group": "groups",
-    "lane": "lanes",
-    "device": "devices",
-    "checkpoint": "checkpoints",
-    "expectation": "expectations",
-    "path": "paths",
-    "graph_part": "graph_parts",
-    "signature": "signatures",
-    "failure": "failures",
-    "closed_group": "closed_groups",
-    "leaving": "leavings",
-}
-
 
 class Restarted(Exception):
     """The trainer has written its facts anew, so the stream must begin again."""
@@ -97,14 +83,13 @@ class RingReader:
         if kind == "lane":
             self._lanes.append(fields["id"])
             self._unsure_lanes += [fields["id"]] if fields.pop("has_pending", False) else []
-        if kind == "blind_spot":
-            batch.blind_spots.append(fields["reason"])
-        elif kind == "measurement_gap":
-            batch.measurement_gaps.append(fields["reason"])
-        elif kind == "membership":
+        # An entry goes to the batch's field of its own name.
+        if kind == "membership":
             batch.membership.CopyFrom(Membership(**fields))
-        elif kind in _FIELD_OF:
-            getattr(batch, _FIELD_OF[kind]).add(**fields)
+        elif "reason" in fields:
+            getattr(batch, f"{kind}s").append(fields["reason"])
+        elif kind != "hello":
+            getattr(batch, f"{kind}s").add(**fields)
 
     def _add_counters(self, batch: Batch, lanes: list[int]) -> None:
         counters = list(map(self._ring.counters, lanes))

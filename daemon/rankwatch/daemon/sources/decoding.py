@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from rankwatch.common import limits
 from rankwatch.common.failures import FailureCode
@@ -56,26 +57,18 @@ def path_of(message: ingest.CallPath) -> CallPath:
 
 
 def signature_of(message: ingest.Signature, paths: Mapping[int, CallPath]) -> Signature:
-    return Signature(
-        op=OP_NAMES.get(message.op, "unspecified"),
-        dtype=short(message.dtype),
-        element_size=message.element_size,
-        elements=message.elements,
-        parts=tuple(message.parts),
-        root=message.root if message.HasField("root") else None,
-        reduce_op=short(message.reduce_op),
-        send_splits=tuple(message.send_splits),
-        receive_splits=tuple(message.receive_splits),
-        members=tuple(message.members),
-        device=short(message.device),
-        thread=short(message.thread),
-        flow=BACKGROUND if message.background else MAIN,
-        call_site=short(message.call_site),
-        caller=short(message.caller),
-        path=paths.get(message.path) or CallPath(),
-        checkpoint_phase=short(message.checkpoint_phase),
-        needs_all_ranks=message.needs_all_ranks,
-        captured=message.captured,
+    """Each field of the message goes to the model's field of that name, except for these four."""
+    facts = {field.name: _plain(value) for field, value in message.ListFields()}
+    facts.pop("id", None)
+    facts["op"] = OP_NAMES.get(message.op, "unspecified")
+    facts["path"] = paths.get(message.path) or CallPath()
+    return Signature(flow=BACKGROUND if facts.pop("background", False) else MAIN, **facts)
+
+
+def _plain(value: Any) -> Any:
+    """Text, a number, or a list of numbers."""
+    return (
+        short(value) if isinstance(value, str) else value if isinstance(value, (int, float)) else tuple(value)
     )
 
 

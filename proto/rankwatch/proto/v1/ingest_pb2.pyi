@@ -1233,7 +1233,7 @@ global___Failure = Failure
 
 @typing.final
 class Events(google.protobuf.message.Message):
-    """Events in order, as columns of equal length."""
+    """Events in order, as columns of equal length. ring.py has their kinds and flags."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1245,7 +1245,7 @@ class Events(google.protobuf.message.Message):
     DETAILS_FIELD_NUMBER: builtins.int
     FLAGS_FIELD_NUMBER: builtins.int
     @property
-    def kinds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[global___EventKind.ValueType]: ...
+    def kinds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
     def lanes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     @property
@@ -1261,7 +1261,7 @@ class Events(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        kinds: collections.abc.Iterable[global___EventKind.ValueType] | None = ...,
+        kinds: collections.abc.Iterable[builtins.int] | None = ...,
         lanes: collections.abc.Iterable[builtins.int] | None = ...,
         sequences: collections.abc.Iterable[builtins.int] | None = ...,
         times_ns: collections.abc.Iterable[builtins.int] | None = ...,

@@ -15,11 +15,9 @@ from rankwatch.daemon.sources.relay.definitions import Definitions, LaneState
 from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN
 from rankwatch.diagnosis.model.snapshot import LONG_WAIT_SECONDS, OperationBlock
 from rankwatch.diagnosis.timing.collector import TimedBlock
-from rankwatch.proto.ring import COARSE, END, FAILED, PENDING, START, TIMED
+from rankwatch.proto.ring import COARSE, END, FAILED, KINDS, PENDING, START, TIMED
 
 SHORTEST_STRETCH = 16
-
-_KINDS = 16
 
 
 class Columns(NamedTuple):
@@ -38,16 +36,16 @@ def take_blocks(events: Columns, offset: float, definitions: Definitions, timed:
         return events
     places: defaultdict[int, list[int]] = defaultdict(list)
     for place, (lane_id, kind) in enumerate(zip(events.lanes, events.kinds, strict=True)):
-        places[lane_id * _KINDS + kind].append(place)
+        places[lane_id * KINDS + kind].append(place)
     # Whole groups, because a coalesced operation looks for its mates on the group's other lanes.
     eventful = {
-        definitions.lanes[key // _KINDS].track.channel.group
+        definitions.lanes[key // KINDS].track.channel.group
         for key, at in places.items()
-        if key % _KINDS not in (END, TIMED)
-        and (key % _KINDS not in (START, PENDING) or any(map(events.flags.__getitem__, at)))
+        if key % KINDS not in (END, TIMED)
+        and (key % KINDS not in (START, PENDING) or any(map(events.flags.__getitem__, at)))
     }
-    for lane_id in {key // _KINDS for key in places}:
-        lane, starts, ends = definitions.lanes[lane_id], *(places[lane_id * _KINDS + k] for k in (START, END))
+    for lane_id in {key // KINDS for key in places}:
+        lane, starts, ends = definitions.lanes[lane_id], *(places[lane_id * KINDS + k] for k in (START, END))
         if lane.track.channel.group not in eventful and (whole := _whole(lane, events, starts, ends)):
             first_end, count = whole
             own_ends = slice(first_end, first_end + count)

@@ -21,6 +21,7 @@ from rankwatch.proto.v1 import ingest_pb2 as ingest
 MAX_BEING_TIMED = 512  # for each lane
 
 _FINISHED = State.FINISHED  # an enum is slow to look in
+_UNKNOWN_KIND = "an event has no known kind"
 _UNKNOWN_FAILURE = Failure(FailureCode.ABORTED, "(the error's text was lost)")
 
 
@@ -32,10 +33,7 @@ def apply_events(
     # A slice copies a column several times faster than iterating does.
     columns = Columns(*(getattr(events, name)[:] for name in Columns._fields))
     require(lanes.keys() >= set(columns.lanes), "an event names an undefined lane")
-    require(
-        all(START <= kind <= layout.REPLAY_PENDING for kind in set(columns.kinds)),
-        "an event has no known kind",
-    )
+    require(max(columns.kinds) < layout.KINDS, _UNKNOWN_KIND)
     host_ends: list[HostEnd] = []
     timed: list[TimedBlock] = []
     columns = _note_timed_starts(expand_replays(columns, definitions), offset, definitions)
@@ -58,6 +56,7 @@ def apply_events(
             totals.failures[failure.code] += 1
             _fail(lane, sequence, at, detail, failure)
         else:
+            require(kind == layout.REFUSED, _UNKNOWN_KIND)
             _refuse(lane, sequence)
     times.on_host(host_ends, timed)
 
@@ -95,8 +94,10 @@ def _start(
         track, sequence, signature, at, step
     )
     track.started, track.rank.steps = sequence, step
-    if flags & layout.RACED:
-        _note_race(operation)
+    if flags:
+        _copy_flags(operation, START, flags)
+        if operation.raced and (previous := track.recent.get(sequence - 1)):
+            previous.raced = True
     if lane.involves_others:
         track.rank.active_at[signature.flow if signature else MAIN] = at
     if signature:
@@ -158,10 +159,9 @@ def _note_timed_starts(events: Columns, offset: float, definitions: Definitions)
     return events._replace(flags=flags)
 
 
-def _note_race(operation: Operation) -> None:
-    operation.raced = True
-    if previous := operation.track.recent.get(operation.sequence - 1):
-        previous.raced = True
+def _copy_flags(operation: Operation, kind: int, flags: int) -> None:
+    for name, bit in layout.FLAGS_BY_NAME[kind].items():
+        setattr(operation, name, flags & bit != 0)
 
 
 def _close(lane: LaneState, sequence: int, state: State, backend_sequence: int) -> Operation | None:
@@ -192,9 +192,7 @@ def _update(lane: LaneState, sequence: int, at: float, backend_sequence: int, fl
     # The polling thread may write this just after the calling thread wrote the end.
     if operation := lane.track.pending.get(sequence):
         operation.taken, operation.backend_sequence = True, backend_sequence
-        operation.blocking = bool(flags & layout.BLOCKING)
-        operation.posted = bool(flags & layout.POSTED)
-        operation.end_hidden = bool(flags & layout.END_HIDDEN)
+        _copy_flags(operation, layout.PENDING, flags)
         _take_arrival(operation, at, flags)
         if flags & layout.BATCHED and operation.batch is None:
             _join_batch(operation)

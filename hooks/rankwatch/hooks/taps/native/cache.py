@@ -28,11 +28,6 @@ NO_COMPILER = "there is no C++ compiler: install g++, or name one in CXX"
 
 # An operation on a device that is pending for this long is reported as taken by its backend.
 _REPORT_SECONDS = 0.25
-_RING_NAMES = (
-    *("EVENTS_HEAD", "OPTIMIZER_STEPS", "COUNTERS", "EVENT_CAPACITY", "ABORT_MESSAGE_BYTES"),
-    *("START", "END", "REFUSED", "UNOBSERVED", "PENDING", "RACED", "WAITED", "COARSE"),
-    *("BEING_TIMED", "REPLAY_START", "REPLAY_UNOBSERVED", "BATCHED", "END_HIDDEN"),
-)
 
 
 @dataclass(frozen=True)
@@ -89,10 +84,8 @@ def compiler() -> list[str] | None:
 def definitions() -> dict[str, int]:
     """The numbers that the C++ shares with Python."""
     return {
-        **{f"RING_{name}": getattr(layout, name) for name in _RING_NAMES},
+        **{f"RING_{name}": value for name, value in vars(layout).items() if type(value) is int},
         "RING_EVENT_BYTES": layout.EVENT.size,
-        "RING_DEFINITIONS_HEAD": layout.DEFINITIONS_HEAD,
-        "RING_DEFINITIONS_BYTES": layout.DEFINITIONS_BYTES,
         "RING_MAX_DEFINITION_BYTES": layout.Log.max_line_of(layout.DEFINITIONS_BYTES),
         "RING_MAX_LANES": MAX_LANES_PER_RANK,
         "RANKWATCH_MAX_DEPTH": origins.MAX_DEPTH,

@@ -67,3 +67,15 @@ def test_a_batch_is_not_complete_without_a_signal_that_came_before_it(ring, trai
     left_at = ring.words[layout.SIGNAL_UNREAD_NS] = time.monotonic_ns()
     batch = reader.next_batch()
     assert batch.stop_signal_ns == left_at < batch.complete_until_ns
+
+
+def test_suspensions_are_looked_for_only_once_that_is_asked(trainer, monkeypatch):
+    def after_a_gap():
+        later = time.monotonic_ns() + 5 * 10**9
+        monkeypatch.setattr(time, "monotonic_ns", lambda: later)
+        return trainer.suspensions()
+
+    assert trainer.suspensions() == after_a_gap() == []
+    trainer.watch_for_suspensions()
+    ((since, until),) = after_a_gap()
+    assert until - since == 5 * 10**9

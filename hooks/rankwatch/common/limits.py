@@ -12,6 +12,9 @@ MAX_SUSPENSIONS = 16  # the latest of one rank, or of one host
 MAX_MESSAGE_BYTES = 8 * 1024 * 1024
 MAX_ANSWER_BYTES = 256 * 1024 * 1024
 
+# A trainer leaves a heartbeat at least this often, and its relay looks at it and reports this often.
+HEARTBEAT_SECONDS = 0.05
+RELAY_LOOK_SECONDS = 0.1
 # A message costs the sidecar as much as hundreds of events, so a rank in full flow reports this seldom.
 FLOWING_BATCH_SECONDS = 0.5
 

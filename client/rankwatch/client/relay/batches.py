@@ -9,13 +9,14 @@ from rankwatch.client.relay.hardware.monitor import HardwareMonitor
 from rankwatch.client.relay.libraries import MappedLibraries
 from rankwatch.client.relay.suspensions import Suspension
 from rankwatch.client.relay.trainer import Trainer
-from rankwatch.common.limits import MAX_EVENTS_PER_BATCH
+from rankwatch.common.limits import FLOWING_BATCH_SECONDS, MAX_EVENTS_PER_BATCH, RELAY_LOOK_SECONDS
 from rankwatch.proto import ring as layout
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.ring_reader import RingReader, first_position
 from rankwatch.proto.v1.ingest_pb2 import Batch, ProcessEnd, ProcessUsage
 
-_USAGE_EVERY_NS = 450_000_000
+# Just short of the time between a flowing rank's batches, so that each of them has it.
+_USAGE_EVERY_NS = (FLOWING_BATCH_SECONDS - RELAY_LOOK_SECONDS / 2) * 1e9
 _FLOWING_EVENTS = 20
 
 

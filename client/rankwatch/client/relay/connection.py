@@ -18,7 +18,7 @@ from rankwatch.client.relay.inspection import Inspector
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.common.addresses import socket_problem
-from rankwatch.common.limits import FLOWING_BATCH_SECONDS
+from rankwatch.common.limits import FLOWING_BATCH_SECONDS, RELAY_LOOK_SECONDS
 from rankwatch.proto.credentials import own_metadata
 from rankwatch.proto.handover import hand_over
 from rankwatch.proto.release import RELEASE, RELEASE_KEY, UPGRADE_BOTH, mismatch
@@ -27,7 +27,6 @@ from rankwatch.proto.ring_reader import Restarted
 from rankwatch.proto.v1.ingest_pb2 import Hello, ReportRequest, ReportResponse
 from rankwatch.proto.v1.ingest_pb2_grpc import IngestServiceStub
 
-BATCH_SECONDS = 0.1
 # Past this, events wait in the ring, which is the relay's only buffer.
 MAX_UNACKNOWLEDGED_BATCHES = 8
 
@@ -45,7 +44,7 @@ class SidecarConnection:
         self._socket = socket
         self._inspector = Inspector(ring, trainer, self._hello.placement.rank)
         self._hardware = HardwareMonitor()
-        trainer.suspensions()
+        trainer.watch_for_suspensions()
         self._delivered = DeliveredEvents(ring)
         rank = self._hello.placement.rank
         if rank == min(self._hello.local_ranks, default=rank):  # the ports are the same for all of them
@@ -99,7 +98,7 @@ class SidecarConnection:
                                 continue
                     elif stream.has_gone_silent():
                         self._warn_trainer(f"the sidecar on {self._socket} does not answer")
-                    wake.wait(BATCH_SECONDS - time.monotonic() % BATCH_SECONDS)
+                    wake.wait(RELAY_LOOK_SECONDS - time.monotonic() % RELAY_LOOK_SECONDS)
             finally:
                 stream.outbox.put(None)
             return stream.error

@@ -7,14 +7,17 @@ import threading
 import time
 from collections.abc import Callable
 
-from rankwatch.common.limits import MAX_EVENTS_PER_BATCH, MAX_SUSPENSIONS
+from rankwatch.common.limits import (
+    HEARTBEAT_SECONDS,
+    MAX_EVENTS_PER_BATCH,
+    MAX_SUSPENSIONS,
+    RELAY_LOOK_SECONDS,
+)
 from rankwatch.proto import ring as layout
 from rankwatch.proto.ring import Ring
 
 # A relay looks ten times a second, so one that has not for this long did not run.
 _GAP_NS = 1_000_000_000
-# A trainer whose heartbeat is younger than this is running.
-_HEARTBEAT_NS = 150_000_000
 # A profiler stops a process for less.
 _SHORTEST_NS = 300_000_000
 
@@ -37,7 +40,8 @@ class SuspensionWatcher:
             words = self._ring.words
             # Before the clock is read, in case this process is stopped in between.
             head, heartbeat_ns = words[layout.EVENTS_HEAD], words[layout.POLLED_NS]
-            is_stopped = time.monotonic_ns() - heartbeat_ns > _HEARTBEAT_NS and self._is_stopped()
+            is_beating = time.monotonic_ns() - heartbeat_ns <= (HEARTBEAT_SECONDS + RELAY_LOOK_SECONDS) * 1e9
+            is_stopped = not is_beating and self._is_stopped()
             now = time.monotonic_ns()
             if now - self._looked_ns >= _GAP_NS and not self._stopped_ns:
                 self._note_gap(now)

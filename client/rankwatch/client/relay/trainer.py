@@ -17,6 +17,7 @@ from rankwatch.client.relay.siblings import StartingSiblings
 from rankwatch.client.relay.suspensions import Suspension, SuspensionWatcher
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.work import WorkMeter
+from rankwatch.common.limits import HEARTBEAT_SECONDS, RELAY_LOOK_SECONDS
 from rankwatch.common.process_state import STOP_SIGNALS, exit_status, is_readable, tells_of_a_stop
 from rankwatch.proto import ring as layout
 from rankwatch.proto.handover import Descriptors
@@ -25,11 +26,7 @@ from rankwatch.proto.ring import Ring
 # However the delivery of the last batch goes, the relay is gone this long after its trainer.
 LINGER_SECONDS = 2.5
 
-_LOOK_SECONDS = 0.1
 _LOOK_SECONDS_WITHOUT_PIDFD = 0.02
-# The checks take a relay's times to be this good. After a longer gap, its own clock does not date a death.
-_LATE_NS = 100_000_000
-_BETWEEN_HEARTBEATS_NS = 50_000_000
 
 
 class Usage(NamedTuple):
@@ -90,10 +87,12 @@ class Trainer:
                 return Usage(*use, self._work.worked_ns(), self._siblings.last_seen_ns())
         return None
 
+    def watch_for_suspensions(self) -> None:
+        """To be called after the relay's slow imports, which would look like one."""
+        self._suspensions = SuspensionWatcher(self._ring, self._is_stopped)
+
     def suspensions(self) -> list[Suspension]:
-        """Since the first call, which comes after the relay's slow imports."""
-        self._suspensions = self._suspensions or SuspensionWatcher(self._ring, self._is_stopped)
-        return self._suspensions.look()
+        return self._suspensions.look() if self._suspensions else []
 
     def look(self) -> None:
         """Bring `stop_signal_ns` and `end` up to date. Any thread may: the one that watches can be behind."""
@@ -113,19 +112,20 @@ class Trainer:
         while not self.end:
             signals_fd = -1 if self._signals_closed else self._signals_fd
             is_readable(
-                _LOOK_SECONDS if has_pidfd else _LOOK_SECONDS_WITHOUT_PIDFD, signals_fd, self._process_fd
+                RELAY_LOOK_SECONDS if has_pidfd else _LOOK_SECONDS_WITHOUT_PIDFD, signals_fd, self._process_fd
             )
             self.look()
-            if self._suspensions:
-                self._suspensions.look()
+            self.suspensions()
         time.sleep(LINGER_SECONDS)
         os._exit(0)
 
     def _record_end(self, gone: bool) -> None:
         at = time.monotonic_ns()
-        if gone and at - self._alive_ns > _LATE_NS:
+        if (
+            gone and at - self._alive_ns > RELAY_LOOK_SECONDS * 1e9
+        ):  # the checks take its times to be this good
             # Dated now, it would seem to have outlived ranks that were killed with it, or because of it.
-            at = min(at, self._last_sign_of_life_ns() + _BETWEEN_HEARTBEATS_NS)
+            at = min(at, self._last_sign_of_life_ns() + int(HEARTBEAT_SECONDS * 1e9))
         status = self._exit_status() if gone else None
         if self.stop_signal_ns or (status is not None and -status in STOP_SIGNALS):
             self.stop_signal_ns = min(self.stop_signal_ns or at, at)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from rankwatch.common.limits import HEARTBEAT_SECONDS
 from rankwatch.hooks.process.exceptions import exception_fields, inert_text
 from rankwatch.hooks.process.stacks import look_at_threads
 from rankwatch.hooks.process.threads import Thread
@@ -19,7 +20,6 @@ THREAD_NAME = "rankwatch-poll"
 
 # Fast only while operations end with nobody waiting on them, as DDP's do.
 FAST_SECONDS = 0.005
-_SLOW_SECONDS = 0.05
 STAY_FAST_SECONDS = 2.0
 _RELAY_START_SECONDS = 60.0
 
@@ -56,7 +56,9 @@ class Poller:
         """The callbacks are not kept, since a cycle through them would hold the ring until a collection."""
         try:
             fast_until = next_periodic = 0.0
-            while not self._stopping.wait(FAST_SECONDS if time.monotonic() < fast_until else _SLOW_SECONDS):
+            while not self._stopping.wait(
+                FAST_SECONDS if time.monotonic() < fast_until else HEARTBEAT_SECONDS
+            ):
                 now_ns = time.monotonic_ns()
                 now = now_ns / 1e9
                 if self._poll():
@@ -64,7 +66,7 @@ class Poller:
                 self._ring.words[layout.POLLED_NS] = now_ns
                 self._answer_relay()
                 if now >= next_periodic:
-                    next_periodic = now + 4 * _SLOW_SECONDS
+                    next_periodic = now + 4 * HEARTBEAT_SECONDS
                     self._attend_to_relay(now)
                     periodic()
         except Exception as error:

@@ -10,14 +10,13 @@ from typing import Any
 
 import pynvml
 
-from rankwatch.client.relay.hardware.log import HardwareLog, Source
+from rankwatch.client.relay.hardware.log import LOOKS_BETWEEN_COUNTERS, HardwareLog, Source
 from rankwatch.proto.hardware import HardwareKind
 
 CALL_SECONDS = 5.0
 # NVML attaches to every GPU of the host as it starts.
 _START_SECONDS = 60.0
 _EVENT_WAIT_MS = 100
-_LOOKS_BETWEEN_LINKS = 5
 _LOST = {pynvml.NVML_ERROR_GPU_IS_LOST: "", 16: "needs a reset"}  # older bindings have no name for 16
 # Idleness, set clocks and the power cap are ordinary.
 _THROTTLING = {
@@ -98,7 +97,7 @@ class Gpu:
             self._log.happened(HardwareKind.ECC, self._source, count=rise)
         self._look_at_recovery_action()
         self._look_at_clocks()
-        if thoroughly or self._looks % _LOOKS_BETWEEN_LINKS == 0:
+        if thoroughly or self._looks % LOOKS_BETWEEN_COUNTERS == 0:
             self._look_at_links()
         self._looks += 1
 

@@ -11,6 +11,9 @@ from rankwatch.common.text import printable
 from rankwatch.proto.hardware import HardwareKind
 from rankwatch.proto.v1.ingest_pb2 import HardwareEvent, HardwareEvents
 
+# Reading a link's counters asks the firmware of its GPU or NIC, and reading a state does not.
+LOOKS_BETWEEN_COUNTERS = 5
+
 # Repeats within this time are one event. So a counter that always creeps up stays one old event.
 _COUNTER_GAP_NS = 300_000_000_000
 _GAP_NS = 1_000_000_000

@@ -6,7 +6,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from rankwatch.client.relay.hardware.log import HardwareLog, Source
+from rankwatch.client.relay.hardware.log import LOOKS_BETWEEN_COUNTERS, HardwareLog, Source
 from rankwatch.proto.hardware import HardwareKind
 
 SYSFS_VARIABLE = "RANKWATCH_SYSFS"
@@ -40,8 +40,6 @@ _TRAFFIC_COUNTERS = {
 }
 # Between two readings. The fabric's own management sends less.
 _TRAFFIC_BYTES = 64 * 1024
-# Reading a counter asks the NIC's firmware, and reading the state does not.
-_LOOKS_BETWEEN_COUNTERS = 5
 
 
 def ports_folder() -> Path:
@@ -99,7 +97,7 @@ class Port:
         came_back, self._seen_down = self._seen_down, not up
         if came_back:  # its counters tell of that outage, which is known
             self._counters, self._looks = {}, 0
-        if up and (thoroughly or self._looks % _LOOKS_BETWEEN_COUNTERS == 0):
+        if up and (thoroughly or self._looks % LOOKS_BETWEEN_COUNTERS == 0):
             self._read_counters()
         self._looks += 1
 

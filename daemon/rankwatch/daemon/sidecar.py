@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rankwatch.common import limits
-from rankwatch.daemon.carryovers import Carryover
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.leadership import Leadership
 from rankwatch.daemon.cluster.lead.led_job import LedJob
@@ -27,6 +26,7 @@ from rankwatch.daemon.sources.runs import LOST_AFTER_SECONDS, HostRun, HostRuns
 from rankwatch.daemon.sources.validation import Refusal, require_ranks, within
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.diagnosis.timing.attribution import HOLD_SECONDS
+from rankwatch.history.carryovers import Carryover
 from rankwatch.history.clock import Now, RetentionClock
 from rankwatch.history.documents import make_printable
 from rankwatch.history.incidents.registry import IncidentRegistry

@@ -54,7 +54,7 @@ class RingReader:
             polled_ns=polled,
             optimizer_steps=steps,
             dropped_events=events.dropped,
-            events=Events(**events.columns()),  # type: ignore[arg-type]
+            events=Events(**events.columns()),
         )
         entries, self.held = [*self.held, *facts, *definitions], []
         for kind, fields in entries:

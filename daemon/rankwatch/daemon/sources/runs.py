@@ -22,7 +22,8 @@ from rankwatch.diagnosis.model.reconcile import is_gathering
 from rankwatch.diagnosis.model.snapshot import Channel, Job, Rank
 from rankwatch.diagnosis.timing.attribution import WaitAttribution
 from rankwatch.diagnosis.timing.collector import MAX_UNSETTLED, TimingCopy
-from rankwatch.history.owners import Caller, full_name, owner_key
+from rankwatch.history.owners import Caller, owner_key
+from rankwatch.present.names import full_name
 from rankwatch.proto.membership import MAX_ADDRESSES, is_address, run_of
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.ingest_pb2 import Hello

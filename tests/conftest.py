@@ -12,7 +12,9 @@ import pytest
 
 from support.cluster import Cluster
 from support.conformance import run_on_both_taps
-from support.ranks import ForkServer, Ranks
+from support.forks import ForkServer
+from support.pairwise import leave_out_repeats
+from support.ranks import QUIET_TORCH, Ranks
 from support.sidecar import SidecarProcess
 from support.turns import Turns
 from support.wiretap import Wiretap
@@ -28,11 +30,18 @@ del os.environ["GRPC_ENABLE_FORK_SUPPORT"]
 
 def pytest_addoption(parser):
     parser.addoption("--tap", choices=["python", "native"], default="python", help="of tests that run on one")
+    parser.addoption("--full-matrix", action="store_true", help="every combination, and not only every pair")
 
 
 def pytest_configure(config):
     if hasattr(config, "workerinput"):
         config.pluginmanager.register(Turns())
+
+
+@pytest.hookimpl(trylast=True)  # after -k, which may ask for one combination
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("full_matrix"):
+        leave_out_repeats(config, items)
 
 
 @pytest.fixture(scope="session")
@@ -87,7 +96,7 @@ def sidecar(unstarted_sidecar):
 
 @pytest.fixture(scope="session")
 def fork_server():
-    process = ForkServer()
+    process = ForkServer("trainer", QUIET_TORCH)
     yield process
     process.close()
 

@@ -82,7 +82,7 @@ def test_the_last_events_and_the_death_outlive_the_trainer(wiretap, start, progr
     assert not wiretap.everything(1).end.still_running and not wiretap.everything(1).leavings
 
 
-@pytest.mark.alone
+@pytest.mark.measures_time
 @pytest.mark.parametrize("frozen", [False, True])
 def test_the_relay_is_gone_within_three_seconds_of_its_trainer(sidecar, start, frozen):
     ranks = start("healthy.trains", size=2)

@@ -1,7 +1,6 @@
 """A real two-node torchrun in network namespaces of the test's own, with clocks an hour apart."""
 
 import contextlib
-import json
 import os
 import shutil
 import signal
@@ -12,12 +11,17 @@ import time
 import psutil
 import pytest
 
+from rankwatch.client import Client, SidecarUnavailable
 from support.ranks import PROGRAMS
-from support.sidecar import RANKWATCH, describe, rankwatch, verdict
+from support.sidecar import RANKWATCH, describe
 from support.waiting import until
 
 ADDRESSES = ["10.231.0.1", "10.231.0.2"]
 CUT = "table inet cut { chain input { type filter hook input priority 0; iifname wire drop; }; }"
+
+
+def verdict(incident):
+    return incident.kind, incident.culprits, incident.suspects
 
 
 class Node:
@@ -61,18 +65,19 @@ class Node:
         with (self.folder / f"node{self.number}.log").open("w") as log:
             self.job = subprocess.Popen([*self.inside, *clock, *command], env=env, stdout=log, stderr=log)
 
-    def ask(self, command, key):
-        done = rankwatch(command, "--json", "--socket", self.socket)
-        return json.loads(done.stdout)[key] if done.returncode == 0 else []
+    def ask(self, question):
+        with contextlib.suppress(SidecarUnavailable), Client(self.socket) as client:
+            return question(client)
+        return []
 
     def open_incidents(self):
-        return [each for each in self.ask("incidents", "incidents") if each["open"]]
+        return [each for each in self.ask(Client.incidents) if each.open]
 
     def critical_incidents(self):
-        return [each for each in self.open_incidents() if each["severity"] == "critical"]
+        return [each for each in self.open_incidents() if each.severity == "critical"]
 
     def hears_all(self):
-        return [job for job in self.ask("status", "jobs") if job["watched_ranks"] == 4]
+        return [job for job in self.ask(Client.jobs) if job.watched_ranks == 4]
 
     def close(self):
         family = psutil.Process(self.job.pid).children(recursive=True) if self.job else []
@@ -101,7 +106,7 @@ def nodes(folder):
         yield made
 
 
-@pytest.mark.alone
+@pytest.mark.measures_time
 def test_two_nodes_through_a_cut_link_and_a_killed_lead(nodes, folder):
     first, second = nodes
     for node in nodes:
@@ -125,6 +130,5 @@ def test_two_nodes_through_a_cut_link_and_a_killed_lead(nodes, folder):
     (folder / "allow-stall").touch()
     for node in nodes:
         until(lambda: list(map(verdict, node.open_incidents())) == [("absent", [1], [])], "the verdict")  # noqa: B023
-        accusing = [each for each in node.ask("incidents", "incidents") if each["culprits"] not in ([], [1])]
-        assert not accusing, json.dumps(accusing, indent=1)
+        assert [each for each in node.ask(Client.incidents) if each.culprits not in ([], [1])] == []
     until(lambda: "Rank 1 has not come" in (folder / "node1.log").read_text(), "the other node's log")

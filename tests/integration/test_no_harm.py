@@ -16,7 +16,7 @@ from support.ranks import PROGRAMS
 from support.sidecar import RANKWATCH
 from support.waiting import until
 
-WAYS = ["bare", "variable-python", "variable-native", "run-python", "run-native"]
+PAIRS = ["variable-python", "run-native"], ["variable-native", "run-python"]
 CATCHABLE = sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 OWN_EXIT_CODE = 7
 
@@ -148,17 +148,19 @@ class Job:
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[needs_containers] * (name == "pid_1")) for name in SURROUNDINGS]
 )
-def test_the_job_does_not_notice(native_tap, unstarted_sidecar, folder, name):
+def test_the_job_does_not_notice(native_tap, unstarted_sidecar, folder, pytestconfig, name):
+    is_full = name == "usual" or pytestconfig.getoption("full_matrix")
+    ways = PAIRS[0] + PAIRS[1] if is_full else PAIRS[list(SURROUNDINGS).index(name) % 2]
     # Jobs that are ready wait for the slowest, which must not pass for being idle.
     sidecar = unstarted_sidecar.start("--idle-after=10m")
     surroundings = SURROUNDINGS[name]
     with contextlib.ExitStack() as stack:
-        jobs = [Job(stack, folder, way, surroundings) for way in WAYS]
+        jobs = [Job(stack, folder, way, surroundings) for way in ["bare", *ways]]
 
         def watched():
             return {job["name"] for job in sidecar.jobs() if job["ranks"][0]["operations"] >= 3}
 
-        until(lambda: watched() == set(WAYS[1:]), lambda: [job.stderr.read_text() for job in jobs])
+        until(lambda: watched() == set(ways), lambda: [job.stderr.read_text() for job in jobs])
         for job in jobs:
             until((job.home / "ready").exists, job.stderr.read_text)
             if surroundings.meanwhile:
@@ -166,6 +168,6 @@ def test_the_job_does_not_notice(native_tap, unstarted_sidecar, folder, name):
             (job.home / "go").touch()
         bare = jobs[0].outcome()
         assert bare["exit code"] == surroundings.exit_code, bare
-        assert {job.way: job.outcome() for job in jobs[1:]} == dict.fromkeys(WAYS[1:], bare)
+        assert {job.way: job.outcome() for job in jobs[1:]} == dict.fromkeys(ways, bare)
         if name == "usual":
             assert all("rankwatch: warning" in job.stderr.read_text() for job in jobs[1:])

@@ -9,7 +9,7 @@ import pytest
 from support.sidecar import verdict
 from support.waiting import until
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.measures_time
 
 
 def restart(cluster, host):

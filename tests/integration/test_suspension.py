@@ -11,7 +11,7 @@ import pytest
 from support.sidecar import rankwatch, verdict
 from support.waiting import until
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.measures_time
 
 FREEZER = Path("/sys/fs/cgroup/freezer")
 

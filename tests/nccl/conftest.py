@@ -1,4 +1,4 @@
-"""Every test here that starts ranks runs on each tap and each NCCL backend, unless it says otherwise."""
+"""A test here that starts ranks runs on each tap and each NCCL backend, unless it says otherwise."""
 
 import contextlib
 import functools
@@ -10,8 +10,9 @@ import torch
 
 from fakegpu import build
 from support.cluster import Cluster
+from support.forks import ForkServer
 from support.gpus import BACKENDS, REAL_GPUS, STALL_SECONDS
-from support.ranks import ForkServer
+from support.ranks import QUIET_TORCH
 
 _fake_gpu = functools.cache(build.environment)
 
@@ -48,7 +49,9 @@ def gpu_environment(request):
 @pytest.fixture(scope="session")
 def fork_server_with():
     with contextlib.ExitStack() as stack:
-        yield functools.cache(lambda **env: stack.enter_context(contextlib.closing(ForkServer(**env))))
+        yield functools.cache(
+            lambda **env: stack.enter_context(contextlib.closing(ForkServer("trainer", QUIET_TORCH | env)))
+        )
 
 
 @pytest.fixture

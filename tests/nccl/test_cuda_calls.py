@@ -35,6 +35,7 @@ def on_main(calls):
     return Counter(call.function for call in calls.elements() if call.thread == "main")
 
 
+@pytest.mark.full_matrix
 def test_a_trainer_only_records_and_never_with_the_gil_or_in_a_capture(added_calls):
     added = added_calls(RANKWATCH_DEVICE_TIMING="1")
     calls = sum(added.values(), Counter())

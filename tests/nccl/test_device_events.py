@@ -12,6 +12,7 @@ ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 
 
 @pytest.mark.essential
+@pytest.mark.full_matrix
 def test_no_context_is_made_on_another_gpu(sidecar, start):
     watched, bare = with_and_without(sidecar, start, "device_events.lists_its_contexts", 1)
     assert watched == bare

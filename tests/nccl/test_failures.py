@@ -83,6 +83,7 @@ def test_an_abort_is_a_failure_and_not_an_end(sidecar, start, backend):
 
 @pytest.mark.fake_gpu
 @pytest.mark.parametrize(("error", "text", "points_at"), [ILLEGAL_ADDRESS, ECC])
+@pytest.mark.full_matrix
 def test_the_native_tap_gets_out_the_error_for_which_the_watchdog_aborts(
     sidecar, start, tap, backend, error, text, points_at
 ):

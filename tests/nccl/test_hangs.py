@@ -146,7 +146,7 @@ def test_two_ranks_on_one_gpu_are_a_mismatch(sidecar, start):
 
 
 @essential
-@pytest.mark.alone  # or one rank's import could pass for a stall
+@pytest.mark.measures_time  # or one rank's import could pass for a stall
 def test_run_names_a_sleeping_rank_of_a_ddp_job_and_its_line(folder, gpu_environment):
     script = PROGRAMS / "ddp_on_nccl.py"
     line = 1 + [line.endswith("# asleep") for line in script.read_text().splitlines()].index(True)

@@ -58,11 +58,13 @@ def test_a_barrier_before_set_device_is_not_taken_for_a_shared_gpu(sidecar, star
 
 
 @essential
+@pytest.mark.full_matrix
 def test_peak_memory_does_not_grow_and_no_context_is_added(sidecar, start):
     watched, bare = with_and_without(sidecar, start, "nccl_healthy.measures_memory", 1)
     assert watched["peak"] <= bare["peak"] and watched["contexts"] == bare["contexts"]
 
 
+@pytest.mark.full_matrix
 def test_no_tensor_is_kept_alive(sidecar, start, backend):
     watched, bare = with_and_without(sidecar, start, "nccl_healthy.drops_its_tensors", 0)
     assert watched == bare and (backend == "nccl2" or all(watched))

@@ -7,7 +7,10 @@ from support.gpus import REAL_GPUS
 from support.sidecar import verdict
 from support.waiting import until
 
-pytestmark = [pytest.mark.alone, pytest.mark.skipif(0 < REAL_GPUS < 4, reason="needs a GPU for each rank")]
+pytestmark = [
+    pytest.mark.measures_time,
+    pytest.mark.skipif(0 < REAL_GPUS < 4, reason="needs a GPU for each rank"),
+]
 
 
 def charged(sidecar, ranks):
@@ -43,7 +46,12 @@ def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, start):
 
 
 @pytest.mark.parametrize(
-    "program", ["ddp_with_a_slow_gpu", "slow_gpu_computes_before_it_waits", "slow_gpu_waits_after_backward"]
+    "program",
+    [
+        pytest.param("ddp_with_a_slow_gpu", marks=pytest.mark.full_matrix),
+        "slow_gpu_computes_before_it_waits",
+        "slow_gpu_waits_after_backward",
+    ],
 )
 def test_a_slow_gpu_is_found_where_the_job_waits(sidecar, start, backend, program):
     if (program, backend) == ("ddp_with_a_slow_gpu", "nccl2") and torch.__version__ < "2.16":

@@ -18,7 +18,7 @@ from support.sidecar import SidecarProcess
 from support.sysfs import FakePort
 from support.waiting import until
 
-pytestmark = pytest.mark.alone
+pytestmark = pytest.mark.measures_time
 
 # The job that the job dashboard shows for a panel, where it is not the slow one.
 SHOWN_FOR = {

@@ -1,22 +1,21 @@
-"""A process that has imported torch once, and forks a fresh trainer for each request on its stdin.
+"""A process that does slow imports once, and then forks for each request on its stdin.
 
-Importing torch takes seconds, which every rank of every test would otherwise pay. A forked trainer runs its
-script as `__main__` and leaves through the interpreter's usual exit.
+As `fork_server.py trainer` it imports torch, and as `fork_server.py sidecar` the daemon. Each rank and each
+sidecar of every test would otherwise pay for that. A forked process leaves through the interpreter's usual
+exit.
 """
 
 import gc
+import importlib
 import json
 import os
 import runpy
 import signal
 import sys
 
-import torch._dynamo
-import torch.distributed.fsdp  # noqa: F401
-
 
 def serve():
-    """Returns only in a trainer, with its request."""
+    """Returns only in a forked process, with its request."""
     statuses = {}
     for line in sys.stdin:
         request = json.loads(line)
@@ -39,18 +38,21 @@ def serve():
     os._exit(0)
 
 
-def become_trainer(request):
+def detach(request):
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.environ.update(request["env"])
-    if "FRESH_INTERPRETER" in os.environ:  # /proc shows only the environment that a process began with
-        command = [*os.environ.get("INSIDE", "").split(), sys.executable, *request["argv"]]
-        os.execvp(command[0], command)
     sys.argv = request["argv"]
+
+
+def become_trainer(env):
+    os.environ.update(env)
+    if "FRESH_INTERPRETER" in os.environ:  # /proc shows only the environment that a process began with
+        command = [*os.environ.get("INSIDE", "").split(), sys.executable, *sys.argv]
+        os.execvp(command[0], command)
     sys.path[0] = os.path.dirname(sys.argv[0])
     from rankwatch.hooks import autoload
 
@@ -58,6 +60,20 @@ def become_trainer(request):
     runpy.run_path(sys.argv[0], run_name="__main__")
 
 
-# Otherwise each trainer's collector walks and copies all of torch, which takes a second at every exit.
+def become_sidecar(env):
+    os.environ.clear()
+    os.environ.update(env)
+    runpy.run_module("rankwatch.cli", run_name="__main__")
+
+
+become, modules = {
+    "trainer": (become_trainer, ["torch._dynamo", "torch.distributed.fsdp"]),
+    "sidecar": (become_sidecar, ["rankwatch.cli.commands.main", "rankwatch.daemon.serve.server"]),
+}[sys.argv[1]]
+for module in modules:
+    importlib.import_module(module)
+# Otherwise each process's collector walks and copies all of that, which takes a second at a trainer's exit.
 gc.freeze()
-become_trainer(serve())
+request = serve()
+detach(request)
+become(request["env"])

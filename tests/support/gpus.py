@@ -54,8 +54,10 @@ def sole_incident(sidecar, expected):
 
 
 def with_and_without(sidecar, start, program, rank, **env):
-    bare = start(program, size=2, RANKWATCH="0").reach("end")
+    bare = start(program, size=2, RANKWATCH="0")
     bare.allow("end")
+    if REAL_GPUS:  # which the two jobs would share
+        bare.wait()
     watched = start(program, size=2, **env)
     finish(sidecar, watched)
     return watched.result(rank), bare.succeed().result(rank)

@@ -4,8 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -16,25 +14,6 @@ from support.waiting import until
 PROGRAMS = Path(__file__).parent.parent / "programs"
 QUIET_TORCH = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
 PTRACE_DENIED = {"RANKWATCH_PY_SPY": str(PROGRAMS / "denied-py-spy")}
-
-
-class ForkServer:
-    def __init__(self, **env):
-        command = [sys.executable, str(Path(__file__).with_name("fork_server.py"))]
-        self._process = subprocess.Popen(
-            command,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            env=os.environ | QUIET_TORCH | env,
-        )
-
-    def ask(self, **request):
-        print(json.dumps(request), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
-
-    def close(self):
-        self._process.communicate()
 
 
 class Ranks:

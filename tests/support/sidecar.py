@@ -1,5 +1,8 @@
 """A real sidecar process, and the `rankwatch` command."""
 
+import atexit
+import functools
+import itertools
 import json
 import os
 import signal
@@ -11,9 +14,19 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankwatch.client import Client, SidecarUnavailable
+from support.forks import ForkedProcess, ForkServer
 from support.waiting import until
 
 RANKWATCH = [sys.executable, "-m", "rankwatch.cli"]
+# Forks of one process hash strings alike, which the sidecars of real hosts do not.
+_next_server = itertools.cycle(range(3)).__next__
+
+
+@functools.cache
+def _fork_server(number):
+    server = ForkServer("sidecar", {})
+    atexit.register(server.close)
+    return server
 
 
 def rankwatch(*arguments, env=None, **options):
@@ -36,14 +49,21 @@ class SidecarProcess:
         self.process, self.stall_after = None, "2s"
 
     def start(self, *flags, stall_after=None, inside=(), **popen):
-        command = [*inside, *RANKWATCH, "daemon", f"--socket={self.socket}", f"--state-dir={self.state_dir}"]
-        command += [
+        """With `inside` or an option of Popen's it is a new interpreter, and else a fork."""
+        arguments = [
+            "daemon",
+            f"--socket={self.socket}",
+            f"--state-dir={self.state_dir}",
             "--http=127.0.0.1:0",
-            f"--stall-after={stall_after or self.stall_after}",
-            *map(str, flags),
         ]
+        arguments += [f"--stall-after={stall_after or self.stall_after}", *map(str, flags)]
         with self.log_file.open("a") as log:
-            self.process = subprocess.Popen(command, **({"stdout": log, "stderr": log} | popen))
+            if inside or popen:
+                options = {"stdout": log, "stderr": log} | popen
+                self.process = subprocess.Popen([*inside, *RANKWATCH, *arguments], **options)
+            else:
+                request = {"argv": ["rankwatch", *arguments], "env": dict(os.environ), "log": log.name}
+                self.process = ForkedProcess(_fork_server(_next_server()), **request)
         described = until(lambda: describe(self.socket), lambda: f"the sidecar:\n{self.log}")
         self.http, self.peer_address = described.http, described.peer_address
         return self
@@ -84,7 +104,8 @@ class SidecarProcess:
         return json.loads(self.get("/api/v1/report"))
 
     def samples(self, name):
-        families = text_string_to_metric_families(self.get("/metrics"))
+        lines = [line for line in self.get("/metrics").split("\n") if line.startswith(f"rankwatch_{name}")]
+        families = text_string_to_metric_families("\n".join(lines))  # which is slow, so it gets only these
         return [
             sample for family in families for sample in family.samples if sample.name == f"rankwatch_{name}"
         ]

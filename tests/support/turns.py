@@ -1,35 +1,73 @@
-"""Tests run two at a time. Those that measure time, or use the machine's GPUs or services, run alone."""
+"""Which tests run side by side, and in what order.
+
+Most tests wait more than they compute, so more of them than cores run at once. Those that measure time go
+first, beside each other and one worker's unit tests, which leaves them a core.
+"""
 
 import fcntl
 from pathlib import Path
 
 import pytest
 
-LOCKS = Path(__file__).parents[2] / ".tools" / "turns"
+TESTS = Path(__file__).parents[1]
+LOCKS = TESTS.parent / ".tools" / "turns"
+UNIT, MEASURES_TIME, ALONE, ORDINARY = range(4)  # in the order in which they run
+# Within its kind a long test goes early, or the other workers would wait for it at the end.
+LONGEST_FIRST = "report", "prometheus", "restarts", "namespaces", "soak", "cuda_calls", "run", "hooks"
 
 
-def _runs_alone(item):
-    return item is not None and any(map(item.get_closest_marker, ["alone", "slow"]))
+def _kind(item):
+    if TESTS / "unit" in item.path.parents:
+        return UNIT
+    if item.get_closest_marker("alone") or item.get_closest_marker("slow"):
+        return ALONE
+    return MEASURES_TIME if item.get_closest_marker("measures_time") else ORDINARY
+
+
+def _place(item):
+    name = item.path.stem.removeprefix("test_")
+    return _kind(item), LONGEST_FIRST.index(name) if name in LONGEST_FIRST else len(LONGEST_FIRST)
 
 
 class Turns:
     def __init__(self):
         LOCKS.mkdir(parents=True, exist_ok=True)
-        self._door, self._machine = (LOCKS / "door").open("w"), (LOCKS / "machine").open("w")
-        self._alone = False
+        self._door = (LOCKS / "door").open("w")
+        self._locks = {kind: (LOCKS / str(kind)).open("w") for kind in (MEASURES_TIME, ORDINARY)}
+        self._held = None
+
+    @pytest.hookimpl(wrapper=True)  # so that the groups are there before xdist reads them
+    def pytest_collection_modifyitems(self, items):
+        spare_a_core = MEASURES_TIME in map(_kind, items)
+        for item in items:
+            if _kind(item) == UNIT and spare_a_core:
+                item.add_marker(pytest.mark.xdist_group("unit"))
+            elif item.path.parent.name in ("unit", "operators"):  # a module's tests share its servers
+                item.add_marker(pytest.mark.xdist_group(item.path.stem))
+        result = yield
+        items.sort(key=_place)
+        return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # so that waiting is no part of a test's time limit
     def pytest_runtest_protocol(self, item, nextitem):
-        if not self._alone:
-            self._alone = _runs_alone(item)
-            # Whoever waits holds the door, or other tests could overtake it for ever.
-            fcntl.flock(self._door, fcntl.LOCK_EX)
-            fcntl.flock(self._machine, fcntl.LOCK_EX if self._alone else fcntl.LOCK_SH)
-            fcntl.flock(self._door, fcntl.LOCK_UN)
+        kind = _kind(item)
+        if kind not in (UNIT, self._held):
+            self._wait_for_turn(kind)
         try:
             return (yield)
         finally:
             # A module's fixture may keep jobs running from one test to the next.
-            self._alone = self._alone and _runs_alone(nextitem)
-            if not self._alone:
-                fcntl.flock(self._machine, fcntl.LOCK_UN)
+            if kind == ORDINARY or nextitem is None or _kind(nextitem) != kind:
+                for lock in self._locks.values():
+                    fcntl.flock(lock, fcntl.LOCK_UN)
+                self._held = None
+
+    def _wait_for_turn(self, kind):
+        # Whoever waits holds the door, or tests of another kind could overtake it for ever.
+        fcntl.flock(self._door, fcntl.LOCK_EX)
+        for other, lock in self._locks.items():
+            fcntl.flock(lock, fcntl.LOCK_SH if other == kind else fcntl.LOCK_EX)
+            if kind not in (other, ALONE):
+                fcntl.flock(lock, fcntl.LOCK_UN)
+        fcntl.flock(self._door, fcntl.LOCK_UN)
+        self._held = kind

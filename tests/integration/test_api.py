@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from rankwatch.client import Client, NoSuchIncident
 from rankwatch.client.queries import open_channel
 from rankwatch.common.limits import MAX_MESSAGE_BYTES
+from rankwatch.proto.release import RELEASE
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from support.sidecar import SidecarProcess
 from support.waiting import until
@@ -54,7 +55,8 @@ class Stream:
 
 
 def hello(job="bad", **fields):
-    return {"hello": {"instance": job, "rendezvous": job, "job": job, "world_size": 2, **fields}}
+    usual = {"instance": job, "rendezvous": job, "job": job, "world_size": 2, "release": RELEASE}
+    return {"hello": usual | fields}
 
 
 def batch(**fields):

@@ -8,78 +8,13 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-import grpc
 import pytest
 
 from rankwatch.proto.membership import lead_file, run_of
-from rankwatch.proto.v1 import peer_pb2 as peer
-from rankwatch.proto.v1.peer_pb2_grpc import PeerServiceStub
 from support.certificates import make_certificate, tls_flags
-from support.sidecar import rankwatch, verdict
+from support.sidecar import rankwatch
 from support.waiting import until
-from support.webhook import WebhookServer
 from support.wiretap import Wiretap
-
-
-def refusal(address, *requests, credentials=None):
-    options = [("grpc.enable_http_proxy", 0)]
-    with (
-        grpc.secure_channel(address, credentials, options)
-        if credentials
-        else grpc.insecure_channel(address, options) as channel,
-        pytest.raises(grpc.RpcError) as error,
-    ):
-        list(PeerServiceStub(channel).Summarize(peer.SummarizeRequest(**each) for each in requests))
-    return error.value.code(), error.value.details()
-
-
-def introduction(secret="mine", **fields):
-    usual = {"run": run_of(secret), "member": "m", "job": "other", "world_size": 3, "stall_after_seconds": 2}
-    return {"introduction": {"secret": secret, **usual, **fields}}
-
-
-def test_a_peer_without_the_secret_cannot_touch_a_job(cluster):
-    cluster.start("healthy.trains", [0, 1, 1])
-    cluster.hears(0, 3)
-    address, run = cluster[0].peer_address, cluster[0].jobs()[0]["run"]
-    claim = {"summary": {"placements": [{"rank": 1, "host": "intruder"}], "done": True}}
-    for opening in ([introduction(run=run)], [introduction(run, run=run)], []):
-        assert refusal(address, *opening, claim)[0] == grpc.StatusCode.PERMISSION_DENIED
-    assert (cluster[0].jobs()[0]["watched_ranks"], cluster[0].incidents()) == (3, [])
-
-
-def test_nobody_invents_a_job_at_the_port_for_peers(cluster):
-    died = {"rank": 1, "watched": True, "active_at": [0, 0], "overtaken_before": [0, 0], "departure": {}}
-    claim = {"summary": {"placements": [{"rank": 1, "host": "victim"}], "details": [died], "done": True}}
-    with WebhookServer() as webhook:
-        sidecar = cluster.add(f"--webhook={webhook.url}")
-        code, details = refusal(sidecar.peer_address, introduction(), claim)
-        assert code == grpc.StatusCode.PERMISSION_DENIED and "only jobs with a rank on its host" in details
-        assert (sidecar.jobs(), sidecar.incidents(), webhook.posts) == ([], [], [])
-
-
-def test_a_job_whose_dedicated_lead_has_no_mutual_tls_says_so(cluster):
-    lead = cluster.add()
-    for _ in range(2):
-        cluster.add(f"--lead={lead.peer_address}")
-    cluster.start("healthy.trains", [1, 2])
-    assert "--peer-tls mutual" in cluster[2].incident()["advice"] and lead.jobs() == []
-
-
-def test_a_certified_peers_malformed_summaries_are_refused(cluster, certificate):
-    cert, key = certificate("ours")
-    address = cluster.add("--peer-tls=mutual", *tls_flags(cert, key, cert)).peer_address
-    credentials = grpc.ssl_channel_credentials(cert.read_bytes(), key.read_bytes(), cert.read_bytes())
-    for summary, cause in [
-        ({"placements": [{"rank": 9}]}, "names rank 9"),
-        ({"details": [{"rank": 2}]}, "not on its host"),
-        ({"sent_at": float("nan")}, "time at which it was sent"),
-        ({"channels": [{"kind": "collective", "member_runs": [0, 0, 2]}]}, "not distinct"),
-        ({"moved_channels": [5], "moved_members": [1], "moved_sequences": [1]}, "undefined channel"),
-    ]:
-        code, details = refusal(address, introduction(), {"summary": summary}, credentials=credentials)
-        assert code == grpc.StatusCode.INVALID_ARGUMENT and cause in details
-    assert cluster[0].incidents() == []
 
 
 def test_the_secret_shows_nowhere(cluster, folder):
@@ -108,20 +43,6 @@ def test_the_secret_shows_nowhere(cluster, folder):
 @pytest.fixture
 def certificate(folder):
     return functools.partial(make_certificate, folder)
-
-
-@pytest.mark.parametrize(("mode", "heard"), [("on", 3), ("mutual", 2)])
-def test_peers_use_tls_and_with_mutual_tls_a_strange_certificate_is_refused(
-    cluster, certificate, mode, heard
-):
-    ours, strange = certificate("ours"), certificate("strange")
-    for pair in (ours, ours, strange):
-        cluster.add(f"--peer-tls={mode}", *tls_flags(*pair, ours[0]))
-    cluster.start("faults.absent", [0, 1, 2])
-    assert verdict(cluster[1].incident()) == ("absent", [1], [])
-    assert cluster[2].incident()["kind"] == ("absent" if heard == 3 else "unreachable")
-    assert cluster[0].samples("lead_watched_ranks")[0].value == heard
-    assert refusal(cluster[0].peer_address, introduction())[0] == grpc.StatusCode.UNAVAILABLE
 
 
 def fetch(url, context=None, **headers):

@@ -55,7 +55,7 @@ def test_an_asynchronous_collective_is_timed_only_if_the_job_waits_for_it(on_bot
 
     def count_durations(ranks, wire):
         let_go(ranks, wire)
-        timed.append(list(wire.everything(0).events.kinds).count(ingest.EVENT_KIND_TIMED))
+        timed.append(list(wire.everything(0).events.kinds).count(layout.TIMED))
 
     seen, jobs = on_both(f"conformance_on_gpu.{program}", finish=count_durations, RANKWATCH_DEVICE_TIMING="1")
     assert [each.start_flags for each in seen["native"]] == [layout.BEING_TIMED] * calls * ROUNDS
@@ -126,7 +126,7 @@ def test_replays(on_both):
 
     seen, jobs = on_both("conformance_on_gpu.replays", finish=read_replays)
     assert replays[0] == replays[1] and calls_in_python(jobs) == {"python": 3, "native": 0}
-    assert [each[0] for each in replays[1]].count("EVENT_KIND_REPLAY_END") == 3 * ROUNDS
+    assert [each[0] for each in replays[1]].count("REPLAY_END") == 3 * ROUNDS
     assert seen["native"][-1].step == ROUNDS
 
 

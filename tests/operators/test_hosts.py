@@ -56,7 +56,9 @@ def test_any_user_can_connect_under_the_units_modes(folder, unstarted_sidecar):
 )
 def test_the_memory_limit_is_a_quarter_above_what_the_largest_lead_was_measured_to_take(file, limit):
     figures = (ROOT / "docs" / "performance.md").read_text()
-    (measured_gib,) = re.findall(r"^\| Lead at 131,072 ranks: memory \|[^|]+\| ([\d.]+) GiB", figures, re.M)
+    (measured_gib,) = re.findall(
+        r"^\| Memory with a connection for each host \|.*\| ([\d.]+) GiB \|$", figures, re.M
+    )
     (limit_gib,) = re.findall(limit, (DEPLOY / file).read_text())
     assert int(limit_gib) >= 1.25 * float(measured_gib)
 

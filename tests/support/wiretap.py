@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import grpc
 
 from rankwatch.common.addresses import grpc_target
-from rankwatch.proto.ring import SETUP_BACKEND
+from rankwatch.proto import ring
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1.ingest_pb2_grpc import add_IngestServiceServicer_to_server
 from support.waiting import until
 
-_OF_REPLAYS = {number: name for name, number in ingest.EventKind.items() if "REPLAY" in name}
+_ENDINGS = {getattr(ring, name): name for name in ("END", "FAILED", "REFUSED", "UNOBSERVED")}
+_OF_REPLAYS = {getattr(ring, name): name for name in dir(ring) if name.startswith("REPLAY_")}
 
 
 class Wiretap:
@@ -62,18 +63,18 @@ class Wiretap:
         for kind, lane, sequence, reference, detail, flags, time_ns in zip(
             events.kinds, *columns, strict=True
         ):
-            if kind == ingest.EVENT_KIND_START:
+            if kind == ring.START:
                 latest[lane, sequence] = operation = SimpleNamespace(
                     lane=whole.lanes[lane], sequence=sequence, signature=defined[reference], step=detail
                 )
                 vars(operation).update(start_flags=flags, started_ns=time_ns, pending=[], ending=None)
                 vars(operation).update(failure=None, backend_sequence=None)
                 operations.append(operation)
-            elif kind == ingest.EVENT_KIND_PENDING:
+            elif kind == ring.PENDING:
                 latest[lane, sequence].pending.append(flags)
-            elif kind != ingest.EVENT_KIND_TIMED and kind not in _OF_REPLAYS:
+            elif kind != ring.TIMED and kind not in _OF_REPLAYS:
                 operation = latest[lane, sequence]
-                operation.ending = ingest.EventKind.Name(kind).removeprefix("EVENT_KIND_")
+                operation.ending = _ENDINGS[kind]
                 operation.failure, operation.backend_sequence = defined.get(reference), detail
                 operation.end_flags, operation.seconds = flags, (time_ns - operation.started_ns) / 1e9
-        return [each for each in operations if each.lane.backend not in ("", SETUP_BACKEND)]
+        return [each for each in operations if each.lane.backend not in ("", ring.SETUP_BACKEND)]

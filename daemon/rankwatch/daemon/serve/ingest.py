@@ -71,7 +71,7 @@ async def _hello(requests: AsyncIterator[bytes]) -> ingest.Hello:
         request.ByteSize() and request.WhichOneof("body") in ("hello", None),
         "a stream must begin with a Hello",
     )
-    if not request.HasField("hello") or request.hello.release not in ("", RELEASE):
+    if request.hello.release != RELEASE:
         raise OtherRelease(mismatch(trainer=short(request.hello.release), sidecar=RELEASE))
     return request.hello
 

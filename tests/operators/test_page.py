@@ -14,7 +14,7 @@ from operators import scenes
 from rankwatch.daemon.serve.overview import watched_jobs
 from rankwatch.daemon.serve.search import Selection, choose
 from rankwatch.history.documents import incident_from_document
-from rankwatch.history.owners import ADMINISTRATOR
+from rankwatch.history.owners import ADMINISTRATOR, Caller
 from rankwatch.present.html import incident_page, overview_page
 from rankwatch.present.html.graph import MAX_BOXES, wait_graph
 from rankwatch.present.html.grid import sequence_grid
@@ -310,3 +310,19 @@ def test_a_phone_shows_the_last_call_of_an_idle_job():
     host.advance(25)
     (idle,) = (each for each in host.incidents if each.kind == "idle")
     assert [column.sequence for column in sequence_grid(idle).essential] == [10]
+
+
+def test_a_jobs_link_shows_no_other_owners_job_of_that_name():
+    host = Host()
+    for index, user in enumerate(("alice", "bob")):
+        caller = Caller(uid=20001 + index, user=user)
+        Sim(host=host, caller=caller, first_pid=5000 + 10 * index).together().start([0, 1, 3])
+    host.advance(3)
+    with scenes.served(host) as root:
+        links = set(re.findall(r'href="(\?job=.*?)"', fetch(root)[0]))
+        pages = [fetch(root + link)[0] for link in sorted(links)]
+    by_owner = sorted(host.incidents, key=lambda each: each.owner.user)
+    assert [set(re.findall('href="incidents/(.*?)"', page)) for page in pages] == [
+        {each.id} for each in by_owner
+    ]
+    assert [page.count('id="job-') for page in pages] == [1, 1]

@@ -1,9 +1,20 @@
+import html
+import shutil
+from pathlib import Path
+
 import pytest
 
+from rankwatch.history.report_format import read_report
+from rankwatch.history.sinks.store import FILE_NAME, Store
+from rankwatch.present.html import incident_page
 from rankwatch.present.terminal.drawing import show
 from rankwatch.present.terminal.incident import explain
+from rankwatch.present.views.incident import EVERYTHING, USUAL, view_incident
+from rankwatch.present.views.parts import utc_time
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.sim import Sim
+
+DATA = Path(__file__).parents[1] / "data"
 
 
 def shown(capsys, incident):
@@ -93,3 +104,33 @@ def test_text_in_a_report_is_shown_as_text(capsys):
         capsys, Incident(id="1", kind=hostile, summary=hostile, opened_at=1e300, evidence=evidence)
     )
     assert output.count("[bold red]x[/] ?]0;title?") == 5 and "\x1b" not in output
+
+
+def test_how_ranks_left_is_told_of_each_without_changing_a_word():
+    left = "destroyed its groups while handling KeyError: 'it was its key'"
+    evidence = {"consequences": [{"ranks": [0], "text": left}, {"ranks": [1, 2], "text": left}]}
+    assert [line.text for line in view_incident(Incident(evidence=evidence), USUAL, utc_time).aftermath] == [
+        f"Then rank 0 {left}.",
+        f"Then each of ranks 1-2 {left}.",
+    ]
+
+
+def test_a_parting_that_the_advice_tells_is_not_repeated():
+    partings = [{"text": "First.", "is_in_advice": True}, {"text": "Second."}]
+    view = view_incident(Incident(evidence={"partings": partings}), USUAL, utc_time)
+    assert [line.text for line in view.partings] == ["Second."]
+
+
+@pytest.mark.parametrize("name", ["store-v1.sqlite", "store-v2.sqlite"])
+def test_stored_incidents_of_earlier_releases_show_whole_in_terminal_and_page(capsys, tmp_path, name):
+    shutil.copy(DATA / name, tmp_path / FILE_NAME)
+    incidents, _ = Store(tmp_path).load()
+    for incident in [*incidents, read_report(DATA / "report-v1.json")]:
+        evidence = incident.evidence
+        texts = [incident.summary, incident.advice, *evidence.notes]
+        texts += [each.text for each in (*evidence.consequences, *evidence.partings)]
+        texts += [side.call.call_site for side in evidence.sides]
+        texts += [text for rank in evidence.ranks for text in (rank.departure, rank.exception.text)]
+        show(explain(incident, EVERYTHING))
+        for output in (capsys.readouterr().out, html.unescape(incident_page(incident, served=False))):
+            assert incidents and [text for text in texts if text not in output] == []

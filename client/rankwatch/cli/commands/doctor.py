@@ -15,7 +15,8 @@ from typing import Literal, NamedTuple
 
 import psutil
 
-from rankwatch.client import Client, SidecarUnavailable
+from rankwatch.cli.connection import OtherRelease, connect
+from rankwatch.client import SidecarUnavailable, WrongToken
 from rankwatch.client.relay.hardware import monitor, ports
 from rankwatch.client.relay.stacks import NoStacks, py_spy_stacks
 from rankwatch.client.relay.threads import start_thread
@@ -56,7 +57,7 @@ def examine(socket: Path, pid: int | None) -> list[Result]:
     results = [_torch(), _hooks(), *_tap(), _stacks(), *_hardware()]
     jobs: list[Job] = []
     try:
-        with Client(socket, token="") as client:
+        with connect(socket) as client:
             sidecar, jobs = client.sidecar(), client.jobs()
         results.append(
             Result("ok", "sidecar", f"{sidecar.version} on {socket}, with {count(len(jobs), 'job')}")
@@ -64,6 +65,8 @@ def examine(socket: Path, pid: int | None) -> list[Result]:
         if sidecar.store_problem:
             results.append(Result("problem", "sidecar", sidecar.store_problem))
         results += [Result("note", "sidecar", f"it refused a relay: {why}") for why in sidecar.refusals]
+    except (OtherRelease, WrongToken) as error:
+        results.append(Result("problem", "sidecar", str(error)))
     except SidecarUnavailable as error:
         advice = "`rankwatch run` starts one for its job; RANKWATCH=1 and install() need `rankwatch daemon`"
         results.append(Result("problem", "sidecar", f"{error}. {advice}"))

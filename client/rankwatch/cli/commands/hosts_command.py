@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from rankwatch.cli.commands import options
-from rankwatch.cli.commands.output import explained, print_json
+from rankwatch.cli.commands.output import answer, explained
 from rankwatch.cli.log import say
 
 # A job reports its own host's name, and the list goes into a shell line.
@@ -53,30 +53,31 @@ def hosts(
 
     Reads the report folders and state folders in each FOLDER, or else what this host's sidecar knows.
     """
-    from rankwatch.cli.commands.history_lookup import find_history
+    from rankwatch.cli.commands.lookup import find_archive
     from rankwatch.history.host_ranking import rank_hosts
     from rankwatch.history.owners import is_called
     from rankwatch.present.names import is_own
-    from rankwatch.present.terminal.drawing import show
     from rankwatch.present.terminal.listings import host_list
 
     if exclude_list and as_json:
         raise click.UsageError("--exclude-list and --json cannot be used together")
     start = max(time.time() - since, 0)
     with explained():
-        history = find_history(folders, socket, state_dir, start)
+        archive = find_archive(folders, socket, state_dir, start)
     records = rank_hosts(
-        history.incidents,
-        history.reports,
+        archive.incidents,
+        archive.reports,
         min_jobs,
-        lambda each: is_called(each, owner) if owner else history.is_all_own or is_own(each),
+        lambda each: is_called(each, owner) if owner else archive.is_all_own or is_own(each),
     )
     if exclude_list:
         click.echo(",".join(sorted(each.host for each in records if each.exclude and _is_plain(each.host))))
-    elif as_json:
-        print_json({"since": start, "hosts": list(map(dataclasses.asdict, records))})
     else:
-        show(host_list(records, start))
+        answer(
+            as_json,
+            {"since": start, "hosts": list(map(dataclasses.asdict, records))},
+            host_list(records, start),
+        )
 
 
 def _is_plain(host: str) -> bool:

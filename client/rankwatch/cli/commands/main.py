@@ -11,10 +11,9 @@ from typing import Any
 import click
 
 from rankwatch.cli.commands import options
-from rankwatch.cli.commands.analyze_command import analyze
 from rankwatch.cli.commands.hosts_command import hosts
 from rankwatch.cli.commands.options import Duration, option
-from rankwatch.cli.commands.output import Problem, explained, print_json, write_file
+from rankwatch.cli.commands.output import Problem, answer, check_html_name, explained, write_file
 from rankwatch.cli.commands.report_command import report
 from rankwatch.common.addresses import DEFAULT_HTTP
 from rankwatch.common.limits import MAX_TEXT_CHARS
@@ -42,7 +41,6 @@ def rankwatch() -> None:
     """Names the rank, the cause and the line of code when a PyTorch training job goes wrong."""
 
 
-rankwatch.add_command(analyze)
 rankwatch.add_command(hosts)
 rankwatch.add_command(report)
 
@@ -154,17 +152,12 @@ def demo(case: str, socket: Path, state_dir: Path) -> None:
 @options.as_json
 def status(socket: Path, as_json: bool) -> None:
     """Show the jobs that the sidecar watches, and what it cannot see."""
-    from rankwatch.client import Client
-    from rankwatch.history.documents import to_document
+    from rankwatch.cli.connection import connect
     from rankwatch.present.terminal import listings
-    from rankwatch.present.terminal.drawing import show
 
-    with explained(), Client(socket) as client:
+    with explained(), connect(socket) as client:
         sidecar, jobs, found = client.sidecar(), client.jobs(), client.incidents(open_only=True)
-    if as_json:
-        print_json({"sidecar": to_document(sidecar), "jobs": list(map(to_document, jobs))})
-    else:
-        show(listings.status(sidecar, jobs, found, time.time()))
+    answer(as_json, {"sidecar": sidecar, "jobs": jobs}, listings.status(sidecar, jobs, found, time.time()))
 
 
 @rankwatch.command()
@@ -189,17 +182,12 @@ def top(socket: Path, job: str, interval: float, once: bool) -> None:
 @options.as_json
 def stacks(job: str, socket: Path, everything: bool, as_json: bool) -> None:
     """Show where every rank of a job is now, on all its hosts, with equal stacks merged."""
-    from rankwatch.client import Client
-    from rankwatch.history.documents import to_document
-    from rankwatch.present.terminal.drawing import show
+    from rankwatch.cli.connection import connect
     from rankwatch.present.terminal.incident import job_stacks
 
-    with explained(), Client(socket) as client:
-        answer = client.stacks(printable(job, MAX_TEXT_CHARS))
-    if as_json:
-        print_json(to_document(answer))
-    else:
-        show(job_stacks(answer.job, answer.stacks, everything))
+    with explained(), connect(socket) as client:
+        found = client.stacks(printable(job, MAX_TEXT_CHARS))
+    answer(as_json, found, job_stacks(found.job, found.stacks, everything))
 
 
 @rankwatch.command()
@@ -224,19 +212,14 @@ def incidents(
     as_json: bool,
 ) -> None:
     """List incidents, newest first. Reads the state folder if no sidecar is running."""
-    from rankwatch.cli.commands import incident_lookup
-    from rankwatch.history.documents import to_document
-    from rankwatch.present.terminal.drawing import show
+    from rankwatch.cli.commands import lookup
     from rankwatch.present.terminal.listings import incident_list
 
     job, host = printable(job, MAX_TEXT_CHARS), printable(host, MAX_TEXT_CHARS)
     start = time.time() - since if since else 0.0
     with explained():
-        found = incident_lookup.list_incidents(socket, state_dir, job, open_only, limit, host, start)
-    if as_json:
-        print_json({"incidents": list(map(to_document, found))})
-    else:
-        show(incident_list(found))
+        found = lookup.list_incidents(socket, state_dir, limit, job, open_only, host, start)
+    answer(as_json, {"incidents": found}, incident_list(found))
 
 
 @rankwatch.command()
@@ -259,27 +242,36 @@ def explain(
     incident: str, socket: Path, state_dir: Path, everything: bool, as_json: bool, html: str | None
 ) -> None:
     """Explain an incident, given its id or a report file. By default the newest."""
-    from rankwatch.cli.commands import incident_lookup
-    from rankwatch.history.documents import to_document
+    from rankwatch.cli.commands import lookup
     from rankwatch.present.terminal import incident as drawn
-    from rankwatch.present.terminal.drawing import show
     from rankwatch.present.views.incident import EVERYTHING, USUAL
 
     if html is not None and as_json:
         raise click.UsageError("--html and --json cannot be used together")
-    # `explain --html ID` would otherwise write the newest incident to a file called ID, or over a report.
-    if html not in (None, "-") and not str(html).endswith((".html", ".htm")):
-        raise click.UsageError("the file after --html must end in .html; put the incident before --html")
+    check_html_name(html, "incident")
     with explained():
-        found = incident_lookup.find_incident(incident, socket, state_dir)
+        found = lookup.find_incident(incident, socket, state_dir)
     if html is not None:
         from rankwatch.present.html import incident_page
 
         write_file(html, incident_page(found, served=False))
-    elif as_json:
-        print_json(to_document(found))
     else:
-        show(drawn.explain(found, EVERYTHING if everything else USUAL))
+        answer(as_json, found, drawn.explain(found, EVERYTHING if everything else USUAL))
+
+
+@rankwatch.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=options.PATH)
+@click.option("--all", "everything", is_flag=True, help="Show every rank and frame.")
+@options.as_json
+def analyze(paths: tuple[Path, ...], everything: bool, as_json: bool) -> None:
+    """Give the verdict on a job's logs and Flight Recorder dumps. Needs no torch and no sidecar.
+
+    A PATH is a log, a dump, a folder or an archive of them, or - for standard input.
+    """
+    from rankwatch.cli.commands.analyze import print_analysis
+
+    if problem := print_analysis(paths, everything, as_json):
+        raise Problem(problem)
 
 
 @rankwatch.command()
@@ -289,11 +281,7 @@ def explain(
 def doctor(pid: int | None, socket: Path, as_json: bool) -> None:
     """Say why a trainer is not being watched. Looks at this user's trainers, or only at PID."""
     from rankwatch.cli.commands.doctor import examine, listing
-    from rankwatch.present.terminal.drawing import show
 
     results = examine(socket, pid)
-    if as_json:
-        print_json({"checks": [result._asdict() for result in results]})
-    else:
-        show(listing(results))
+    answer(as_json, {"checks": [result._asdict() for result in results]}, listing(results))
     sys.exit(any(result.state == "problem" for result in results))

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from rankwatch.cli.log import say
 from rankwatch.common.limits import MAX_TEXT_CHARS
 from rankwatch.common.text import printable
+
+if TYPE_CHECKING:
+    from rankwatch.present.terminal.drawing import Parts
 
 
 class Problem(click.ClickException):
@@ -25,13 +28,22 @@ class Problem(click.ClickException):
 
 @contextlib.contextmanager
 def explained() -> Iterator[None]:
+    from rankwatch.cli.connection import OtherRelease
     from rankwatch.client import NoSuchIncident, NoSuchJob, SidecarUnavailable, WrongToken
     from rankwatch.history.report_format import ReportError
     from rankwatch.history.sinks.store import StoreError
 
     try:
         yield
-    except (NoSuchIncident, NoSuchJob, SidecarUnavailable, WrongToken, StoreError, ReportError) as error:
+    except (
+        NoSuchIncident,
+        NoSuchJob,
+        OtherRelease,
+        SidecarUnavailable,
+        WrongToken,
+        StoreError,
+        ReportError,
+    ) as error:
         raise Problem(error) from None
 
 
@@ -43,5 +55,18 @@ def write_file(path: str, content: str) -> None:
         raise Problem(f"cannot write {path}: {error.strerror}") from None
 
 
-def print_json(document: object) -> None:
-    click.echo(json.dumps(document, indent=2))
+def check_html_name(html: str | None, subject: str) -> None:
+    """`--html NAME` would otherwise write to a file called NAME, or over the report that was to be read."""
+    if html not in (None, "-") and not str(html).endswith((".html", ".htm")):
+        raise click.UsageError(f"the file after --html must end in .html; put the {subject} before --html")
+
+
+def answer(as_json: bool, document: object, parts: Parts) -> None:
+    """Prints one of the two. The document may hold messages."""
+    from rankwatch.history.documents import to_document
+    from rankwatch.present.terminal.drawing import show
+
+    if as_json:
+        click.echo(json.dumps(document, indent=2, default=to_document))
+    else:
+        show(parts)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 import click
 
 from rankwatch.cli.commands import options
-from rankwatch.cli.commands.output import Problem, explained, print_json, write_file
+from rankwatch.cli.commands.output import Problem, answer, check_html_name, explained, write_file
+from rankwatch.cli.log import say
 
 if TYPE_CHECKING:
     from rankwatch.proto.v1.query_pb2 import JobReport
@@ -29,9 +30,7 @@ def report(
     job: str, socket: Path, state_dir: Path, as_json: bool, html: str | None, trace: str | None
 ) -> None:
     """Say where a job's time went, while it runs or afterwards. By default the newest job's."""
-    from rankwatch.cli.commands.report_lookup import find_report
-    from rankwatch.history.documents import to_document
-    from rankwatch.present.terminal.drawing import show
+    from rankwatch.cli.commands.lookup import find_report
     from rankwatch.present.terminal.report import job_report
 
     _check_outputs(as_json, html, trace)
@@ -43,20 +42,17 @@ def report(
         write_file(html, report_page(found, served=False))
     if trace is not None:
         _write_trace(trace, found)
-    if as_json:
-        print_json(to_document(found))
-    elif html is None and trace is None:
-        show(job_report(found))
+    if as_json or (html is None and trace is None):
+        answer(as_json, found, job_report(found))
 
 
 def _check_outputs(as_json: bool, html: str | None, trace: str | None) -> None:
-    """`report --html JOB` or `report --trace FILE` must not write over what was meant to be read."""
+    """`report --trace FILE` must not write over what was meant to be read."""
     from rankwatch.history.report_format import ReportError, read_job_report, read_report
 
     if [as_json, html == "-", trace == "-"].count(True) > 1:
         raise click.UsageError("only one of --json, --html and --trace can write to standard output")
-    if html not in (None, "-") and not str(html).endswith((".html", ".htm")):
-        raise click.UsageError("the file after --html must end in .html; put the job before --html")
+    check_html_name(html, "job")
     if trace not in (None, "-") and not Path(str(trace)).suffix:
         raise click.UsageError(
             "the file after --trace needs a suffix such as .json; put the job before --trace"
@@ -69,7 +65,6 @@ def _check_outputs(as_json: bool, html: str | None, trace: str | None) -> None:
 
 
 def _write_trace(path: str, found: JobReport) -> None:
-    from rankwatch.cli.log import say
     from rankwatch.present.trace import missing_ranks, trace
 
     if not any(host.ranks for host in found.operations):

@@ -16,6 +16,7 @@ from pathlib import Path
 from rich.console import Console, Group
 from rich.live import Live
 
+from rankwatch.cli.connection import OtherRelease, connect, require_own_release
 from rankwatch.client import Client, SidecarUnavailable
 from rankwatch.present.terminal.drawing import BLANK, show, text
 from rankwatch.present.terminal.top import RankKey, Sample, screen
@@ -32,6 +33,7 @@ class _Sampler:
         self._taken_at = 0.0
 
     def take(self) -> Sample:
+        host = require_own_release(self._client.sidecar()).host
         jobs = [job for job in self._client.jobs() if self._job in ("", job.name)]
         now, before = time.monotonic(), self._operations
         self._operations = {(job.run, r.placement.rank): r.operations for job in jobs for r in job.ranks}
@@ -42,12 +44,12 @@ class _Sampler:
         }
         self._taken_at = now
         incidents = self._client.incidents(job=self._job, open_only=True)
-        return Sample(self._client.sidecar().host, jobs, incidents, rates)
+        return Sample(host, jobs, incidents, rates)
 
 
 def show_top(socket: Path, job: str, interval: float, once: bool) -> None:
     """Raises SidecarUnavailable if there is none at the start. Later it waits for the sidecar's return."""
-    with Client(socket) as client:
+    with connect(socket) as client:
         sampler = _Sampler(client, job)
         first = sampler.take()
         if sys.stdout.isatty() and not once:
@@ -75,7 +77,7 @@ def _watch(sampler: _Sampler, sample: Sample, interval: float) -> None:
                 return
             try:
                 sample, problem = sampler.take(), ""
-            except SidecarUnavailable as error:
+            except (OtherRelease, SidecarUnavailable) as error:
                 problem = str(error)
 
 

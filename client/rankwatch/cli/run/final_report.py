@@ -13,7 +13,7 @@ from rankwatch.proto.v1.query_pb2 import JobReport
 
 
 def final_report(client: Client, launch_id: str) -> JobReport | None:
-    """None from a sidecar of an earlier release."""
+    """None if the sidecar has gone by now, or has no record of the job."""
     try:
         return client.report(launch=launch_id, with_operations=True)
     except (NoSuchJob, SidecarUnavailable):

@@ -88,7 +88,7 @@ class IncidentPrinter:
     def sum_up(self, jobs: Sequence[Job] | None, exit_code: int) -> None:
         ending = f"the command exited with code {exit_code}"
         if jobs is None:
-            say(f"{ending}; no sidecar answers, so this summary may be incomplete")
+            say(f"{ending}; the sidecar could not be asked, so this summary may be incomplete")
         elif not jobs and not self._total:
             say(
                 f"{ending}; no rank was watched. If it called init_process_group, `rankwatch doctor` says why"

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
+from rankwatch.cli.connection import OtherRelease, require_own_release
 from rankwatch.cli.log import say
 from rankwatch.cli.run.child import Child
 from rankwatch.cli.run.final_report import final_report, tell_of
@@ -153,7 +154,8 @@ class _Watcher:
         self._notifier = notifier
         self._may_restart: bool | None = None  # not a sidecar that a person or a service manager started
         self._restart_at = 0.0
-        self._told_of_the_store = False
+        self._is_of_another_release = False
+        self._warnings: set[str] = set()
         self._done = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="rankwatch-watch", daemon=True)
         self._thread.start()
@@ -163,7 +165,8 @@ class _Watcher:
         self._done.set()
         self._thread.join()
         began = time.monotonic()
-        with contextlib.suppress(SidecarUnavailable):
+        with contextlib.suppress(OtherRelease, SidecarUnavailable):
+            self._ask_about_the_sidecar()
             while True:
                 jobs = self._client.jobs(launch=self._launch_id)
                 waited = time.monotonic() - began
@@ -181,27 +184,40 @@ class _Watcher:
         return lasted and incident.kind in (self._plan.abort_on or ()) and incident.severity == "critical"
 
     def _watch(self) -> None:
+        is_known = False
         while not self._done.is_set():
-            try:
-                if self._may_restart is None:
-                    self._ask_about_the_sidecar()
-                incidents = self._changed_incidents()
-            except SidecarUnavailable:
-                self._restart_sidecar()
-            else:
-                self.printer.take(incidents)
-                self._notifier.take(incidents)
-                self._abort_if_due(incidents)
+            # A shared sidecar of another release exits once nobody asks it, and ours can then take its place.
+            if not (self._is_of_another_release and is_listening(self._plan.socket)):
+                try:
+                    if not is_known:
+                        self._ask_about_the_sidecar()
+                    incidents, is_known = self._changed_incidents(), True
+                except (OtherRelease, SidecarUnavailable) as error:
+                    is_known, self._is_of_another_release = False, isinstance(error, OtherRelease)
+                    self._restart_sidecar()
+                else:
+                    self._is_of_another_release = False
+                    self.printer.take(incidents)
+                    self._notifier.take(incidents)
+                    self._abort_if_due(incidents)
             self._done.wait(_POLL_SECONDS)
 
     def _ask_about_the_sidecar(self) -> None:
         sidecar = self._client.sidecar()
         self._may_restart = sidecar.exits_when_idle
-        if sidecar.store_problem and not self._told_of_the_store:
-            self._told_of_the_store = True
-            say(
-                f"warning: {sidecar.store_problem}. The job is watched, and its incidents are kept in memory."
-            )
+        try:
+            require_own_release(sidecar)
+        except OtherRelease as error:
+            until = "that sidecar's last job has ended" if sidecar.exits_when_idle else "then"
+            self._warn_once("release", f"{error}. This job gets no verdicts until {until}.")
+            raise
+        if problem := sidecar.store_problem:
+            self._warn_once("store", f"{problem}. The job is watched, and its incidents are kept in memory.")
+
+    def _warn_once(self, subject: str, warning: str) -> None:
+        if subject not in self._warnings:
+            self._warnings.add(subject)
+            say(f"warning: {warning}")
 
     def _changed_incidents(self) -> list[Incident]:
         """The newest ones, and however old, those that are open or were when last seen. Newest first."""

@@ -25,6 +25,7 @@ def status(
     )
     if sidecar.store_problem:
         yield text(f"Incidents are not being saved: {sidecar.store_problem}", "red")
+    yield from (text(f"It refused a relay: {why}", "warning") for why in sidecar.refusals[-1:])
     if not jobs:
         whose = "No job of yours" if sidecar.own_jobs_only else "No job"
         yield text(

@@ -1,37 +1,52 @@
-"""Gathers the incidents and reports of many jobs: from folders, the sidecar, or its state folder."""
+"""Gathers the incidents and reports of many jobs from report folders and stores."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rankwatch.cli.commands.authors import sole_author
-from rankwatch.cli.commands.output import Problem
-from rankwatch.cli.commands.stored import require_stores
-from rankwatch.cli.log import say
-from rankwatch.client import Client, SidecarUnavailable
 from rankwatch.history.incidents.registry import matches
 from rankwatch.history.job_report import summaries
+from rankwatch.history.owners import user_name
 from rankwatch.history.report_format import JOBS_FOLDER, ReportError, read_job_report, read_report
 from rankwatch.history.sinks.store import FILE_NAME, Store, StoreError
 from rankwatch.present.text import count
+from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport, ListIncidentsRequest
 
 MAX_DEPTH = 3
 MAX_FILES = 100_000
-MAX_PROBLEMS_SHOWN = 3
+
+# Those of the systemd unit and of the image.
+_SERVICE_USERS = "rankwatch", "19400"
 
 
 @dataclass
-class History:
+class Archive:
     since: float
     incidents: list[Incident] = field(default_factory=list)
     reports: list[JobReport] = field(default_factory=list)
+    is_all_own: bool = False  # a sidecar has shown only the caller's jobs
     problems: list[str] = field(default_factory=list)
-    is_all_own: bool = False  # the sidecar has shown only the caller's jobs
+
+    def add_folders(self, folders: Sequence[Path]) -> None:
+        """Raises ReportError if nothing in them can be read."""
+        unreadable = files = 0
+        for folder in folders:
+            if not os.path.exists(folder):
+                raise ReportError(f"there is no folder {folder}")
+            for path in _files(folder, MAX_DEPTH, self.problems):
+                if (files := files + 1) > MAX_FILES:
+                    raise ReportError(f"there are more than {MAX_FILES:,} files to read; name fewer folders")
+                try:
+                    self._add_file(path)
+                except (OSError, ReportError, StoreError) as error:
+                    self.problems.append(str(error))
+                    unreadable += 1
+        if self.problems and unreadable == files:
+            raise ReportError(self.problems[0])
 
     def add_store(self, store: Store) -> None:
         incidents, damaged = store.load()
@@ -40,9 +55,9 @@ class History:
         if damaged:
             self.problems.append(f"{count(damaged, 'incident')} in {store.path} cannot be read")
 
-    def add_file(self, path: Path) -> None:
+    def _add_file(self, path: Path) -> None:
         known_incidents, known_reports = len(self.incidents), len(self.reports)
-        author = sole_author(path)
+        author = _sole_author(path)
         self._add_contents(path)
         added: list[Incident | JobReport] = [*self.incidents[known_incidents:], *self.reports[known_reports:]]
         if author:
@@ -82,45 +97,11 @@ class History:
         )
 
 
-def find_history(folders: Sequence[Path], socket: Path, state_dir: Path, since: float) -> History:
-    history = _of_folders(folders, since) if folders else _of_this_host(socket, state_dir, since)
-    for problem in history.problems[:MAX_PROBLEMS_SHOWN]:
-        say(f"warning: {problem}")
-    if rest := len(history.problems[MAX_PROBLEMS_SHOWN:]):
-        say(f"warning: {count(rest, 'more file')} cannot be read")
-    return history
-
-
-def _of_this_host(socket: Path, state_dir: Path, since: float) -> History:
-    history = History(since)
-    try:
-        with Client(socket) as client:
-            history.incidents = client.incidents(since=since)
-            history.is_all_own = client.sidecar().own_jobs_only
-            with contextlib.suppress(SidecarUnavailable):  # a sidecar of an earlier release has none
-                history.reports = client.reports(since=since)
-    except SidecarUnavailable as error:
-        for store in require_stores(state_dir, error):
-            history.add_store(store)
-    return history
-
-
-def _of_folders(folders: Sequence[Path], since: float) -> History:
-    history, unreadable, files = History(since), 0, 0
-    for folder in folders:
-        if not os.path.exists(folder):
-            raise Problem(f"there is no folder {folder}")
-        for path in _files(folder, MAX_DEPTH, history.problems):
-            if (files := files + 1) > MAX_FILES:
-                raise Problem(f"there are more than {MAX_FILES:,} files to read; name fewer folders")
-            try:
-                history.add_file(path)
-            except (OSError, ReportError, StoreError) as error:
-                history.problems.append(str(error))
-                unreadable += 1
-    if history.problems and unreadable == files:
-        raise Problem(history.problems[0])
-    return history
+def _sole_author(path: Path) -> Owner | None:
+    """The file's owner, as anybody can write any name into it. None for one who is believed about others."""
+    uid = path.stat().st_uid
+    is_believed = uid in (0, os.geteuid()) or user_name(uid) in _SERVICE_USERS
+    return None if is_believed else Owner(uid=uid, user=user_name(uid))
 
 
 def _files(path: Path, depth: int, problems: list[str]) -> Iterator[Path]:

@@ -55,11 +55,14 @@ def access_control(token: Token, knows_local_users: bool) -> Middleware:
 
 
 def _offered(request: web.Request) -> bytes | None:
+    """Another scheme is meant for somebody else, such as a proxy."""
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "basic":  # what a browser can send
-        with contextlib.suppress(ValueError):
+        try:
             return base64.b64decode(value).partition(b":")[2]
-    return value.strip().encode(errors="replace") if scheme else None
+        except ValueError:
+            return b""
+    return value.strip().encode(errors="replace") if scheme.lower() == "bearer" else None
 
 
 def _is_for_loopback(request: web.Request) -> bool:

@@ -34,7 +34,7 @@ class ReportError(Exception):
 def write_report(folder: Path, incident: Incident, for_owner_only: bool = False) -> Path:
     """`for_owner_only` is for a writer that has all users' jobs. Otherwise the umask says who may read."""
     document = {"format": FORMAT, "version": FORMAT_VERSION, "incident": to_document(incident)}
-    return _write(
+    return write_document(
         _path(folder, incident.job, incident.id), document, incident.owner if for_owner_only else None
     )
 
@@ -49,7 +49,7 @@ def write_job_report(folder: Path, report: JobReport, for_owner_only: bool = Fal
         if report.attempts[-1].mirrored and (known := read_job_report(path)).until >= report.until:
             report = known if len(known.operations) >= len(report.operations) else report
     document = {"format": JOB_FORMAT, "version": FORMAT_VERSION, "report": to_document(report)}
-    return _write(path, document, report.owner if for_owner_only else None)
+    return write_document(path, document, report.owner if for_owner_only else None)
 
 
 def read_report(path: Path) -> Incident:
@@ -92,7 +92,7 @@ def _path(folder: Path, job: str, key: str) -> Path:
     return folder / (re.sub(r"[^A-Za-z0-9_.-]", "_", f"{job[:64]}-{key}").lstrip(".-") + ".json")
 
 
-def _write(path: Path, document: object, reader: Owner | None) -> Path:
+def write_document(path: Path, document: object, reader: Owner | None) -> Path:
     """A reader sees the old file or the new, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial")

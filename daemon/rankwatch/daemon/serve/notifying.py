@@ -7,6 +7,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
+from pathlib import Path
 
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.history.notify.delivery import Deliveries
@@ -14,30 +15,27 @@ from rankwatch.history.notify.notice import Notice
 from rankwatch.history.notify.notifier import Notifier
 from rankwatch.history.notify.receivers import receivers
 from rankwatch.history.notify.sender import LocalRanks, sidecar_sends
+from rankwatch.history.notify.unsent import UnsentFile
 from rankwatch.proto.v1.query_pb2 import Incident
 
 _LOOK_SECONDS = 0.2
-_CARRYOVER = "notices"
 
 log = logging.getLogger(__name__)
 
 
 @contextlib.asynccontextmanager
-async def notifying(sidecar: Sidecar) -> AsyncIterator[None]:
+async def notifying(sidecar: Sidecar, state_dir: Path) -> AsyncIterator[None]:
     deliveries = Deliveries(receivers(sidecar.settings.webhook, sidecar.settings.on_incident), log.warning)
 
     def send(notice: Notice) -> None:
         if sidecar_sends(notice.incident, _local_ranks(sidecar, notice.incident)):
             deliveries.submit(notice)
 
-    notifier, carryovers = Notifier(send), sidecar.registry.carryovers
-    saved = carryovers.load(_CARRYOVER) or {}
-    notifier.resume(reversed(sidecar.registry.incidents()), time.monotonic(), saved)
+    notifier, unsent = Notifier(send), UnsentFile(state_dir)
+    notifier.resume(reversed(sidecar.registry.incidents()), time.monotonic(), unsent.saved)
 
     def save_unsent() -> None:
-        nonlocal saved
-        if (unsent := notifier.unsent(deliveries.unsent())) != saved:
-            carryovers.save(_CARRYOVER, saved := unsent)
+        unsent.save(notifier.unsent(deliveries.unsent()))
 
     def take(incident: Incident) -> None:
         notifier.take(incident, time.monotonic())
@@ -58,6 +56,7 @@ async def notifying(sidecar: Sidecar) -> AsyncIterator[None]:
         notifier.flush()
         deliveries.close()
         save_unsent()
+        unsent.close()
 
 
 def _local_ranks(sidecar: Sidecar, incident: Incident) -> LocalRanks | None:

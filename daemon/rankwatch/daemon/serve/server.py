@@ -9,6 +9,7 @@ import logging
 import resource
 import signal
 import time
+from pathlib import Path
 
 from aiohttp import web
 
@@ -64,13 +65,14 @@ async def _serve(settings: Settings) -> None:
     async with contextlib.AsyncExitStack() as stack:
         stack.enter_context(claim_socket(settings.socket))
         port = stack.enter_context(bind_port(settings.http))
-        sidecar = Sidecar(settings, _open_registry(settings, stack), read_clock())
+        own_folder = claim_store_folder(settings, stack)
+        sidecar = Sidecar(settings, _open_registry(settings, own_folder, stack), read_clock())
         stack.callback(sidecar.save_carryovers)
         sidecar.http_address = join_address(*port.getsockname()[:2])
 
         stack.push_async_callback(_let_calls_unwind)
         if settings.webhook or settings.on_incident:
-            await stack.enter_async_context(notifying(sidecar))
+            await stack.enter_async_context(notifying(sidecar, own_folder))
         network = Network(sidecar)
         stack.push_async_callback(network.stop)
         await network.start()
@@ -103,8 +105,9 @@ async def _let_calls_unwind() -> None:
         await asyncio.wait(unwinding, timeout=1.0)
 
 
-def _open_registry(settings: Settings, stack: contextlib.AsyncExitStack) -> IncidentRegistry:
-    own_folder = claim_store_folder(settings, stack)
+def _open_registry(
+    settings: Settings, own_folder: Path, stack: contextlib.AsyncExitStack
+) -> IncidentRegistry:
     store = Store(own_folder)
     stored: list[Incident] = []
     attempts: list[Attempt] = []

@@ -11,10 +11,11 @@ import sys
 
 import pytest
 
-from rankwatch.offline.dump_verdict import analyze
+from rankwatch.offline.analysis import analyze_remains
 from rankwatch.offline.dumps import loading, records
 from rankwatch.offline.dumps.files import read_dumps, read_folder
 from rankwatch.offline.inputs import find_inputs
+from rankwatch.offline.logs.records import Attempt
 from support.dumps import Recording
 
 MESH = [[0, 1], [2, 3], [0, 2], [1, 3]]
@@ -28,7 +29,8 @@ def absent(rank=3, groups=(), size=4, **options):
 
 
 def verdicts(path):
-    return [(each.kind, each.culprits, each.suspects) for each in analyze(path, read_folder(path))[1]]
+    incident = analyze_remains(path.name, read_folder(path), Attempt("")).incident
+    return [(incident.kind, incident.culprits, incident.suspects)] if incident else []
 
 
 @pytest.mark.parametrize("groups", [(), MESH])

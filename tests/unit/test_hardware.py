@@ -10,7 +10,8 @@ from rankwatch.common.failures import classify
 from rankwatch.common.limits import MAX_HARDWARE_EVENTS
 from rankwatch.daemon.serve import metrics, page
 from rankwatch.daemon.sources.validation import PastLimit
-from rankwatch.diagnosis.checks import Finding
+from rankwatch.diagnosis.checks.finding import Side
+from rankwatch.diagnosis.checks.stalls.unreached import NeverReached
 from rankwatch.history.host_ranking import rank_hosts
 from rankwatch.history.incidents.evidence import describe
 from rankwatch.proto import ring
@@ -73,10 +74,14 @@ def test_a_gpu_that_has_not_arrived_is_not_named_twice():
     sim.advance(2).start([0])
     snapshot, incident = sim.advance(0.1)[0].run.job, Incident()
     (waiting,) = snapshot.ranks[0].tracks[0].pending.values()
-    focus = dataclasses.replace(waiting, reached=False)
-    finding = Finding(kind="stuck", summary="Rank 1's GPU is late.", advice="", culprits=(1,), focus=focus)
+    focus = dataclasses.replace(waiting, track=snapshot.ranks[1].tracks[0], reached=False)
+    sides = Side((1,), focus), Side((0,), waiting)
+    finding = NeverReached(kind="stuck", culprits=(1,), focus=focus, sides=sides)
     describe(incident, finding, snapshot, {})
-    assert incident.summary == "Rank 1's GPU is late; it logged Xid 79, fallen off the bus, 2 s earlier."
+    assert incident.summary == (
+        "Rank 1's GPU (node-0, cpu) has not reached all_reduce 11 on default_pg, in which rank 0 waits; it"
+        " logged Xid 79, fallen off the bus, 2 s earlier."
+    )
     assert [each.points_at for each in incident.evidence.hardware] == ["hardware", "neither"]
 
 

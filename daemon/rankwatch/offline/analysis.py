@@ -6,12 +6,11 @@ from dataclasses import dataclass, field
 
 from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.common.text import printable
-from rankwatch.offline.dump_verdict import dump_incident, judge, past_incident, written_at
 from rankwatch.offline.dumps import builder as dumps_builder
 from rankwatch.offline.dumps.files import Folder
-from rankwatch.offline.log_verdict import qualified
+from rankwatch.offline.judging import dump_incident, judge, past_incident, written_at
 from rankwatch.offline.logs import builder as logs_builder
-from rankwatch.offline.logs.departures import adopt_unowned_error, is_own_end
+from rankwatch.offline.logs.departures import adopt_unowned_error
 from rankwatch.offline.logs.records import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -38,7 +37,6 @@ def analyze_remains(name: str, folder: Folder, attempt: Attempt) -> Analysis:
         attempt = Attempt("")
     logs_builder.add_to_job(job, attempt, folder.dumps)
     finding = judge(job)
-    finding = finding and qualified(finding, job, attempt, folder.dumps)
     incident = dump_incident(name, folder, job, finding) if finding else None
     if not (incident and incident.culprits):
         other = _from_logs(name, attempt).incident
@@ -61,13 +59,10 @@ def _from_logs(name: str, attempt: Attempt) -> Analysis:
         return Analysis()
     job = logs_builder.build_job(attempt)
     finding = judge(job)
-    # With no end of a rank's own, the checks find only those that the launcher stopped.
-    if not finding or (
-        finding.kind == "exited" and not any(is_own_end(log, attempt) for log in attempt.ranks.values())
-    ):
+    if not finding:
         return Analysis(job.world_size)
     at = attempt.timed_out_at or attempt.last_at or 0
-    incident = past_incident(name, at, job, qualified(finding, job, attempt))
+    incident = past_incident(name, at, job, finding)
     if len({log.file for log in attempt.ranks.values()}) > 1:
         for rank in incident.evidence.ranks:
             if rank.role != "waiting" and (log := attempt.ranks.get(rank.placement.rank)):

@@ -9,8 +9,9 @@ from typing import Any
 from rankwatch.daemon.evaluate.account import Account
 from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.diagnosis.checks import Diagnosis, Finding
+from rankwatch.diagnosis.checks.doubt import Doubt, blame_all
 from rankwatch.diagnosis.checks.slowdown import check_slowdown
-from rankwatch.diagnosis.checks.straggler import check_straggler
+from rankwatch.diagnosis.checks.straggler import Straggler, check_straggler
 from rankwatch.diagnosis.model.snapshot import NEVER
 from rankwatch.diagnosis.model.suspensions import is_suspended
 from rankwatch.diagnosis.timing.attribution import HOLD_SECONDS, Episode, WaitAttribution
@@ -19,7 +20,8 @@ from rankwatch.history.clock import Now
 from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.incidents.stacks import StackSurvey, Subject
 from rankwatch.history.incidents.tracker import IncidentTracker
-from rankwatch.present.wording.pace import may_pass_a_delay_on, straggler_over
+from rankwatch.present.text import sentence
+from rankwatch.present.wording.findings.pace import straggler_over
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -90,13 +92,13 @@ class Evaluator:
             self._episode = None
             self._attribution.extend(episode, NEVER)
             if episode.lost and episode.seconds:
-                summary = straggler_over(episode.rank, episode.lost, episode.seconds)
+                summary = sentence(straggler_over(episode.rank, episode.lost, episode.seconds))
                 self.pace.sum_up_inherited("straggler", episode.lost, summary)
         return Diagnosis(
             self.job, tuple(filter(None, (straggler and self._completed(straggler, now), slowdown)))
         )
 
-    def _completed(self, straggler: Finding, now: float) -> Finding:
+    def _completed(self, straggler: Straggler, now: float) -> Finding:
         """With what it has cost. A rank that may only pass a delay on becomes a suspect."""
         (rank,), job = straggler.culprits, self.job
         if self._episode is None or self._episode.rank != rank:
@@ -105,12 +107,11 @@ class Evaluator:
         since = self._attribution.timeline.earlier(now, judged)
         self._attribution.extend(episode := self._episode, since)
         if episode.lost and episode.seconds:
-            summary = straggler_over(rank, episode.lost, episode.seconds)
-            straggler = dataclasses.replace(straggler, lost_seconds=episode.lost, summary_when_over=summary)
-        if not self._attribution.may_inherit(rank, since):
-            return straggler
-        advice = f"{may_pass_a_delay_on(rank)} {straggler.advice}"
-        return dataclasses.replace(straggler, culprits=(), suspects=(rank,), advice=advice)
+            straggler = dataclasses.replace(
+                straggler, lost_seconds=episode.lost, lasted_seconds=episode.seconds
+            )
+        doubt = Doubt.PASSES_A_DELAY_ON if self._attribution.may_inherit(rank, since) else None
+        return dataclasses.replace(straggler, **blame_all([rank], doubt))
 
     def _hang_at(self, at: float) -> Hang | None:
         return self._attribution.timeline.hang_at(at)

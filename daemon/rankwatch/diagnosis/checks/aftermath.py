@@ -1,4 +1,8 @@
-"""Which ranks a fault accounts for. Whatever then befalls them is evidence, and no fault of its own."""
+"""Which ranks a fault accounts for. Whatever then befalls them is evidence, and no fault of its own.
+
+They are those that it names, and those that share a group with them in which someone has long waited. A
+mismatch in making groups accounts for the whole job.
+"""
 
 from __future__ import annotations
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import signal
+from collections.abc import Iterable
 
 from rankwatch.common.failures import FailureCode, is_contained_error, proves_faulty_hardware
+from rankwatch.diagnosis.checks.doubt import Doubt
 from rankwatch.diagnosis.model.hardware import CONTAINED_XID
-from rankwatch.diagnosis.model.snapshot import Rank
+from rankwatch.diagnosis.model.snapshot import Job, Rank
 
 # What was already queued can finish this long after an event.
 IN_FLIGHT_SECONDS = 1.0
@@ -22,6 +24,10 @@ def may_be_a_neighbours_victim(rank: Rank, until: float = math.inf) -> bool:
     if any(is_contained_error(text) for _, text in _errors(rank)):
         return True
     return any(each.xid == CONTAINED_XID for each in events) and not _has_another_cause(rank)
+
+
+def neighbour_doubts(job: Job, numbers: Iterable[int]) -> dict[int, Doubt | None]:
+    return {n: Doubt.CONTAINED if may_be_a_neighbours_victim(job.ranks[n]) else None for n in numbers}
 
 
 def _errors(rank: Rank) -> list[tuple[FailureCode | None, str]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import signal
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankwatch.common.failures import FailureCode, is_gpu_error
@@ -12,9 +13,11 @@ from rankwatch.diagnosis.checks import containers
 from rankwatch.diagnosis.checks.aborts import may_have_lost_a_dying_peer, was_aborted_for_a_peer
 from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
 from rankwatch.diagnosis.checks.context import SIGNAL_SECONDS, CheckContext
+from rankwatch.diagnosis.checks.doubt import Doubt, blame, named_in
 from rankwatch.diagnosis.checks.ends import ends_of
-from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Side, Verdict
+from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
 from rankwatch.diagnosis.checks.overrun import check_overrun
+from rankwatch.diagnosis.checks.signs import Sign, sign_of_departure
 from rankwatch.diagnosis.checks.waits import Certainty, Wait, attendance, members_of, waits_of
 from rankwatch.diagnosis.model.agreement import SETTLE_SECONDS
 from rankwatch.diagnosis.model.departures import (
@@ -28,7 +31,6 @@ from rankwatch.diagnosis.model.departures import (
     went_with_its_container,
 )
 from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Departure, Operation, Rank, State
-from rankwatch.present.wording.exited import Doubt, ranks_left
 
 # Ranks that die this soon after the first died of the same cause.
 _TOGETHER_SECONDS = 2.0
@@ -36,14 +38,22 @@ _TOGETHER_SECONDS = 2.0
 Needs = dict[int, list[list[Operation]]]  # for each rank, the others' parts of each operation
 
 
-class _Leaver(NamedTuple):
+class Leaver(NamedTuple):
     rank: Rank
     departure: Departure
     destroyed: Channel | None = None  # if it left only that group
 
 
+@dataclass(frozen=True, kw_only=True)
+class RanksLeft(Finding):
+    leavers: tuple[Leaver, ...]  # those that it names, in the order in which they left
+    sign: Sign  # of the first
+
+
 def check_exited(context: CheckContext) -> Verdict:
-    leavers = [_Leaver(r, r.departure) for r in context.ranks if r.departure]
+    if not context.job.coverage.first_end:  # so these were only stopped
+        return None
+    leavers = [Leaver(r, r.departure) for r in context.ranks if r.departure]
     if not leavers and not any(track.closed_at for rank in context.ranks for track in rank.tracks):
         return None
     waits = {rank.number: waits_of(context, rank) for rank in context.ranks if context.hears(rank)}
@@ -76,7 +86,7 @@ def check_exited(context: CheckContext) -> Verdict:
     return finding
 
 
-def _needs(context: CheckContext, waits: dict[int, list[Wait]]) -> tuple[Needs, list[_Leaver]]:
+def _needs(context: CheckContext, waits: dict[int, list[Wait]]) -> tuple[Needs, list[Leaver]]:
     """What cannot finish without each rank that left, and the ranks that left only one group."""
     points: dict[tuple[Channel, int, bool], list[Operation]] = defaultdict(list)
     for wait in (wait for own in waits.values() for wait in own if wait.certainty is not Certainty.OVERTAKEN):
@@ -89,9 +99,7 @@ def _needs(context: CheckContext, waits: dict[int, list[Wait]]) -> tuple[Needs, 
         for rank in _missing_members(context, operations[0], overdue):
             track = channel.tracks.get(rank.number)
             if rank.departure is None and track and track.closed_at is not None:
-                group_leavers[rank.number] = _Leaver(
-                    rank, Departure(track.closed_at, destroyed=True), channel
-                )
+                group_leavers[rank.number] = Leaver(rank, Departure(track.closed_at, destroyed=True), channel)
             if (rank.departure or rank.number in group_leavers) and any(
                 operation.rank != rank.number for operation in operations
             ):
@@ -111,7 +119,7 @@ def _missing_members(context: CheckContext, operation: Operation, overdue: bool)
     return [ranks[number] for number in (*found.missing, *unfinished)]
 
 
-def _is_victim(context: CheckContext, leaver: _Leaver, waits: list[Wait]) -> bool:
+def _is_victim(context: CheckContext, leaver: Leaver, waits: list[Wait]) -> bool:
     left_at, error = leaver.departure.left_at, context.first_error
     if leaver.rank.number in context.errors and not leaver.rank.recovered:
         return True
@@ -146,7 +154,7 @@ def _lacked_someone(context: CheckContext, wait: Wait) -> bool:
     return came_at == math.inf or came_at > (wait.until or math.inf)
 
 
-def _harmed_the_job(context: CheckContext, leaver: _Leaver, needs: Needs) -> bool:
+def _harmed_the_job(context: CheckContext, leaver: Leaver, needs: Needs) -> bool:
     departure, number = leaver.departure, leaver.rank.number
     if number in needs:
         return True
@@ -163,7 +171,7 @@ def _harmed_the_job(context: CheckContext, leaver: _Leaver, needs: Needs) -> boo
     return ends.stopped_another(number, *window)
 
 
-def _shares_the_fault(context: CheckContext, leaver: _Leaver, first: _Leaver) -> bool:
+def _shares_the_fault(context: CheckContext, leaver: Leaver, first: Leaver) -> bool:
     departure = leaver.departure
     if departure.vanished and not _was_outlived(context, leaver) and not _ended_a_container(context, leaver):
         return False  # the whole job was killed, or the launcher killed what was left of it
@@ -176,16 +184,16 @@ def _shares_the_fault(context: CheckContext, leaver: _Leaver, first: _Leaver) ->
     return departure.left_at - first.departure.left_at <= _TOGETHER_SECONDS
 
 
-def _was_outlived(context: CheckContext, leaver: _Leaver) -> bool:
+def _was_outlived(context: CheckContext, leaver: Leaver) -> bool:
     return ends_of(context).was_outlived(leaver.rank.number, leaver.departure.left_at)
 
 
-def _ended_a_container(context: CheckContext, leaver: _Leaver) -> bool:
+def _ended_a_container(context: CheckContext, leaver: Leaver) -> bool:
     """Those who cancel a container send SIGTERM first, so such an end is a fault even of the whole job."""
     return containers.died_with_relays(context)[leaver.departure.container] > 0
 
 
-def _doubt(context: CheckContext, leaver: _Leaver) -> Doubt | None:
+def _doubt(context: CheckContext, leaver: Leaver) -> Doubt | None:
     if may_be_a_neighbours_victim(leaver.rank):
         return Doubt.CONTAINED
     if went_with_its_container(leaver.departure) and not _was_outlived(context, leaver):
@@ -198,11 +206,22 @@ def _doubt(context: CheckContext, leaver: _Leaver) -> Doubt | None:
     return Doubt.UNSEEN_PEERS if is_unclear else None
 
 
+def _unproven(context: CheckContext, numbers: Ranks) -> Doubt | None:
+    job = context.job
+    if not job.coverage.unproven_ends.isdisjoint(numbers):
+        return Doubt.UNPROVEN_END
+    if job.coverage.order:
+        return None
+    ends = filter(None, (job.ranks[number].departure for number in numbers))
+    ways = {(end.exception.type, end.code) if end.exception else end.exit_status for end in ends}
+    return Doubt.UNKNOWN_ORDER if len(ways) > 1 else None
+
+
 def _is_orderly(departure: Departure) -> bool:
     return not departure.vanished and not departure.raised
 
 
-def _may_have_been_aborted(context: CheckContext, leaver: _Leaver) -> bool:
+def _may_have_been_aborted(context: CheckContext, leaver: Leaver) -> bool:
     """Gloo aborts a rank that is sent too much, and the sender may be one that we do not hear."""
     if not leaver.departure.vanished or leaver.departure.exit_status not in (None, -signal.SIGABRT):
         return False
@@ -226,24 +245,27 @@ def _has_an_unseen_member(context: CheckContext, operation: Operation) -> bool:
 
 
 def _finding(
-    context: CheckContext, leavers: list[_Leaver], needs: Needs, waits: dict[int, list[Wait]]
+    context: CheckContext, leavers: list[Leaver], needs: Needs, waits: dict[int, list[Wait]]
 ) -> Finding:
-    sure = [leaver for leaver in leavers if not _doubt(context, leaver)]
-    first, gone = (sure or leavers)[0], {leaver.rank.number for leaver in sure or leavers}
-    named = tuple(sorted(gone))
+    doubts = {leaver.rank.number: _doubt(context, leaver) for leaver in leavers}
+    blamed = blame(doubts, lambda sure: _unproven(context, sure))
+    gone = set(named := named_in(blamed))
+    first, *others = (leaver for leaver in leavers if leaver.rank.number in gone)
     points = {id(each): each for number in named for each in needs.get(number, ())}
     needed = [op for each in points.values() for op in each if op.rank not in gone]
     focus = min(needed, key=lambda op: op.started_at, default=None)
     needed_by = tuple(sorted({op.rank for op in needed if focus and op.channel is focus.channel}))
     unexplained = went_with_its_container(first.departure) and not is_nearly_full(first.departure)
-    return Finding(
+    sign = sign_of_departure(first.rank, first.departure)
+    return RanksLeft(
         kind="exited",
         final=True,
         critical=not unexplained or _was_outlived(context, first),
-        culprits=named if sure else (),
-        suspects=() if sure else named,
+        points_at=sign.points_at,
         waiting=tuple(sorted(number for number, own in waits.items() if own and number not in gone)),
         focus=focus,
         sides=(Side(named), *([Side(needed_by, focus)] if focus else [])),
-        **ranks_left(sure or leavers, focus, needed_by, _doubt(context, first)),
+        leavers=(first, *others),
+        sign=sign,
+        **blamed,
     )

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from rankwatch.common.failures import FailureCode, is_gpu_error
-from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
+from rankwatch.diagnosis.checks.contained import neighbour_doubts
 from rankwatch.diagnosis.checks.context import CheckContext, CommunicationError
+from rankwatch.diagnosis.checks.doubt import Blame, Doubt, blame, blame_all, named_in
 from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
+from rankwatch.diagnosis.checks.signs import Sign, sign_of_failure
 from rankwatch.diagnosis.checks.waits import Wait, attendance
 from rankwatch.diagnosis.model.agreement import SETTLE_SECONDS
 from rankwatch.diagnosis.model.departures import RELAY_LAG, was_told_to_stop
 from rankwatch.diagnosis.model.snapshot import Failure
-from rankwatch.present.wording.failed import operation_failed, timed_out_in_a_suspension
 
 # A lost peer is usually one that is dying or was signalled, and that news takes a moment.
 _EXPLANATION_SECONDS = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class OperationFailed(Finding):
+    """Its side has the ranks that reported such a failure."""
+
+    failure: Failure  # the first
+    sign: Sign
+    suspended_seconds: float  # of the wait that it ended
 
 
 def check_own_failure(context: CheckContext) -> Verdict:
@@ -38,34 +50,37 @@ def check_failed(context: CheckContext) -> Verdict:
     if code.comes_from_elsewhere and code is not FailureCode.TIMEOUT and _whole_job_ended(context, first):
         return None
     alike = tuple(sorted(number for number, error in context.errors.items() if error.failure.code is code))
-    operation = first.operation
-    culprits: Ranks = ()
-    suspects: Ranks = ()
-    if _is_own(first.failure):
-        own = tuple(number for number in alike if _is_own(context.errors[number].failure))
-        culprits = tuple(n for n in own if not may_be_a_neighbours_victim(context.job.ranks[n]))
-        suspects = () if culprits else own
-    elif code in (FailureCode.SYSTEM, FailureCode.INVALID_USE, FailureCode.OTHER):
-        suspects = alike
-    elif code is FailureCode.PEER_LOST and operation:
-        suspects = tuple(attendance(context.job, operation).unheard)
-    words = operation_failed(
-        operation, first.failure, [context.job.ranks[number] for number in alike], culprits
-    )
+    operation, blamed = first.operation, _blame(context, first, alike)
+    sign, suspended = sign_of_failure(code, first.failure.text, operation), 0.0
     wait = Wait(operation, operation.started_at, until=first.at) if operation else None
     if code is FailureCode.TIMEOUT and wait and wait.was_mostly_suspended:
-        words = timed_out_in_a_suspension(
-            wait.operation, alike, first.at - wait.since - wait.seconds(first.at)
-        )
-    return Finding(
+        sign, suspended = Sign.TIMEOUT_IN_A_SUSPENSION, first.at - wait.since - wait.seconds(first.at)
+    return OperationFailed(
         kind="failed",
-        culprits=culprits,
-        suspects=suspects,
-        waiting=tuple(sorted(set(context.errors) - {*culprits, *suspects})),
+        points_at=sign.points_at,
+        waiting=tuple(sorted(context.errors.keys() - named_in(blamed))),
         focus=operation,
         sides=(Side(alike, operation),),
-        **words,
+        failure=first.failure,
+        sign=sign,
+        suspended_seconds=suspended,
+        **blamed,
     )
+
+
+def _blame(context: CheckContext, first: CommunicationError, alike: Ranks) -> Blame:
+    job, code = context.job, first.failure.code
+    if _is_own(first.failure):
+        return blame(neighbour_doubts(job, (n for n in alike if _is_own(context.errors[n].failure))))
+    if code in (FailureCode.SYSTEM, FailureCode.INVALID_USE, FailureCode.OTHER):
+        return Blame(culprits=(), suspects=alike, doubts={})
+    if (
+        code is FailureCode.PEER_LOST
+        and first.operation
+        and (unheard := attendance(job, first.operation).unheard)
+    ):
+        return Blame(culprits=(), suspects=tuple(unheard), doubts={})
+    return blame_all(job.coverage.unaccounted, Doubt.UNACCOUNTED)
 
 
 def _whole_job_ended(context: CheckContext, first: CommunicationError) -> bool:

@@ -1,12 +1,13 @@
-"""What a check returns."""
+"""What a check returns: facts, and no sentence. `rankwatch.present` words them."""
 
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Final
 
+from rankwatch.diagnosis.checks.doubt import Doubt, Doubts
 from rankwatch.diagnosis.model.snapshot import Job, Operation
 
 Ranks = tuple[int, ...]
@@ -29,39 +30,41 @@ class WaitLink:
 
 @dataclass(frozen=True)
 class Parting:
-    """Where ranks stopped making the same calls, before that showed."""
+    """Where some ranks stopped making the same calls as the others, before that showed."""
 
-    kind: str  # "call_site" or "step"
     sequence: int
-    text: str
+    ranks: Ranks
+    others: Ranks
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """Each check has a subclass with the facts that are its own, by which its wording is chosen."""
+
     kind: str  # a row of kinds.py
-    summary: str
-    advice: str
-    advice_while_running: str = ""  # which makes no sense for a job's dumps
-    points_at: str = "neither"
+    points_at: str = "neither"  # or "code" or "hardware"
     critical: bool = True
     final: bool = False  # the job cannot recover, so what happens next does not change the verdict
-    in_checkpoint_code: bool = False  # a planner or a storage class raised
     culprits: Ranks = ()
     suspects: Ranks = ()
+    doubts: Doubts = field(default_factory=dict)
     waiting: Ranks = ()
     focus: Operation | None = None  # where the fault shows
     waited_seconds: float = 0.0
     sides: tuple[Side, ...] = ()
     chain: tuple[WaitLink, ...] = ()
-    notes: tuple[str, ...] = ()
     partings: tuple[Parting, ...] = ()
+    began_at_parting: bool = False  # the first of those is the likely cause
     lost_seconds: float = 0.0  # by a job that runs on
-    summary_when_over: str = ""  # of the whole of it, where `summary` is of the moment
-    is_aftermath: bool = False  # it replaces no finding that has culprits
 
     @property
     def named(self) -> Ranks:
         return self.culprits + self.suspects
+
+    @property
+    def is_aftermath(self) -> bool:
+        """It replaces no finding that has culprits."""
+        return not self.culprits and Doubt.TOLD_TO_STOP in self.doubts
 
     @cached_property
     def involved(self) -> frozenset[int]:

@@ -5,13 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from rankwatch.diagnosis.checks.context import CheckContext
-from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side, Verdict
+from rankwatch.diagnosis.checks.finding import Finding, Side, Verdict
 from rankwatch.diagnosis.checks.waits import is_unreached
 from rankwatch.diagnosis.model.snapshot import Operation, Rank
-from rankwatch.present.wording import gpus as wording
-from rankwatch.present.wording.words import Words
 
 Test = Callable[[Operation], bool]
+
+
+class EndlessReplay(Finding):
+    """Of a CUDA graph."""
+
+
+class EndlessShutdown(Finding):
+    """Ranks wait in destroy_process_group for their GPUs."""
+
+
+class NobodyReaches(Finding):
+    """GPUs are in work before an operation, in which no other GPU waits."""
 
 
 def _is_draining(operation: Operation) -> bool:
@@ -25,15 +35,15 @@ def _is_in_a_replay(operation: Operation) -> bool:
 
 # With how many stall thresholds each may take. A host can be far ahead of its GPU, and a graph is a whole
 # step.
-_SORTS: tuple[tuple[Test, int, Callable[[Ranks, Operation], Words]], ...] = (
-    (_is_in_a_replay, 3, wording.endless_replay),
-    (_is_draining, 6, wording.endless_shutdown),
-    (is_unreached, 3, wording.nobody_reaches),
+_SORTS: tuple[tuple[Test, int, type[Finding]], ...] = (
+    (_is_in_a_replay, 3, EndlessReplay),
+    (_is_draining, 6, EndlessShutdown),
+    (is_unreached, 3, NobodyReaches),
 )
 
 
 def check_gpu_work(context: CheckContext) -> Verdict:
-    for test, patience, word in _SORTS:
+    for test, patience, sort in _SORTS:
         shortest = patience * context.job.stall_after
         held = {
             rank.number: operation
@@ -44,14 +54,13 @@ def check_gpu_work(context: CheckContext) -> Verdict:
         }
         if held:
             ranks, first = tuple(sorted(held)), held[min(held)]
-            return Finding(
+            return sort(
                 kind="stuck",
                 critical=False,
                 waiting=ranks,
                 focus=first,
                 waited_seconds=_inactive_seconds(context, context.job.ranks[ranks[0]]),
                 sides=(Side(ranks, first),),
-                **word(ranks, first),
             )
     return None
 

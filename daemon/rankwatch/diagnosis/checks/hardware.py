@@ -17,8 +17,6 @@ from rankwatch.diagnosis.checks.context import error_of
 from rankwatch.diagnosis.checks.finding import Finding, Ranks
 from rankwatch.diagnosis.model.hardware import NVLINK_XIDS, HardwareEvent
 from rankwatch.diagnosis.model.snapshot import Job, Rank, Track
-from rankwatch.present.wording import hardware as wording
-from rankwatch.present.wording.hardware import JoinedEvent
 from rankwatch.proto.hardware import HardwareKind
 
 MAX_JOINED_EVENTS = 16
@@ -34,12 +32,19 @@ _THROTTLED_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
+class JoinedEvent:
+    event: HardwareEvent
+    rank: int | None  # None for a port, which is the whole host's
+    host: str
+    points_at: str  # in this incident
+    seconds_before: float | None  # the fault began. None where the fault has no beginning
+
+
+@dataclass(frozen=True)
 class HardwareVerdict:
     events: tuple[JoinedEvent, ...] = ()  # those that explain the fault first
+    causes: tuple[JoinedEvent, ...] = ()
     suspects: Ranks = ()  # where the finding names nobody
-    points_at: str = ""  # this and the rest are empty unless an event explains the fault
-    clause: str = ""  # to follow the summary
-    advice: str = ""
 
 
 class _Period(NamedTuple):
@@ -69,9 +74,7 @@ def _verdict(finding: Finding, events: list[JoinedEvent], suspects: Ranks) -> Ha
     # An error's text that proves the hardware faulty outweighs an application's Xid.
     if not causes or (finding.points_at, causes[0].points_at) == ("hardware", "code"):
         return HardwareVerdict(kept)
-    is_subject = bool(finding.focus and finding.focus.reached is False and finding.kind == "stuck")
-    clause = wording.clause(causes, is_subject and len(finding.named) == 1)
-    return HardwareVerdict(kept, suspects, causes[0].points_at, clause, wording.advice(causes))
+    return HardwareVerdict(kept, tuple(causes), suspects)
 
 
 def _weight(joined: JoinedEvent) -> tuple[int, bool]:

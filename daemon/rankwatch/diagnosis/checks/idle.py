@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.finding import Finding, Side
 from rankwatch.diagnosis.model.snapshot import Job, Rank
-from rankwatch.present.wording.idle import no_progress
 
 # By default: in stall thresholds, and in the longest pause that the job has come back from.
 STALL_THRESHOLDS = 6
 PAUSES = 3
 # In its own thresholds.
 CRITICAL_AFTER = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Idle(Finding):
+    may_wait: bool  # in an operation that is pending, though not seen to hold its rank
 
 
 def check_idle(context: CheckContext) -> Finding | None:
@@ -30,12 +36,12 @@ def check_idle(context: CheckContext) -> Finding | None:
     threshold = _threshold(job, ranks)
     if seconds < threshold or any(_is_initialising(rank) for rank in ranks):
         return None
-    return Finding(
+    return Idle(
         kind="idle",
         critical=seconds >= CRITICAL_AFTER * threshold,
         waited_seconds=seconds,
         sides=(Side(tuple(sorted(rank.number for rank in ranks))),),
-        **no_progress(ranks),
+        may_wait=any(track.pending or track.has_unknown_pending for rank in ranks for track in rank.tracks),
     )
 
 

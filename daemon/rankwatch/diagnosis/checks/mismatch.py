@@ -6,20 +6,45 @@ import math
 import signal
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from rankwatch.diagnosis.checks.context import CheckContext
-from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
+from rankwatch.diagnosis.checks.doubt import Blame, Doubt, blame_all, named_in
+from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.diagnosis.model import agreement
 from rankwatch.diagnosis.model.classes import count_in, ranks_in
+from rankwatch.diagnosis.model.coverage import Coverage
 from rankwatch.diagnosis.model.departures import RELAY_LAG
 from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Operation, State
-from rankwatch.present.wording import mismatch as wording
-from rankwatch.present.wording.words import Words
 
 # How long members that have not reached the collective get to break a tie.
 _VOTING_SECONDS = 1.0
 # Ranks that were told to stop call what they like, as long as they then leave within this time.
 _LEAVING_SECONDS = 1.5
+# Where ranks may be missing unnoticed, a majority counts only if it is this many times the rest.
+_CLEAR_MAJORITY = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mismatch(Finding):
+    has_finished: bool  # on all sides, with no error
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallsDiffer(Mismatch):
+    """The largest side comes last, and the next largest first."""
+
+    has_majority: bool
+
+
+class MessageDiffers(Mismatch):
+    """Its sides are the send and the receive."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitsDiffer(Mismatch):
+    splits: tuple[agreement.BadSplit, ...]
 
 
 def check_mismatch(context: CheckContext) -> Verdict:
@@ -49,7 +74,7 @@ def check_mismatch(context: CheckContext) -> Verdict:
     decided = count_in(sides[0]) > count_in(sides[1]) + silent
     if not decided and silent and _may_still_vote(context, channel):
         return UNDECIDED
-    return _collective_finding(sides, decided, silent)
+    return _collective_finding(sides, decided, silent, context.job.coverage)
 
 
 def _first_disagreement(context: CheckContext, channel: Channel) -> list[Operation]:
@@ -114,23 +139,27 @@ def _sides(operations: Sequence[Operation]) -> list[list[Operation]]:
     return sorted(by_agreement.values(), key=count_in, reverse=True)
 
 
-def _collective_finding(sides: list[list[Operation]], decided: bool, silent: int) -> Finding:
+def _collective_finding(
+    sides: list[list[Operation]], decided: bool, silent: int, coverage: Coverage
+) -> Finding:
     majority, odd = sides[0], [operation for side in sides[1:] for operation in side]
-    raced = any(operation.raced for operation in majority + odd)
-    certain = decided and not raced
-    return _finding(
-        majority + odd,
-        wording.collective(sides, decided, raced, silent),
-        culprits=ranks_in(odd) if certain else (),
-        suspects=() if certain else ranks_in(majority + odd),
-        sides=[Side(ranks_in(side), side[0]) for side in [*sides[1:], majority]],
-    )
+    if any(operation.raced for operation in majority + odd):
+        blamed = blame_all(ranks_in(majority + odd), Doubt.RACED)
+    elif not decided:
+        blamed = blame_all(ranks_in(majority + odd), Doubt.VOTES_MISSING if silent else Doubt.TIE)
+    elif not coverage.members:
+        blamed = blame_all(ranks_in(odd), Doubt.UNKNOWN_MEMBERS)
+    else:
+        is_clear = coverage.all_ranks or len(majority) >= _CLEAR_MAJORITY * len(odd)
+        blamed = blame_all(ranks_in(odd), None if is_clear else Doubt.UNKNOWN_RANKS)
+    told = [Side(ranks_in(side), side[0]) for side in [*sides[1:], majority]]
+    return _finding(CallsDiffer, majority + odd, told, blamed, has_majority=decided)
 
 
 def _pair_finding(operations: list[Operation]) -> Finding:
     send, receive = sorted(operations, key=lambda op: not op.signature or op.signature.op != "send")
     sides = [Side((op.rank,), op) for op in (send, receive)]
-    return _finding(operations, wording.message(send, receive), suspects=ranks_in(operations), sides=sides)
+    return _finding(MessageDiffers, operations, sides, blame_all(ranks_in(operations), Doubt.TIE))
 
 
 def _splits_finding(operations: list[Operation]) -> Finding:
@@ -139,34 +168,24 @@ def _splits_finding(operations: list[Operation]) -> Finding:
     # A rank that is in every bad pair, with more than one partner or with itself, is the odd one out.
     pairs = {frozenset((split.sender.rank, split.receiver.rank)) for split in bad}
     common = [rank for rank, seen in Counter(r for pair in pairs for r in pair).items() if seen == len(pairs)]
-    certain = len(common) == 1 and not any(op.raced for op in operations)
-    return _finding(
-        operations,
-        wording.splits(bad),
-        culprits=tuple(common) if certain else (),
-        suspects=() if certain else ranks_in(involved),
-        sides=[Side((op.rank,), op) for op in involved],
-    )
+    doubt = Doubt.RACED if any(op.raced for op in operations) else None if len(common) == 1 else Doubt.TIE
+    blamed = blame_all(ranks_in(involved) if doubt else common, doubt)
+    sides = [Side((op.rank,), op) for op in involved]
+    return _finding(SplitsDiffer, operations, sides, blamed, splits=tuple(bad))
 
 
 def _finding(
-    operations: Sequence[Operation],
-    words: Words,
-    *,
-    sides: Sequence[Side],
-    culprits: Ranks = (),
-    suspects: Ranks = (),
+    sort: type[Mismatch], operations: Sequence[Operation], sides: Sequence[Side], blamed: Blame, **facts: Any
 ) -> Finding:
-    if all(operation.state is State.FINISHED for operation in operations):
-        words["notes"] = (*words.get("notes", ()), wording.SILENTLY_WRONG)
     held = set(ranks_in(op for op in operations if op.state in (State.PENDING, State.FAILED)))
-    return Finding(
+    return sort(
         kind="mismatch",
+        points_at="code",
         final=True,
-        culprits=culprits,
-        suspects=suspects,
-        waiting=tuple(sorted(held - {*culprits, *suspects})),
+        waiting=tuple(sorted(held.difference(named_in(blamed)))),
         focus=sides[0].operation,
         sides=tuple(sides),
-        **words | Words(points_at="code"),
+        has_finished=all(operation.state is State.FINISHED for operation in operations),
+        **blamed,
+        **facts,
     )

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Iterable
 
 from rankwatch.diagnosis.checks.context import CheckContext
+from rankwatch.diagnosis.checks.doubt import Doubt, blame_all
 from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.diagnosis.checks.waits import members_of
 from rankwatch.diagnosis.model.departures import left_cleanly
-from rankwatch.present.wording.exited import went_on
 
 # Ranks that finish together communicate, and then leave, within these times of each other.
 _LAST_OPERATION_SECONDS = 1.0
 _LEAVING_SECONDS = 2.0
+
+
+class Overrun(Finding):
+    """Its sides are those that went on, and those that finished."""
 
 
 def check_overrun(context: CheckContext, left_early: Finding, first_left_at: float) -> Verdict:
@@ -34,13 +37,15 @@ def check_overrun(context: CheckContext, left_early: Finding, first_left_at: flo
     if not decided and undecided and context.horizon < first_left_at + _LEAVING_SECONDS:
         return UNDECIDED
     going_on = left_early.sides[-1].ranks
-    return dataclasses.replace(
-        left_early,
-        culprits=going_on if decided else (),
-        suspects=() if decided else tuple(sorted({*going_on, *left_early.named})),
+    return Overrun(
+        kind="exited",
+        final=True,
+        critical=left_early.critical,
+        points_at="code",
+        focus=focus,
         waiting=tuple(number for number in left_early.waiting if number not in going_on),
         sides=(Side(going_on, focus), Side(tuple(finished))),
-        **went_on(going_on, finished, focus, decided),
+        **blame_all(going_on, None) if decided else blame_all(going_on + left_early.named, Doubt.TIE),
     )
 
 

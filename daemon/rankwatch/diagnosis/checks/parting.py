@@ -8,14 +8,31 @@ works across hosts and however long ago they parted.
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Iterator
 
 from rankwatch.diagnosis.checks.finding import Finding, Parting
 from rankwatch.diagnosis.model.calls import CallHistory, CallPath
 from rankwatch.diagnosis.model.history import history_before, recent_history
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Track
-from rankwatch.present.wording import parting as wording
+
+
+@dataclasses.dataclass(frozen=True)
+class SurplusCall(Parting):
+    path: CallPath
+    among: tuple[CallPath, ...]  # all that either side has called from
+    more: int | None  # calls than the others made, or None if they made none
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch(Parting):
+    path: CallPath
+    others_path: CallPath
+
+
+@dataclasses.dataclass(frozen=True)
+class StepsApart(Parting):
+    ahead: int
+    is_dated: bool  # they have been apart since its sequence number, and not just at it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +72,7 @@ def with_parting(finding: Finding) -> Finding:
     leads = finding.points_at == "code" and not any(
         track.rank.departure and track.rank.departure.exception and track.reached < before for track in tracks
     )
-    advice = wording.advice(partings[0].text, finding.advice) if leads else finding.advice
-    return dataclasses.replace(finding, partings=tuple(partings), advice=advice)
+    return dataclasses.replace(finding, partings=tuple(partings), began_at_parting=leads)
 
 
 def _by_path(tracks: tuple[Track, ...], sides: list[tuple[int, ...]], before: int) -> Iterator[Parting]:
@@ -107,14 +123,9 @@ def _surplus(lagging: _Calls, leading: _Calls, twins: dict[CallPath, CallPath]) 
         return None
     path = min(more, key=lambda each: (each in theirs or each in twins, own[each].last))
     use, alone = own[path], path not in theirs and path not in twins
-    place = wording.place(path, itertools.chain(own, theirs, filter(None, [lagging.next, leading.next])))
-    if alone:
-        return Parting(
-            "call_site", use.first, wording.only_some(use.first, lagging.ranks, leading.ranks, place)
-        )
-    return Parting(
-        "call_site", use.last, wording.more_often(use.last, lagging.ranks, leading.ranks, excess(path), place)
-    )
+    among = (*own, *theirs, *filter(None, [lagging.next, leading.next]))
+    sequence, surplus = (use.first, None) if alone else (use.last, excess(path))
+    return SurplusCall(sequence, lagging.ranks, leading.ranks, path, among, surplus)
 
 
 def _branch(odd: _Calls, usual: _Calls, twins: dict[CallPath, CallPath]) -> Parting | None:
@@ -129,8 +140,7 @@ def _branch(odd: _Calls, usual: _Calls, twins: dict[CallPath, CallPath]) -> Part
         sequence, found = uses[path].first, path
     if found is None or sequence == odd.history.first:
         return None
-    places = wording.place(found, [twins[found]]), wording.place(twins[found], [found])
-    return Parting("call_site", sequence, wording.different_places(sequence, odd.ranks, usual.ranks, *places))
+    return Branch(sequence, odd.ranks, usual.ranks, found, twins[found])
 
 
 def _by_step(tracks: tuple[Track, ...], sides: list[tuple[int, ...]], before: int) -> Iterator[Parting]:
@@ -139,15 +149,10 @@ def _by_step(tracks: tuple[Track, ...], sides: list[tuple[int, ...]], before: in
         odd, usual = (track.operation(before - 1) for track in tracks)
     if odd and usual and odd.step != usual.step:
         numbers = {track.rank.number for track in tracks}
-        noted = (each for each in tracks[0].channel.divergences if each.kind == "step")
         apart = (
             each.sequence
-            for each in noted
+            for each in tracks[0].channel.divergences
             if sum(not numbers.isdisjoint(ranks) for ranks in each.ranks_by_value.values()) > 1
         )
         since = next(apart, None)
-        yield Parting(
-            "step",
-            since or odd.sequence,
-            wording.steps_apart(sides[0], sides[1], odd.step - usual.step, since),
-        )
+        yield StepsApart(since or odd.sequence, sides[0], sides[1], odd.step - usual.step, bool(since))

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.finding import Finding, Side, Verdict
-from rankwatch.present.wording.mismatch import claimed_twice
+from rankwatch.diagnosis.model.snapshot import Placement
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rivals(Finding):
+    claimants: tuple[Placement, ...]  # of the lowest of its suspects
 
 
 def check_rivals(context: CheckContext) -> Verdict:
@@ -15,11 +22,12 @@ def check_rivals(context: CheckContext) -> Verdict:
     numbers = tuple(rank.number for rank in claimed)
     calls = (track.operation(1) for rank in claimed for track in rank.tracks if track.channel.group is None)
     focus = next(filter(None, calls), None)
-    return Finding(
+    return Rivals(
         kind="mismatch",
         final=True,
         suspects=numbers,
         focus=focus,
         sides=(Side(numbers, focus),),
-        **claimed_twice(claimed, focus),
+        points_at="code",
+        claimants=(claimed[0].placement, *claimed[0].rivals),
     )

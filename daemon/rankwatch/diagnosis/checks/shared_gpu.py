@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from dataclasses import dataclass
 
 from rankwatch.common.failures import SHARED_GPU
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.finding import Finding, Side, Verdict
 from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Operation
-from rankwatch.present.wording.mismatch import shared_gpu, shared_gpu_reported_by
-from rankwatch.present.wording.words import Words
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedGpu(Finding):
+    uuid: str  # that of its first side. Empty where only NCCL's error tells
 
 
 def check_shared_gpu(context: CheckContext) -> Verdict:
@@ -18,9 +22,8 @@ def check_shared_gpu(context: CheckContext) -> Verdict:
         # Once an operation has finished, NCCL has accepted the group.
         untried = channel.is_nccl and channel.kind is ChannelKind.COLLECTIVE and not channel.finished
         if untried and channel not in context.mismatched and (shared := _sharing(channel)):
-            uuid, operations = next(iter(shared.items()))
             ranks = sorted(op.rank for each in shared.values() for op in each)
-            return _finding(shared_gpu(uuid, operations), ranks, list(shared.values()))
+            return _finding(next(iter(shared)), ranks, list(shared.values()))
     # With `device_id`, NCCL finds it inside init_process_group, before any tensor has shown its device.
     told = [
         rank.number
@@ -28,7 +31,7 @@ def check_shared_gpu(context: CheckContext) -> Verdict:
         if rank.failed and rank.failed.failure and re.search(SHARED_GPU, rank.failed.failure.text)
     ]
     if told and (operation := context.job.ranks[told[0]].failed) and not context.mismatched:
-        return _finding(shared_gpu_reported_by(told), sorted(told), [[operation]])
+        return _finding("", sorted(told), [[operation]])
     return None
 
 
@@ -41,13 +44,14 @@ def _sharing(channel: Channel) -> dict[str, list[Operation]]:
     return {uuid: operations for uuid, operations in by_uuid.items() if len(operations) > 1}
 
 
-def _finding(words: Words, ranks: list[int], sides: list[list[Operation]]) -> Finding:
+def _finding(uuid: str, ranks: list[int], sides: list[list[Operation]]) -> Finding:
     """Nothing says which of them was meant to have the GPU, so they are suspects."""
-    return Finding(
+    return SharedGpu(
         kind="mismatch",
         final=True,
         suspects=tuple(ranks),
         focus=sides[0][0],
         sides=tuple(Side(tuple(sorted(op.rank for op in side)), side[0]) for side in sides),
-        **words | Words(points_at="code"),
+        points_at="code",
+        uuid=uuid,
     )

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from rankwatch.diagnosis.checks.finding import Finding
 from rankwatch.diagnosis.checks.straggler import lost_to
+from rankwatch.diagnosis.model.pace import Slowing
 from rankwatch.diagnosis.model.snapshot import Job
 from rankwatch.diagnosis.timing.steps import SLOWER_TO_BEGIN
-from rankwatch.present.wording.pace import slowdown, slowdown_over
 
 MIN_SECONDS = 30.0
 MIN_STEPS = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slowdown(Finding):
+    slowing: Slowing
 
 
 def check_slowdown(job: Job, is_open: bool, has_straggler: bool) -> Finding | None:
@@ -24,10 +31,6 @@ def check_slowdown(job: Job, is_open: bool, has_straggler: bool) -> Finding | No
     )
     if has_straggler and 2 * to_one_rank >= 1 - slowing.before / slowing.now:
         return None
-    return Finding(
-        kind="slowdown",
-        critical=False,
-        lost_seconds=slowing.steps * slowing.extra,
-        summary_when_over=slowdown_over(slowing),
-        **slowdown(slowing),
+    return Slowdown(
+        kind="slowdown", critical=False, lost_seconds=slowing.steps * slowing.extra, slowing=slowing
     )

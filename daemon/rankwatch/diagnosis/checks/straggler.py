@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from rankwatch.diagnosis.checks.finding import Finding
-from rankwatch.diagnosis.model.pace import Lateness
+from rankwatch.diagnosis.model.pace import Lateness, Pausing
 from rankwatch.diagnosis.model.snapshot import Job
-from rankwatch.present.wording import pace as wording
 
 MIN_SECONDS = 10.0
 MIN_STEPS = 8
@@ -14,7 +15,13 @@ COST_TO_OPEN = 0.10
 COST_TO_STAY = 0.07
 
 
-def check_straggler(job: Job, already_named: tuple[int, ...] = ()) -> Finding | None:
+@dataclass(frozen=True, kw_only=True)
+class Straggler(Finding):
+    measured: Lateness | Pausing  # of late
+    lasted_seconds: float = 0.0  # in all, in which the job lost `lost_seconds`
+
+
+def check_straggler(job: Job, already_named: tuple[int, ...] = ()) -> Straggler | None:
     def costs_enough(rank: int, lost: float, seconds: float) -> bool:
         return seconds >= MIN_SECONDS and lost / seconds >= (
             COST_TO_STAY if rank in already_named else COST_TO_OPEN
@@ -22,12 +29,18 @@ def check_straggler(job: Job, already_named: tuple[int, ...] = ()) -> Finding | 
 
     late, pausing = job.lateness, job.pausing
     if late and _is_usual(late) and costs_enough(late.rank, lost_to(late), late.seconds):
-        rank, waiting, words = late.rank, late.waiting, wording.straggler(late, lost_to(late))
+        measured: Lateness | Pausing = late
     elif pausing and costs_enough(pausing.rank, pausing.caused, pausing.seconds):
-        rank, waiting, words = pausing.rank, pausing.waiting, wording.pauses(pausing)
+        measured = pausing
     else:
         return None
-    return Finding(kind="straggler", critical=False, culprits=(rank,), waiting=waiting, **words)
+    return Straggler(
+        kind="straggler",
+        critical=False,
+        culprits=(measured.rank,),
+        waiting=measured.waiting,
+        measured=measured,
+    )
 
 
 def lost_to(late: Lateness) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from rankwatch.common.limits import FLOWING_BATCH_SECONDS
 from rankwatch.diagnosis.checks.clusters import long_waits
 from rankwatch.diagnosis.checks.context import CheckContext
@@ -9,9 +11,24 @@ from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.diagnosis.checks.stalls.stall import has_stalled
 from rankwatch.diagnosis.model.departures import RELAY_LAG
 from rankwatch.diagnosis.model.snapshot import Rank
-from rankwatch.present.wording.unreachable import silence, silent_lead
 
 _BETWEEN_REPORTS_SECONDS = FLOWING_BATCH_SECONDS + RELAY_LAG
+
+
+@dataclass(frozen=True, kw_only=True)
+class Silence(Finding):
+    """Its side has the silent ranks."""
+
+    hosts: frozenset[str]
+    of_whole_hosts: bool
+    is_effect_known: bool  # whether ranks wait because of it
+
+
+@dataclass(frozen=True, kw_only=True)
+class SilentLead(Finding):
+    address: str
+    problem: str  # with the last try
+    refuses: bool
 
 
 def check_unreachable(context: CheckContext, otherwise: Verdict) -> Verdict:
@@ -36,13 +53,15 @@ def check_unreachable(context: CheckContext, otherwise: Verdict) -> Verdict:
     whole_hosts = numbers.issuperset(rank.number for rank in heard if rank.placement.host in hosts)
     whole_hosts = whole_hosts and not all(rank.relay_lost for rank in lost)
     held = otherwise.waiting if isinstance(otherwise, Finding) else ()
-    return Finding(
+    return Silence(
         kind="unreachable",
         critical=isinstance(otherwise, Finding),
         waiting=held,
         waited_seconds=_longest_wait(context) if otherwise else 0.0,
         sides=(Side(tuple(sorted(numbers))),),
-        **silence(lost, None if otherwise is UNDECIDED else len(held), whole_hosts),
+        hosts=frozenset(hosts),
+        of_whole_hosts=whole_hosts,
+        is_effect_known=otherwise is not UNDECIDED,
     )
 
 
@@ -65,4 +84,6 @@ def _with_those_cut_off_together(context: CheckContext, lost: list[Rank]) -> lis
 
 
 def lead_unreachable(address: str, problem: str, refuses: bool, critical: bool) -> Finding:
-    return Finding(kind="unreachable", critical=critical, **silent_lead(address, problem, refuses))
+    return SilentLead(
+        kind="unreachable", critical=critical, address=address, problem=problem, refuses=refuses
+    )

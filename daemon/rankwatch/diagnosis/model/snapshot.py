@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from rankwatch.common.failures import FailureCode
 from rankwatch.diagnosis.model.calls import MAIN, CallHistory, Signature
+from rankwatch.diagnosis.model.coverage import Coverage
 from rankwatch.diagnosis.model.hardware import HardwareEvent
 from rankwatch.diagnosis.model.pace import Expectation, Lateness, Pausing, Slowing
 from rankwatch.proto.libraries import LIBRARY_BLIND_SPOTS
@@ -404,7 +405,7 @@ class Job:
     is_helper: bool = False  # its processes serve another job's ranks, and each ends with its own
     idle_after: float | None = None  # if the user has chosen
     has_joint_groups: bool = False
-    is_past: bool = False  # it is read from what it left behind, whose times say little
+    coverage: Coverage = field(default_factory=Coverage)
     is_reinitialised: bool = False  # its processes have had a run before
     is_superseded: bool = False  # some of its processes have begun another
     lateness: Lateness | None = None

@@ -10,23 +10,21 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
 from rankwatch.diagnosis.checks import Finding
+from rankwatch.diagnosis.checks.checkpoint import CheckpointFailed, phase_at
 from rankwatch.diagnosis.checks.context import error_of
 from rankwatch.diagnosis.checks.finding import Side, WaitLink
-from rankwatch.diagnosis.checks.hardware import HardwareVerdict, join_hardware
+from rankwatch.diagnosis.checks.hardware import JoinedEvent, join_hardware
 from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.checks.parting import StepsApart
 from rankwatch.diagnosis.checks.stalls.wait_graph import MAX_LINKS
-from rankwatch.diagnosis.model.calls import BACKGROUND
 from rankwatch.diagnosis.model.foreign_ranks import ForeignRank
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Job, Operation, Rank
-from rankwatch.history.incidents.checkpoints import add_checkpoints
 from rankwatch.history.incidents.stacks import merge, odd_ones_out
-from rankwatch.present.text import ranges, sentence
-from rankwatch.present.wording import phrases
-from rankwatch.present.wording.activity import Activity, activity_of, where_they_are
-from rankwatch.present.wording.exited import how_it_left
+from rankwatch.present.text import ranges
+from rankwatch.present.verdict import Circumstances, activity_in, word_verdict
+from rankwatch.present.wording import parting, phrases
+from rankwatch.present.wording.departures import how_it_left
 from rankwatch.present.wording.hardware import told
-from rankwatch.present.wording.pace import past_its_limit
-from rankwatch.proto.libraries import LIBRARY_BLIND_SPOTS
 from rankwatch.proto.v1 import process_pb2 as process
 from rankwatch.proto.v1 import query_pb2 as query
 
@@ -44,15 +42,19 @@ def describe(
     finding: Finding,
     job: Job,
     inspections: Inspections,
-    is_running: bool = True,
     asked: Iterable[int] = (),
+    samples: str = "",
+    is_over: bool = False,
 ) -> None:
     """Replace the incident's verdict and evidence. `asked` are the ranks whose stacks are wanted."""
-    policy, stacks = policy_of(finding.kind), None
-    if policy.takes_all_stacks:
-        stacks = merge(job, inspections, asked)
+    stacks = merge(job, inspections, asked) if policy_of(finding.kind).takes_all_stacks else None
+    if stacks:
         finding = dataclasses.replace(finding, suspects=tuple(odd_ones_out(stacks)))
     hardware = join_hardware(finding, job)
+    known = Circumstances(
+        inspections=inspections, stacks=stacks, hardware=hardware, samples=samples, is_over=is_over
+    )
+    worded = word_verdict(finding, job, known)
     if hardware.suspects:
         waiting = tuple(sorted(set(finding.waiting) - set(hardware.suspects)))
         finding = dataclasses.replace(finding, suspects=hardware.suspects, waiting=waiting)
@@ -64,21 +66,18 @@ def describe(
     incident.hosts[:] = _distinct(hosts)
     if not incident.HasField("step") and (step := _step(finding, job)):
         incident.step = step
-    incident.summary, incident.advice = finding.summary, finding.advice
-    if is_running and finding.advice_while_running:
-        incident.advice += f" {finding.advice_while_running}"
-    incident.points_at = finding.points_at
+    incident.summary, incident.advice, incident.points_at = worded.summary, worded.advice, worded.points_at
     incident.evidence.CopyFrom(_evidence(finding, job, inspections))
+    incident.evidence.notes.extend(worded.notes)
+    incident.evidence.hardware.extend(map(_hardware_event, hardware.events))
     incident.lost_seconds = finding.lost_seconds or incident.evidence.waited_seconds
-    if policy.is_explained_by_stack and incident.culprits:
-        _say_why(incident, finding, [_activity(finding, inspections.get(n)) for n in incident.culprits])
     if stacks and stacks.groups:
         incident.evidence.stacks.CopyFrom(stacks)
-        incident.summary = sentence(f"{finding.summary.removesuffix('.')}: {where_they_are(stacks)}")
     if any(isinstance(number, ForeignRank) for number in job.ranks):
-        _name_jobs(incident)
-    add_checkpoints(incident, finding, job)
-    _add_hardware(incident, hardware)
+        for side in incident.evidence.sides:
+            side.job = side.job or incident.job
+        for rank in incident.evidence.ranks:
+            rank.job = rank.job or incident.job
 
 
 def contrast_rank(finding: Finding) -> int | None:
@@ -88,27 +87,22 @@ def contrast_rank(finding: Finding) -> int | None:
     return next(nearest, min(waiting, default=None))
 
 
-def _add_hardware(incident: query.Incident, hardware: HardwareVerdict) -> None:
-    """Last, since it outweighs what a stack suggests."""
-    for joined in hardware.events:
-        event = joined.event
-        incident.evidence.hardware.add(
-            kind=event.kind.value,
-            host=joined.host,
-            rank=getattr(joined.rank, "own", joined.rank),
-            device=event.device,
-            gpu_index=event.gpu_index,
-            xid=event.xid,
-            detail=event.detail,
-            count=event.count,
-            ongoing=event.ongoing,
-            seconds_before=None if joined.seconds_before is None else round(joined.seconds_before, 1),
-            points_at=joined.points_at,
-            text=told(joined),
-        )
-    if hardware.points_at:
-        incident.summary = sentence(f"{incident.summary.removesuffix('.')}; {hardware.clause}")
-        incident.points_at, incident.advice = hardware.points_at, hardware.advice
+def _hardware_event(joined: JoinedEvent) -> query.HardwareEvidence:
+    event = joined.event
+    return query.HardwareEvidence(
+        kind=event.kind.value,
+        host=joined.host,
+        rank=getattr(joined.rank, "own", joined.rank),
+        device=event.device,
+        gpu_index=event.gpu_index,
+        xid=event.xid,
+        detail=event.detail,
+        count=event.count,
+        ongoing=event.ongoing,
+        seconds_before=None if joined.seconds_before is None else round(joined.seconds_before, 1),
+        points_at=joined.points_at,
+        text=told(joined),
+    )
 
 
 def _step(finding: Finding, job: Job) -> int:
@@ -122,13 +116,6 @@ def _own(numbers: Iterable[int]) -> list[int]:
     return [number for number in numbers if type(number) is not ForeignRank]
 
 
-def _name_jobs(incident: query.Incident) -> None:
-    for side in incident.evidence.sides:
-        side.job = side.job or incident.job
-    for rank in incident.evidence.ranks:
-        rank.job = rank.job or incident.job
-
-
 def placement_of(job: Job, number: int) -> process.Placement:
     if rank := job.ranks.get(number):
         own = number.own if isinstance(number, ForeignRank) else number
@@ -138,21 +125,6 @@ def placement_of(job: Job, number: int) -> process.Placement:
         return process.Placement(rank=number)
     shared = sibling.placement
     return process.Placement(rank=number, host=shared.host, pod=shared.pod, slurm_job=shared.slurm_job)
-
-
-def _say_why(incident: query.Incident, finding: Finding, activities: list[Activity | None]) -> None:
-    first = activities[0]
-    if first is None or any(other is not None and other.words != first.words for other in activities):
-        return
-    who = "it" if len(activities) == 1 and len(finding.waiting) > 1 else f"rank {finding.culprits[0]}"
-    incident.summary = sentence(f"{finding.summary.removesuffix('.')}; {who} {first.words}")
-    incident.points_at, incident.advice = first.points_at, first.advice or incident.advice
-
-
-def _activity(finding: Finding, inspection: process.Inspection | None) -> Activity | None:
-    signature = finding.focus and finding.focus.signature
-    thread = signature.thread if signature and signature.flow == BACKGROUND else ""
-    return activity_of(inspection, thread) if inspection else None
 
 
 def _evidence(finding: Finding, job: Job, inspections: Inspections) -> query.Evidence:
@@ -166,9 +138,16 @@ def _evidence(finding: Finding, job: Job, inspections: Inspections) -> query.Evi
         sides=[_side(job, part) for side in finding.sides[:MAX_SIDES] for part in _by_job(side)],
         chain=map(_link, finding.chain[-MAX_LINKS:]),
         ranks=[_rank(finding, job, number, role, inspections.get(number)) for number, role in described],
-        partings=[query.Parting(**dataclasses.asdict(parting)) for parting in finding.partings],
+        partings=[
+            query.Parting(
+                kind="step" if isinstance(each, StepsApart) else "call_site",
+                sequence=each.sequence,
+                text=parting.told(each),
+            )
+            for each in finding.partings
+        ],
         consequences=_consequences(job, set(roles))[:MAX_CONSEQUENCES],
-        notes=[*finding.notes, *_gaps(finding, job)],
+        checkpoint_phase=phase_at(finding, job),
     )
     if focus := finding.focus:
         evidence.position, evidence.sequence = phrases.position(focus), focus.sequence
@@ -252,7 +231,7 @@ def _rank(
         evidence.placement.pid = evidence.placement.pid or inspection.pid
         if inspection.HasField("handling"):
             evidence.exception.CopyFrom(inspection.handling)
-    if activity := _activity(finding, inspection):
+    if activity := activity_in(finding, inspection):
         evidence.activity = activity.words
     if rank := job.ranks.get(number):
         evidence.departure = how_it_left(rank)
@@ -264,7 +243,25 @@ def _rank(
             evidence.exception.CopyFrom(process.RaisedException(type=failure.code.label, text=failure.text))
         if rank.departure and rank.departure.oom_kills:
             evidence.inspection.oom_kills = rank.departure.oom_kills
+        _add_checkpoints(evidence, rank, isinstance(finding, CheckpointFailed))
     return evidence
+
+
+def _add_checkpoints(evidence: query.RankEvidence, rank: Rank, with_failure: bool) -> None:
+    for thread, checkpoint in rank.checkpoints.items():
+        evidence.checkpoints.add(
+            operation=checkpoint.operation,
+            phase=checkpoint.phase,
+            thread=thread,
+            planner=checkpoint.planner,
+            planned_items=checkpoint.planned_items,
+            planned_bytes=checkpoint.planned_bytes,
+        )
+    if with_failure and rank.checkpoint_failure and not evidence.HasField("exception"):
+        error = rank.checkpoint_failure.exception
+        evidence.exception.CopyFrom(
+            process.RaisedException(type=error.type, text=error.text, call_site=error.call_site)
+        )
 
 
 def _consequences(job: Job, named: set[int]) -> list[query.Consequence]:
@@ -282,35 +279,3 @@ def _consequences(job: Job, named: set[int]) -> list[query.Consequence]:
             departures[how_it_left(rank)].append(number)
     left = [query.Consequence(ranks=numbers, text=how) for how, numbers in departures.items()]
     return [*errors.values(), *left]
-
-
-def _gaps(finding: Finding, job: Job) -> Iterator[str]:
-    watched = len(_own(rank.number for rank in job.watched_ranks()))
-    if job.followers is not None:
-        yield (
-            f"Of the job's {job.world_size:,} ranks, {watched:,} were examined, chosen by what all wait in."
-            " More may be at fault in the same way."
-        )
-    elif watched < job.world_size and not (finding.focus and finding.focus.channel.group is None):
-        yield f"{watched:,} of the job's {job.world_size:,} ranks are watched."
-    if finding.kind == "slowdown" and (
-        rank := next((r for r in job.watched_ranks() if r.measurement_gaps), None)
-    ):
-        yield from (sentence(f"on rank {rank.number}, {why}") for why in rank.measurement_gaps)
-    yield from _blind_spots(finding, job)
-    for rank in filter(None, map(job.ranks.get, finding.named[:MAX_SIDES])):
-        expected = rank.expectation
-        if expected and expected.ended_at is None and rank.heard_until > expected.limit_at:
-            yield past_its_limit(rank.number, expected)
-
-
-def _blind_spots(finding: Finding, job: Job) -> Iterator[str]:
-    """A library's bear only on a hang that has no culprit."""
-    is_open = not finding.culprits and finding.kind in ("stuck", "absent")
-    ranks_by_reason = defaultdict(list)
-    for number in finding.named or (finding.waiting if is_open else ()):
-        for why in job.ranks[number].blind_spots if number in job.ranks else ():
-            if is_open or why not in LIBRARY_BLIND_SPOTS:
-                ranks_by_reason[why].append(number)
-    for why, numbers in itertools.islice(ranks_by_reason.items(), MAX_SIDES):
-        yield sentence(f"{phrases.subject(numbers, 'is', 'are')} only partly seen: {why}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 
-from rankwatch.present.wording.pace import extra_time
+from rankwatch.present.wording.findings.pace import extra_time
 from rankwatch.proto.v1.process_pb2 import Inspection
 
 MAX_SAMPLES = 48  # of each rank

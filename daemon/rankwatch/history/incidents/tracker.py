@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import random
 from collections.abc import Callable
@@ -22,7 +21,7 @@ from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.incidents.sameness import is_at, is_same_fault, names_alike, place_of, supersedes
 from rankwatch.history.incidents.stack_samples import StackSamples
 from rankwatch.history.incidents.stacks import MAX_STACKS, StackRound, Subject
-from rankwatch.present.wording.mismatch import again
+from rankwatch.present.verdict import word_recurrence
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -225,7 +224,7 @@ class IncidentTracker:
                 self._put(fault.incident)
                 self._still_open.append(fault.incident)
             else:
-                if fault.finding.summary_when_over:
+                if policy_of(fault.finding.kind).is_about_pace:
                     self._describe(fault, now, is_over=True)
                 fault.incident.evidence.waited_seconds = fault.finding.waited_seconds
                 fault.incident.lost_seconds = fault.finding.lost_seconds or fault.finding.waited_seconds
@@ -286,7 +285,7 @@ class IncidentTracker:
         )
         if finding.focus and place and is_new and incident.kind:
             evidence.recurrences.append(place)
-            evidence.notes.append(again(finding.focus, finding.summary))
+            evidence.notes.append(word_recurrence(finding, self._run.job))
             incident.updated_at = now.wall
             self._put(incident)
 
@@ -310,12 +309,9 @@ class IncidentTracker:
 
     def _describe(self, fault: _Fault, now: Now, is_over: bool = False) -> None:
         _follow_the_clock(fault, now)
-        incident, before, finding = fault.incident, _copy(fault.incident), fault.finding
-        if is_over and finding.summary_when_over:
-            finding = dataclasses.replace(finding, summary=finding.summary_when_over, notes=())
-        if fault.samples and fault.samples.conclusion:
-            finding = dataclasses.replace(finding, advice=f"{fault.samples.conclusion} {finding.advice}")
-        describe(incident, finding, fault.job, fault.inspections, asked=fault.round.asked)
+        incident, before = fault.incident, _copy(fault.incident)
+        samples = fault.samples.conclusion if fault.samples else ""
+        describe(incident, fault.finding, fault.job, fault.inspections, fault.round.asked, samples, is_over)
         recurrences = before.evidence.recurrences
         incident.evidence.recurrences.extend(recurrences)
         incident.evidence.notes.extend(before.evidence.notes[-len(recurrences) :] if recurrences else ())

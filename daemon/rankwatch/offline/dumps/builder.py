@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from rankwatch.diagnosis.model.calls import MAIN
+from rankwatch.diagnosis.model.coverage import Coverage, Source
 from rankwatch.diagnosis.model.reconcile import compare_after
 from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group, Job, Operation, Rank, State, Track
 from rankwatch.offline.dumps.batches import steps_of
@@ -30,7 +31,7 @@ class _Builder:
         self._dumps = dumps
         self._table = GroupTable(dumps.values())
         highest = max([*dumps, *unreadable_ranks, self._table.highest_member()])
-        self.job = Job(highest + 1, stall_after=1.0, is_past=True)
+        self.job = Job(highest + 1, stall_after=1.0, coverage=Coverage(Source.DUMPS, order=False))
         self._newest_ns = max((d.entries[-1].created_ns for d in dumps.values() if d.entries), default=0)
         self._users: dict[GroupKey, set[int]] = defaultdict(set)
         self._with_messages: set[GroupKey] = set()

@@ -1,4 +1,8 @@
-"""Reads logs, and joins the parts of them that belong to the latest attempt."""
+"""Reads logs, and joins the parts of them that belong to the latest attempt.
+
+Attempts are told apart by torchrun's launches, failures and attempt_N folders, by when the operation that
+timed out began, and by lines of one rank that contradict each other.
+"""
 
 from __future__ import annotations
 

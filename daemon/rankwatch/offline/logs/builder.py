@@ -22,7 +22,7 @@ from rankwatch.diagnosis.model.snapshot import (
     Track,
 )
 from rankwatch.offline.dumps.builder import NOW
-from rankwatch.offline.logs import groups
+from rankwatch.offline.logs import coverage, groups
 from rankwatch.offline.logs.departures import BEGAN_AT, FAILED_AT, add_departure, is_own_end
 from rankwatch.offline.logs.groups import MESSAGES, SeenGroup
 from rankwatch.offline.logs.records import Attempt, Status, Timeout
@@ -41,7 +41,7 @@ _VARIANT = re.compile(r"^_|_(BASE|COALESCED|OOP|SPARSE|INTO_TENSOR|TENSOR)")
 
 
 def build_job(attempt: Attempt) -> Job:
-    job = Job(groups.world_size_of(attempt, MAX_WORLD_SIZE), stall_after=1.0, is_past=True)
+    job = Job(groups.world_size_of(attempt, MAX_WORLD_SIZE), stall_after=1.0)
     for number in range(job.world_size):
         job.ranks[number] = Rank(number, heard_until=NOW, polled_at=NOW)
     waiting = {number for number, log in attempt.ranks.items() if groups.is_waiting(log)}
@@ -56,6 +56,7 @@ def build_job(attempt: Attempt) -> Job:
     for number, log in attempt.ranks.items():
         add_departure(job.ranks[number], log, attempt)
     _add_hosts(job, attempt)
+    job.coverage = coverage.of_logs_alone(job, attempt)
     return job
 
 
@@ -90,6 +91,7 @@ def add_to_job(job: Job, attempt: Attempt, dumped: Collection[int]) -> None:
         if number in job.ranks and is_own_end(log, attempt):
             add_departure(job.ranks[number], log, attempt)
     _add_hosts(job, attempt)
+    job.coverage = coverage.beside_dumps(job, attempt, dumped)
 
 
 def _leave_unplaced(job: Job, added: set[int]) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from rankwatch.diagnosis.checks.hardware import JoinedEvent
 from rankwatch.diagnosis.model.hardware import NVLINK_XIDS, HardwareEvent
 from rankwatch.present.text import count, duration, sentence
 from rankwatch.proto.hardware import HardwareKind
@@ -30,15 +30,6 @@ _XID_NAMES = {
     140: "an unrecovered ECC error",
     **dict.fromkeys(NVLINK_XIDS, "an NVLink error"),
 }
-
-
-@dataclass(frozen=True)
-class JoinedEvent:
-    event: HardwareEvent
-    rank: int | None  # None for a port, which is the whole host's
-    host: str
-    points_at: str  # in this incident
-    seconds_before: float | None  # the fault began. None where the fault has no beginning
 
 
 def told(joined: JoinedEvent) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
+from rankwatch.diagnosis.checks.finding import Parting
+from rankwatch.diagnosis.checks.parting import Branch, StepsApart, SurplusCall
 from rankwatch.diagnosis.model.calls import CallPath
 from rankwatch.present.text import count, name_ranks, sentence
 from rankwatch.present.wording.phrases import subject
-
-Ranks = Collection[int]
 
 
 def place(path: CallPath, others: Iterable[CallPath]) -> str:
@@ -27,32 +27,25 @@ def place(path: CallPath, others: Iterable[CallPath]) -> str:
     return f"{path.own[0]} (through {through})" if through else path.own[0]
 
 
-def only_some(sequence: int, callers: Ranks, others: Ranks, where: str) -> str:
-    return (
-        f"They first parted at collective {sequence}, where {name_ranks(callers)} made a call that"
-        f" {name_ranks(others)} did not, from {where}."
-    )
+def told(parting: Parting) -> str:
+    who, others, sequence = name_ranks(parting.ranks), name_ranks(parting.others), parting.sequence
+    if isinstance(parting, StepsApart):
+        distance = (
+            f"{count(abs(parting.ahead), 'optimizer step')} {'ahead of' if parting.ahead > 0 else 'behind'}"
+        )
+        when = f", since collective {sequence}" if parting.is_dated else ""
+        return sentence(f"{subject(parting.ranks, 'is', 'are')} {distance} {others}{when}")
+    first = f"They first parted at collective {sequence}"
+    if isinstance(parting, Branch):
+        own, theirs = place(parting.path, [parting.others_path]), place(parting.others_path, [parting.path])
+        return f"{first}, which {who} called from {own} and {others} from {theirs}."
+    assert isinstance(parting, SurplusCall)
+    where = place(parting.path, parting.among)
+    if parting.more:
+        more = count(parting.more, "more call")
+        return f"They had parted by collective {sequence}: {who} made {more} than {others} from {where}."
+    return f"{first}, where {who} made a call that {others} did not, from {where}."
 
 
-def more_often(last: int, callers: Ranks, others: Ranks, more: int, where: str) -> str:
-    return (
-        f"They had parted by collective {last}: {name_ranks(callers)} made {count(more, 'more call')} than"
-        f" {name_ranks(others)} from {where}."
-    )
-
-
-def different_places(sequence: int, odd: Ranks, usual: Ranks, odd_place: str, usual_place: str) -> str:
-    return (
-        f"They first parted at collective {sequence}, which {name_ranks(odd)} called from {odd_place} and"
-        f" {name_ranks(usual)} from {usual_place}."
-    )
-
-
-def steps_apart(odd: Ranks, usual: Ranks, ahead: int, since: int | None) -> str:
-    distance = f"{count(abs(ahead), 'optimizer step')} {'ahead of' if ahead > 0 else 'behind'}"
-    when = f", since collective {since}" if since else ""
-    return sentence(f"{subject(odd, 'is', 'are')} {distance} {name_ranks(usual)}{when}")
-
-
-def advice(parting: str, at_the_collision: str) -> str:
-    return f"{parting} Look there first, since what followed may only be its effect. {at_the_collision}"
+def look_there_first(parting: Parting) -> str:
+    return f"{told(parting)} Look there first, since what followed may only be its effect."

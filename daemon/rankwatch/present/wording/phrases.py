@@ -1,19 +1,14 @@
-"""Words for operations, groups and departures, shared by all checks."""
+"""Words for operations and groups, which the wording of all findings shares."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
 from rankwatch.common.text import printable
-from rankwatch.diagnosis.model.calls import Signature
+from rankwatch.diagnosis.model.calls import CallPath, Signature
 from rankwatch.diagnosis.model.pace import ChannelName
-from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group, Operation, Rank
+from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group, Operation
 from rankwatch.present.text import name_ranks, ranges
-
-FAILED_MEETING = (
-    "Check that all ranks use the same address and network interface. After destroy_process_group, give the"
-    " next init_process_group a new port or file, since the old store may still hold the earlier addresses."
-)
 
 _MAX_SPLITS_SHOWN = 8
 _MAX_QUOTED_CHARS = 160
@@ -24,8 +19,8 @@ _WHY_ALL_MUST_COME = {
 }
 
 
-def op_name(operation: Operation) -> str:
-    return operation.signature.op if operation.signature else "an operation"
+def op_name(operation: Operation | None) -> str:
+    return operation.signature.op if operation and operation.signature else "an operation"
 
 
 def arguments(signature: Signature | None) -> str:
@@ -72,8 +67,10 @@ def position(operation: Operation) -> str:
     return f"new_group call {number - 1}" if channel.aligned else "new_group"
 
 
-def waited_in(operation: Operation) -> str:
+def waited_in(operation: Operation | None) -> str:
     """Such as `all_reduce on default_pg`."""
+    if operation is None:
+        return "communication"
     name = op_name(operation)
     return f"{name} on {group_label(operation.channel)}" if operation.channel.group else name
 
@@ -83,22 +80,26 @@ def call_site(operation: Operation | None) -> str:
     return operation.signature.call_site if operation and operation.signature else ""
 
 
-def unseen_communication(ranks: Iterable[Rank]) -> str:
-    """Advice for ranks that may be held in what cannot be watched. Empty if there are none."""
-    partly_seen = [rank for rank in ranks if rank.blind_spots]
-    if not partly_seen:
-        return ""
-    first = partly_seen[0]
-    alike = name_ranks(rank.number for rank in partly_seen if rank.blind_spots[0] == first.blind_spots[0])
-    return (
-        f"The cause may lie in communication that rankwatch does not see on {alike}: {first.blind_spots[0]}."
-        " Check that all who take part in that make the same calls."
-    )
+def at(operation: Operation | None) -> str:
+    site = call_site(operation)
+    return f" at {site}" if site else ""
 
 
-def why_all_must_come(operation: Operation) -> str:
+def the_call(operation: Operation | None, otherwise: str = "that call") -> str:
+    return f"the call{at(operation)}" if call_site(operation) else otherwise
+
+
+def path_of(operation: Operation) -> CallPath:
+    return operation.signature.path if operation.signature else CallPath()
+
+
+def check_the_network(ranks: Iterable[int]) -> str:
+    return f"Check the network: the NICs, cables and switch ports, or the NVLinks, into {name_ranks(ranks)}."
+
+
+def why_all_must_come(operation: Operation | None) -> str:
     """A sentence with a space before it, for the operations that wait for ranks with no part in them."""
-    if operation.signature and operation.signature.needs_all_ranks:
+    if operation and operation.signature and operation.signature.needs_all_ranks:
         return " With a device_id, every rank must call new_group, also those outside the group."
     return _WHY_ALL_MUST_COME.get(op_name(operation), "")
 
@@ -110,7 +111,8 @@ def subject(ranks: Iterable[int], singular: str, plural: str) -> str:
 
 
 def quote(text: str) -> str:
-    return printable(" ".join(text.split()), _MAX_QUOTED_CHARS)
+    """Without its full stop, since a clause may follow."""
+    return printable(" ".join(text.split()).removesuffix("."), _MAX_QUOTED_CHARS)
 
 
 def _members(members: Sequence[int]) -> str:

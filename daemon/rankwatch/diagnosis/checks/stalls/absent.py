@@ -3,19 +3,43 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
+from rankwatch.diagnosis.checks.doubt import Blame, Doubt, blame, blame_all, named_in
 from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side
 from rankwatch.diagnosis.checks.stalls.expected import expected_among
-from rankwatch.diagnosis.checks.stalls.stall import Stall
+from rankwatch.diagnosis.checks.stalls.stall import Stall, Stalled
 from rankwatch.diagnosis.checks.stalls.wait_graph import Node, WaitPoint, points_among, ranks_among
 from rankwatch.diagnosis.checks.waits import Certainty, is_unreached, may_wait_unseen
 from rankwatch.diagnosis.model.departures import RELAY_LAG
 from rankwatch.diagnosis.model.snapshot import ChannelKind
-from rankwatch.present.wording import stalls as wording
-from rankwatch.present.wording.stalls import Absence, Doubt
-from rankwatch.present.wording.words import Words
+
+
+@dataclass(frozen=True, kw_only=True)
+class Absent(Stalled):
+    """Its sides are the ranks that are awaited, and those that wait in its focus."""
+
+    awaited_in_focus: frozenset[int]
+    gave_up: bool
+    timed_out: bool
+
+
+class OutsideTheJob(Absent):
+    """They are members of a joint group that no job here has."""
+
+
+class NeverJoined(Absent):
+    """They have not come to init_process_group."""
+
+
+class Unheard(Absent):
+    """Nothing shows where they are."""
+
+
+class TimedOutElsewhere(Unheard):
+    """They gave up in another group, so this may be a deadlock, and both sides are suspects."""
 
 
 def find_absent(stall: Stall) -> Finding | None:
@@ -30,16 +54,12 @@ def find_absent(stall: Stall) -> Finding | None:
         if number not in surely_awaited and not (only_one_can_move and _only_any_source(stall, number)):
             doubt = doubt or Doubt.AWAITED_IS_UNSURE
         doubts[number] = _own_doubt(stall, number) or doubt
-    culprits = tuple(sorted(number for number, doubt in doubts.items() if not doubt))
-    named = culprits or tuple(sorted(doubts))
-    if not named:
+    if not doubts:
         return None
-    points = list(dict.fromkeys(m for number in named for m in stall.graph.awaiting(number)))
-    point = min(points, key=WaitPoint.order)
-    finding = _finding(
-        stall, named, point, named, bool(culprits), lambda facts: wording.absent(facts, doubts)
-    )
-    return dataclasses.replace(finding, is_aftermath=not culprits and Doubt.TOLD_TO_STOP in doubts.values())
+    blamed = blame(doubts, stall.unproven)
+    named = named_in(blamed)
+    points = dict.fromkeys(each for number in named for each in stall.graph.awaiting(number))
+    return _finding(Absent, stall, named, min(points, key=WaitPoint.order), blamed)
 
 
 def find_unheard(stall: Stall) -> Finding | None:
@@ -55,16 +75,19 @@ def find_unheard(stall: Stall) -> Finding | None:
         return None
     point = min(points, key=WaitPoint.order)
     unheard = {number for each in points for number in each.attendance.unheard}
-    if point.operation.channel.group and point.operation.channel.group.joint:
-        return _finding(stall, points, point, tuple(sorted(unheard)), False, wording.outside)
-    if not point.operation.signature or point.operation.signature.op != "init_process_group":
-        return _finding(stall, points, point, tuple(sorted(unheard)), False, wording.unwatched)
-    # A rank announces itself as it enters init_process_group, so one that has the hooks has not got there.
-    silent = (unheard & job.expected) - set(job.ranks)
-    sure = job.expected_have_hooks and context.hears_all(tuple(job.ranks))
-    return _finding(
-        stall, points, point, tuple(sorted(silent or unheard)), bool(sure and silent), wording.never_joined
-    )
+    operation, blamed = point.operation, blame_all(unheard, Doubt.UNWATCHED)
+    if operation.channel.group and operation.channel.group.joint:
+        return _finding(OutsideTheJob, stall, points, point, blamed)
+    if operation.signature and operation.signature.op == "init_process_group":
+        # A rank announces itself as it enters init_process_group, so one with the hooks has not got there.
+        silent = (unheard & job.expected) - set(job.ranks)
+        sure = silent and job.expected_have_hooks and context.hears_all(tuple(job.ranks))
+        blamed = blame_all(silent or unheard, None if sure else Doubt.UNWATCHED)
+        return _finding(NeverJoined, stall, points, point, blamed)
+    if all((rank := job.watched(number)) and rank.failed for number in unheard):
+        found = _finding(TimedOutElsewhere, stall, points, point, blamed)
+        return dataclasses.replace(found, suspects=tuple(sorted({*unheard, *found.sides[1].ranks})))
+    return _finding(Unheard, stall, points, point, blamed)
 
 
 def _is_still_awaited(point: WaitPoint) -> bool:
@@ -164,31 +187,19 @@ def _only_any_source(stall: Stall, number: int) -> bool:
 
 
 def _finding(
-    stall: Stall,
-    targets: Ranks | list[WaitPoint],
-    point: WaitPoint,
-    named: Ranks,
-    certain: bool,
-    word: Callable[[Absence], Words],
+    sort: type[Absent], stall: Stall, targets: Ranks | list[WaitPoint], point: WaitPoint, blamed: Blame
 ) -> Finding:
+    named = named_in(blamed)
     waiters = sorted(set(point.waiters).difference(named)) or list(point.waiters)
     examined = next(number for number in waiters if number in point.waits)
-    absence = Absence(
-        named=named,
-        certain=certain,
-        operation=point.operation,
-        awaited_in_it={*stall.graph.awaited(point), *point.attendance.unheard},
-        waiters=waiters,
-        held_up=len(stall.graph.held_by(targets) - set(named)),
-        gave_up=stall.gave_up,
-        timed_out=stall.timed_out,
-    )
     return stall.finding(
+        sort,
         targets,
+        blamed,
         kind="absent",
-        culprits=named if certain else (),
-        suspects=() if certain else named,
         focus=point.operation,
         sides=(Side(named), Side(tuple(waiters), point.waits[examined].operation)),
-        **word(absence),
+        awaited_in_focus=frozenset((*stall.graph.awaited(point), *point.attendance.unheard)),
+        gave_up=stall.gave_up,
+        timed_out=stall.timed_out,
     )

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+from dataclasses import dataclass
 
 from rankwatch.diagnosis.checks.clusters import clusters_of, is_long
 from rankwatch.diagnosis.checks.context import SIGNAL_SECONDS, CheckContext
@@ -16,10 +15,16 @@ from rankwatch.diagnosis.checks.stalls.unreached import find_unreached
 from rankwatch.diagnosis.checks.stalls.wait_graph import WaitGraph
 from rankwatch.diagnosis.checks.waits import Wait, left_behind, may_have_waited, waits_of
 from rankwatch.diagnosis.model.snapshot import NEVER
-from rankwatch.present.wording.stalls import joined
 
 # Of a job whose stalls are more than this, all are taken to have one cause.
 MAX_SEPARATE_STALLS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class SeveralEnds(Finding):
+    """The ends of one stall are one incident."""
+
+    parts: tuple[Finding, ...]
 
 
 def check_stalls(context: CheckContext) -> Verdict:
@@ -45,8 +50,8 @@ def check_stalls(context: CheckContext) -> Verdict:
 def _separate(
     context: CheckContext, followed: dict[int, list[Wait]], stalled: list[Wait]
 ) -> list[list[Wait]]:
-    """The oldest first. Those that began together at one line are one, as when a host's storage hangs."""
-    if context.job.is_past or len({wait.operation.channel for wait in stalled}) == 1:
+    """The oldest first. Those that began at one line within a threshold are one, as when storage hangs."""
+    if not context.job.coverage.order or len({wait.operation.channel for wait in stalled}) == 1:
         return [stalled]
     clusters = clusters_of(context, (wait for own in followed.values() for wait in own))
     by_cluster: dict[frozenset[int], list[Wait]] = {}
@@ -82,26 +87,26 @@ def _what_it_ends_in(stall: Stall) -> Verdict:
     # No culprit elsewhere explains those that are left behind, even if they are only suspects.
     named = [each for each in (unreached, stuck, absent) if each and (each.culprits or each is stuck)]
     if named := [each for each in named if each.named]:
-        return functools.reduce(_together, named)
+        return _together(named) if len(named) > 1 else named[0]
     if finding := absent or find_deadlock(stall) or unreached or stuck or find_unheard(stall):
         return finding
     # The ranks at the ends are moving, or have only just begun to wait. After a timeout, `failed` reports it.
     return None if stall.gave_up else UNDECIDED
 
 
-def _together(first: Finding, second: Finding) -> Finding:
-    """The ends of one stall are one incident."""
-    culprits = {*first.culprits, *second.culprits}
-    suspects = {*first.suspects, *second.suspects} - culprits
-    return dataclasses.replace(
-        first,
-        summary=joined(first.summary, second.summary),
-        advice=f"{first.advice} {second.advice}",
-        advice_while_running=second.advice_while_running,
+def _together(parts: list[Finding]) -> Finding:
+    first, culprits = parts[0], {number for each in parts for number in each.culprits}
+    suspects = {number for each in parts for number in each.suspects} - culprits
+    return SeveralEnds(
+        kind=first.kind,
+        critical=first.critical,
+        final=first.final,
+        focus=first.focus,
+        waited_seconds=first.waited_seconds,
         culprits=tuple(sorted(culprits)),
         suspects=tuple(sorted(suspects)),
-        waiting=tuple(sorted({*first.waiting, *second.waiting} - culprits - suspects)),
-        sides=first.sides + second.sides,
-        chain=tuple(dict.fromkeys(first.chain + second.chain)),
-        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+        waiting=tuple(sorted({number for each in parts for number in each.waiting} - culprits - suspects)),
+        sides=tuple(side for each in parts for side in each.sides),
+        chain=tuple(dict.fromkeys(link for each in parts for link in each.chain)),
+        parts=tuple(parts),
     )

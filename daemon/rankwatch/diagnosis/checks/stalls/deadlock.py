@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side
+from rankwatch.diagnosis.checks.doubt import Doubt, blame_all
+from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side, WaitLink
 from rankwatch.diagnosis.checks.stalls.absent import ranks_that_may_not_wait
-from rankwatch.diagnosis.checks.stalls.stall import Stall, has_stalled
+from rankwatch.diagnosis.checks.stalls.stall import Stall, Stalled, has_stalled
 from rankwatch.diagnosis.checks.stalls.wait_graph import Node, WaitPoint, points_among
 from rankwatch.diagnosis.model.classes import ranks_in
-from rankwatch.present.wording.stalls import deadlock
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deadlock(Stalled):
+    """Its sides are the operations of one cycle."""
+
+    first_links: tuple[WaitLink, ...]  # the smallest side's, and that of a side that it waits for
 
 
 @dataclass(frozen=True)
@@ -34,17 +41,16 @@ def find_deadlock(stall: Stall) -> Finding | None:
     points = [side.point for side in (decided or cycles)[0]]
     first = points[0]
     second = next((p for p in points[1:] if set(p.waits) & set(stall.graph.awaited(first))), points[-1])
-    quoted = [(point.waiters, stall.graph.awaited(point), point.operation) for point in (first, second)]
     return stall.finding(
+        Deadlock,
         [side.point for sides in cycles for side in sides],
+        blame_all(named, stall.unproven(named) if decided else Doubt.TIE),
         kind="deadlock",
         critical=True,
         points_at="code",
-        culprits=named if decided else (),
-        suspects=() if decided else named,
         focus=first.operation,
         sides=tuple(Side(point.waiters, point.operation) for point in points),
-        **deadlock(quoted, [point.operation for point in points], named if decided else ()),
+        first_links=tuple(WaitLink(p.waiters, stall.graph.awaited(p), p.operation) for p in (first, second)),
     )
 
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from rankwatch.diagnosis.checks.context import CheckContext
-from rankwatch.diagnosis.checks.finding import Finding, Ranks
+from rankwatch.diagnosis.checks.doubt import Blame, Doubt, named_in
+from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side
 from rankwatch.diagnosis.checks.stalls.links import may_share_a_link
 from rankwatch.diagnosis.checks.stalls.wait_graph import Node, WaitGraph, points_among, ranks_among
 from rankwatch.diagnosis.checks.waits import Certainty, Wait, is_unreached, timeout_of
 from rankwatch.diagnosis.model.snapshot import NEVER
-from rankwatch.present.wording.stalls import ended_past_the_timeout
 
 # torch's default for NCCL, the shorter of its two.
 _ASSUMED_TIMEOUT = 600.0
@@ -20,6 +21,15 @@ _ASSUMED_TIMEOUT = 600.0
 START_UP_PATIENCE = 6
 # Relays look for ranks that are starting once a second.
 _STARTING_SEEN_SECONDS = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stalled(Finding):
+    # Ranks that ended in an operation past its timeout. A watchdog can abort before the hooks see the error.
+    past_timeout: Side | None = None
+
+
+_Stalled = TypeVar("_Stalled", bound=Stalled)
 
 
 def has_stalled(context: CheckContext, wait: Wait) -> bool:
@@ -71,27 +81,31 @@ class Stall:
         unreached = (point.operation.rank for point in points_among(ends) if point.is_on_the_gpu)
         return may_share_a_link(self.context.job, {*ranks_among(ends), *unreached})
 
+    def unproven(self, numbers: Ranks) -> Doubt | None:
+        """What keeps the source from proving that these ranks wait for nobody else."""
+        job = self.context.job
+        if job.coverage.excerpted.isdisjoint(numbers):
+            return None
+        if not job.coverage.members:
+            return Doubt.UNKNOWN_MEMBERS
+        # If all the others are known to wait, there is nobody that it could be waiting for.
+        others = (rank for rank in job.ranks.values() if rank.number not in numbers)
+        all_wait = all(rank.failed or any(track.pending for track in rank.tracks) for rank in others)
+        is_alone = len(numbers) == 1 and len(job.ranks) == job.world_size
+        return None if all_wait and is_alone else Doubt.UNKNOWN_GROUPS
+
     def finding(
-        self, targets: Collection[Node], *, culprits: Ranks = (), suspects: Ranks = (), **fields: Any
-    ) -> Finding:
-        held = self.graph.held_by(targets)
-        fields["notes"] = (*fields.get("notes", ()), *self._unseen_timeouts())
-        return Finding(
-            critical=fields.pop("critical", False) or self.gave_up or self.past_half_timeout,
+        self, sort: type[_Stalled], targets: Collection[Node], blamed: Blame, **facts: Any
+    ) -> _Stalled:
+        late = [wait.operation for wait in self._given_up if wait.timed_out and not wait.operation.failure]
+        ended = tuple(operation.rank for operation in late if operation.channel is late[0].channel)
+        return sort(
+            critical=facts.pop("critical", False) or self.gave_up or self.past_half_timeout,
             final=self.gave_up,
-            culprits=culprits,
-            suspects=suspects,
-            waiting=tuple(sorted(held - {*culprits, *suspects})),
+            waiting=tuple(sorted(self.graph.held_by(targets).difference(named_in(blamed)))),
             waited_seconds=self.longest,
             chain=self.graph.chain(targets),
-            **fields,
+            past_timeout=Side(ended, late[0]) if late else None,
+            **blamed,
+            **facts,
         )
-
-    def _unseen_timeouts(self) -> list[str]:
-        """A watchdog can abort its process before the hooks have seen the error."""
-        late = [wait.operation for wait in self._given_up if wait.timed_out and not wait.operation.failure]
-        if not late:
-            return []
-        first = late[0]
-        ranks = [operation.rank for operation in late if operation.channel is first.channel]
-        return [ended_past_the_timeout(ranks, first, timeout_of(first) or 0)]

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
-from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
-from rankwatch.diagnosis.checks.finding import Finding, Side
+from dataclasses import dataclass
+
+from rankwatch.diagnosis.checks.contained import IN_FLIGHT_SECONDS, may_be_a_neighbours_victim
+from rankwatch.diagnosis.checks.doubt import Doubt, blame_all
+from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side
 from rankwatch.diagnosis.checks.stalls.links import finishers_of, is_alone
-from rankwatch.diagnosis.checks.stalls.stall import Stall
+from rankwatch.diagnosis.checks.stalls.stall import Stall, Stalled
 from rankwatch.diagnosis.checks.stalls.wait_graph import WaitPoint, points_among
 from rankwatch.diagnosis.model.snapshot import State
-from rankwatch.present.wording.stalls import LinkDoubt, left_behind, nobody_finishes
 
-# An operation can go on this long after a link has failed, on what was already sent.
-_IN_FLIGHT_SECONDS = 1.0
 # NCCL searches the topology and connects its members in a group's first operation, which takes seconds.
 _FIRST_USE_PATIENCE = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class NobodyFinishes(Stalled):
+    are_all_gpus_inside: bool
+
+
+class LeftBehind(Stalled):
+    """Its sides are those that wait in its focus, and those that have finished it."""
 
 
 def find_stuck(stall: Stall) -> Finding | None:
@@ -26,11 +35,13 @@ def find_stuck(stall: Stall) -> Finding | None:
         return None
     first = everywhere[0]
     return stall.finding(
+        NobodyFinishes,
         everywhere,
+        blame_all(stall.context.job.coverage.unaccounted, Doubt.UNACCOUNTED),
         kind="stuck",
         focus=first.operation,
         sides=(Side(first.waiters, first.operation),),
-        **nobody_finishes(first.operation, _are_all_inside(first)),
+        are_all_gpus_inside=_are_all_inside(first),
     )
 
 
@@ -44,30 +55,38 @@ def _are_all_inside(point: WaitPoint) -> bool:
     return all(operation and operation.reached for operation in point.attendance.present.values())
 
 
-def _doubt(stall: Stall, behind: list[WaitPoint]) -> LinkDoubt | None:
+def _doubt(stall: Stall, behind: list[WaitPoint]) -> Doubt | None:
     """One for all of them, since one link can serve several groups."""
     if any(_stopped_in_a_silence(stall, point) for point in behind):
-        return LinkDoubt.SILENCE
+        return Doubt.HOST_WENT_SILENT
     if any(len(point.waiters) > 1 for point in behind):
-        return LinkDoubt.SEVERAL
+        return Doubt.SEVERAL_BEHIND
     if any(may_be_a_neighbours_victim(point.operation.track.rank, stall.judged_at) for point in behind):
-        return LinkDoubt.CONTAINED
-    return None if all(map(is_alone, behind)) else LinkDoubt.PERHAPS_SEVERAL
+        return Doubt.CONTAINED
+    return None if all(map(is_alone, behind)) else Doubt.PERHAPS_SEVERAL_BEHIND
 
 
-def _left_behind(stall: Stall, points: list[WaitPoint], doubt: LinkDoubt | None) -> Finding:
+def _left_behind(stall: Stall, points: list[WaitPoint], doubt: Doubt | None) -> Finding:
     named = tuple(sorted({number for point in points for number in point.waiters}))
     first = points[0]
     finishers = finishers_of(first)
     return stall.finding(
+        LeftBehind,
         points,
+        blame_all(named, doubt or _unproven(stall, named, first)),
         kind="stuck",
-        culprits=() if doubt else named,
-        suspects=named if doubt else (),
         focus=first.operation,
         sides=(Side(first.waiters, first.operation), Side(finishers, first.attendance.present[finishers[0]])),
-        **left_behind(named, first.waiters, first.operation, finishers, doubt),
     )
+
+
+def _unproven(stall: Stall, named: Ranks, point: WaitPoint) -> Doubt | None:
+    coverage = stall.context.job.coverage
+    if coverage.excerpted.isdisjoint(named):
+        return None
+    if not coverage.members:
+        return Doubt.UNKNOWN_MEMBERS
+    return None if len(named) == 1 and len(point.operation.channel.members) > 2 else Doubt.UNKNOWN_CALLS
 
 
 def _is_stuck(stall: Stall, point: WaitPoint) -> bool:
@@ -102,5 +121,5 @@ def _stopped_in_a_silence(stall: Stall, point: WaitPoint) -> bool:
     members = [context.job.ranks[number] for number in present]
     lasting = [(r.heard_until, context.now) for r in members if not context.hears(r) and r.departure is None]
     earliest = max(op.started_at for op in present.values() if op)
-    latest = _last_moved_at(stall, point) + _IN_FLIGHT_SECONDS
+    latest = _last_moved_at(stall, point) + IN_FLIGHT_SECONDS
     return any(since <= latest and earliest <= until for since, until in [*context.job.silences, *lasting])

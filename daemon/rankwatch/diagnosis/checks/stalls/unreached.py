@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
+from rankwatch.diagnosis.checks.doubt import Doubt, blame, named_in
 from rankwatch.diagnosis.checks.finding import Finding, Side
 from rankwatch.diagnosis.checks.stalls.expected import expected_among
-from rankwatch.diagnosis.checks.stalls.stall import Stall
+from rankwatch.diagnosis.checks.stalls.stall import Stall, Stalled
 from rankwatch.diagnosis.checks.stalls.wait_graph import WaitPoint, points_among
 from rankwatch.diagnosis.checks.waits import is_finished_by_a_peer, is_unreached, may_wait_unseen
 from rankwatch.diagnosis.model.snapshot import Operation
-from rankwatch.present.wording.gpus import never_reached
-from rankwatch.present.wording.stalls import Doubt
+
+
+class NeverReached(Stalled):
+    """Its sides are the ranks whose GPUs are behind, and those that wait for them."""
 
 
 def find_unreached(stall: Stall) -> Finding | None:
@@ -22,19 +25,17 @@ def find_unreached(stall: Stall) -> Finding | None:
     late = {number: point for number, point in late.items() if number not in expected}
     if not late:
         return None
-    doubts = {number: _doubt(stall, point.operation) for number, point in late.items()}
-    sure = [number for number, doubt in doubts.items() if not doubt]
-    named = tuple(sorted(sure or late))
+    blamed = blame({number: _doubt(stall, point.operation) for number, point in late.items()})
+    named = named_in(blamed)
     awaiting = min({each for number in named for each in stall.graph.awaiting(number)}, key=WaitPoint.order)
     operation = late[min(set(named).intersection(stall.graph.awaited(awaiting)))].operation
     return stall.finding(
+        NeverReached,
         [late[number] for number in named],
+        blamed,
         kind="stuck",
-        culprits=named if sure else (),
-        suspects=() if sure else named,
         focus=operation,
         sides=(Side(named, operation), Side(awaiting.waiters, awaiting.operation)),
-        **never_reached(named, operation, awaiting.waiters, awaiting.operation, doubts),
     )
 
 

@@ -1,9 +1,8 @@
-"""Runs the checks on a folder of dumps."""
+"""Runs the checks on the snapshot of a job that is over."""
 
 from __future__ import annotations
 
 import hashlib
-from pathlib import Path
 
 from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.common.text import printable
@@ -12,18 +11,11 @@ from rankwatch.diagnosis.model.calls import MAIN
 from rankwatch.diagnosis.model.reconcile import reconcile
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Job, Rank
 from rankwatch.history.incidents.evidence import describe
-from rankwatch.offline.dumps.builder import NOW, build_job
+from rankwatch.offline.dumps.builder import NOW
 from rankwatch.offline.dumps.files import Folder
-from rankwatch.present.text import name_ranks
 from rankwatch.proto.v1.query_pb2 import Incident
 
 _LAST_PLAUSIBLE_TIME = 2**33
-
-
-def analyze(root: Path, folder: Folder) -> tuple[Job, list[Incident]]:
-    job = build_job(folder.dumps, folder.unreadable_ranks)
-    finding = judge(job)
-    return job, [dump_incident(root.resolve().name, folder, job, finding)] if finding else []
 
 
 def judge(job: Job) -> Finding | None:
@@ -56,8 +48,8 @@ def _assume_waiting(rank: Rank, also_last: bool) -> None:
 def past_incident(name: str, at: float, job: Job, finding: Finding) -> Incident:
     name = printable(name, MAX_NAME_CHARS)
     incident = Incident(job=name, open=True, opened_at=min(max(at, 0), _LAST_PLAUSIBLE_TIME))
-    describe(incident, finding, job, {}, is_running=False)
-    incident.id = hashlib.sha256(f"{name} {at} {finding.summary}".encode()).hexdigest()[:8]
+    describe(incident, finding, job, {})
+    incident.id = hashlib.sha256(f"{name} {at} {incident.summary}".encode()).hexdigest()[:8]
     incident.updated_at, incident.evidence.waited_seconds, incident.lost_seconds = incident.opened_at, 0, 0
     return incident
 
@@ -70,10 +62,6 @@ def written_at(folder: Folder) -> float:
 
 def dump_incident(name: str, folder: Folder, job: Job, finding: Finding) -> Incident:
     incident = past_incident(name, written_at(folder), job, finding)
-    if absent := [number for number in finding.named if number not in folder.dumps]:
-        incident.evidence.notes.append(f"There is no readable dump of {name_ranks(absent)}.")
-    if unheard := [number for number in absent if number not in job.ranks]:
-        incident.advice = f"A rank that died or froze writes no dump. Read the log of {name_ranks(unheard)}."
     for rank in incident.evidence.ranks:
         if file := folder.files.get(rank.placement.rank):
             rank.dump = printable(str(file), 2 * MAX_NAME_CHARS)

@@ -7,6 +7,7 @@ from pathlib import Path
 from rankwatch.common.failures import classify
 from rankwatch.daemon.settings import Settings
 from rankwatch.daemon.sidecar import Sidecar
+from rankwatch.daemon.sources.relay.stream import RelayStream
 from rankwatch.history.attempts import Attempts
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.registry import IncidentRegistry
@@ -141,10 +142,12 @@ class Relay:
         self.host = self.job.host_of(self.rank)
         self.hello.sent_ns = self.host.stamp()
         self.run, self.feed = self.host.sidecar.join(self.hello, self.job.caller, self.host.now)
+        self.stream = RelayStream(self.run, self.feed, self.hello)
+        self.host.sidecar.sources.append(self.stream)
         self.hello.run = self.run.id
         for batch in self._sent:
             batch.complete_until_ns = 0
-            self.host.sidecar.take_batch(self.run, self.feed, batch, self.host.now)
+            self._send(batch)
 
     def start(
         self, op="all_reduce", group="0", peer=None, tag=0, flags=ring.WAITED | ring.BLOCKING, **fields
@@ -222,9 +225,13 @@ class Relay:
         for lane, (started, pending) in enumerate(self.counters if self._ever_lost else ()):
             batch.counters.add(lane=lane, started=started, pending=pending)
         self._sent.append(batch)
-        self.host.sidecar.take_batch(self.run, self.feed, batch, self.host.now)
+        self._send(batch)
         if self.feed.ended:
             self.feed.close(self.host.now)
+
+    def _send(self, batch):
+        self.stream.take(batch, self.host.now)
+        self.host.sidecar.note_events(len(batch.events.kinds), self.host.now)
 
     def _add_usage(self, batch):
         if self.working is not None and (self.working or batch.events.kinds or not self._usage.worked_ns):

@@ -5,10 +5,10 @@ import pickle
 
 import pytest
 
-from rankwatch.daemon.carryovers import CarryoverFiles, Carryovers
 from rankwatch.daemon.evaluate.carrying import CARRIED_MODULES
 from rankwatch.diagnosis.model.suspensions import suspensions_of
 from rankwatch.history.attempts import Attempts
+from rankwatch.history.carryovers import CarryoverFiles, Carryovers
 from support.fleet import Fleet
 from support.pace import finish, report_of, step, steps
 from support.sim import Host, Sim

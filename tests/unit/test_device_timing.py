@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from rankwatch.cli.render.job_report import closing_lines
+from rankwatch.present.views.report import closing_lines
 from rankwatch.proto import ring
 from support.fleet import Fleet
 from support.pace import finish, report_of, steps

@@ -1,5 +1,6 @@
 import pytest
 
+from rankwatch.diagnosis.model.departures import SETTLING_SECONDS
 from support.sim import PEER_LOST_TEXT, Sim
 
 
@@ -89,7 +90,8 @@ def test_a_rank_that_alone_was_signalled_is_named():
     sim.start([0, 2, 3])
     sim[1].signal()
     sim[1].die(-15)
-    assert sim.advance(1.2).verdict == ("exited", [1], [])
+    assert sim.advance(SETTLING_SECONDS - 0.2).incidents == []
+    assert sim.advance(0.4).verdict == ("exited", [1], [])
 
 
 @pytest.mark.parametrize("others_were_signalled", [True, False])
@@ -137,4 +139,4 @@ def test_an_error_from_elsewhere_never_points_at_the_rank_that_reports_it(text):
     operations.pop(2).fail(text)
     for started in operations:
         started.end()
-    assert sim.advance(1.5).verdict == ("failed", [], [])
+    assert sim.advance(SETTLING_SECONDS + 0.2).verdict == ("failed", [], [])

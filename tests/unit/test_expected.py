@@ -70,3 +70,19 @@ def test_a_job_is_not_idle_within_the_limit():
         relay.working = False
     sim[0].expect("download", 30)
     assert sim.advance(29).incidents == [] and sim.advance(2).incident.kind == "idle"
+
+
+def test_an_incident_and_the_report_agree_on_what_an_overrun_cost():
+    sim = Sim(3).train(3)
+    sim[1].expect("evaluation", 10)
+    waits = sim.start([0, 2])
+    sim.advance(16)
+    sim[1].expect()
+    for each in [*waits, *sim.start([1])]:
+        each.end()
+    sim.train(5)
+    (attempt,) = sim.host.sidecar.registry.attempts
+    assert sim.verdict == ("absent", [1], []) and not sim.incident.open
+    assert [attempt.split.expected_waits, attempt.split.hangs] == pytest.approx([10, 6], abs=0.1)
+    assert sim.incident.lost_seconds == pytest.approx(attempt.split.hangs)
+    assert sim.incident.evidence.waited_seconds == pytest.approx(16, abs=0.3)

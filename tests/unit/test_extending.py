@@ -4,7 +4,6 @@ import re
 import sys
 from pathlib import Path
 
-from rankwatch.daemon.settings import Settings
 from rankwatch.diagnosis.checks.kinds import KINDS, Policy
 from rankwatch.history import sinks
 from rankwatch.history.incidents.registry import IncidentRegistry
@@ -32,7 +31,7 @@ def test_a_sink_is_one_file(tmp_path, monkeypatch):
     (tmp_path / "journal.py").write_text(example("incidents/sinks/journal.py"))
     monkeypatch.setattr(sinks, "__path__", [*sinks.__path__, str(tmp_path)])
     monkeypatch.setenv("RANKWATCH_JOURNAL", str(tmp_path / "journal"))
-    writers = SinkWriters(sinks.open_sinks(Settings(socket=tmp_path / "s", state_dir=tmp_path)))
+    writers = SinkWriters(sinks.open_sinks(sinks.Folders(tmp_path)))
     del sys.modules[f"{sinks.__name__}.journal"]
     IncidentRegistry([], writers).put(Incident(id="1", kind="absent", open=True))
     writers.close()

@@ -5,15 +5,17 @@ import dataclasses
 import pytest
 from prometheus_client import CollectorRegistry
 
-from rankwatch.cli.render import explanation, terminal
 from rankwatch.common.failures import classify
 from rankwatch.common.limits import MAX_HARDWARE_EVENTS
-from rankwatch.daemon.serve import metrics, page
+from rankwatch.daemon.serve import metrics
 from rankwatch.daemon.sources.validation import PastLimit
 from rankwatch.diagnosis.checks.finding import Side
 from rankwatch.diagnosis.checks.stalls.unreached import NeverReached
 from rankwatch.history.host_ranking import rank_hosts
 from rankwatch.history.incidents.evidence import describe
+from rankwatch.present import html
+from rankwatch.present.terminal.drawing import show
+from rankwatch.present.terminal.incident import explain
 from rankwatch.proto import ring
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.fleet import Fleet
@@ -250,12 +252,12 @@ def test_the_evidence_is_in_the_terminal_the_page_and_the_metrics(capsys):
     report(sim[12], "xid", xid=79)
     report(sim.advance(0.1)[12], "port_errors", device="<b>:1", detail="symbol_error", count=1200)
     all_but(sim, 12)
-    terminal.show(explanation.explain(sim.advance(6).incident, explanation.USUAL))
+    show(explain(sim.advance(6).incident))
     assert (
         "What the hardware reported: Rank 12's GPU (node-1, GPU 4) logged Xid 79, fallen off the bus, at that"
         " time. Port <b>:1 of node-1 counted symbol_error (1,200) at that time. That alone accuses nobody."
     ) in " ".join(capsys.readouterr().out.split())
-    assert "Port &lt;b&gt;:1 of node-1 counted symbol_error" in page.incident_page(sim.incident, served=False)
+    assert "Port &lt;b&gt;:1 of node-1 counted symbol_error" in html.incident_page(sim.incident, served=False)
     registry = CollectorRegistry()
     registry.register(metrics.SidecarCollector(sim.host.sidecar, lambda: sim.host.now))
     labels = {"training_job": "train", "rank": "12", "event": "xid"}
@@ -265,11 +267,9 @@ def test_the_evidence_is_in_the_terminal_the_page_and_the_metrics(capsys):
     assert registry.get_sample_value("rankwatch_incident_hardware_event", labels) == 1
 
 
-def test_an_unknown_kind_is_skipped_and_too_many_events_are_refused():
+def test_too_many_events_are_refused():
     sim = Sim(2)
-    report(sim[0], "of a later release")
-    assert sim.advance(0.1)[0].feed.rank.hardware == []
-    for _ in range(MAX_HARDWARE_EVENTS):
+    for _ in range(MAX_HARDWARE_EVENTS + 1):
         report(sim[0], "ecc")
     with pytest.raises(PastLimit, match="33 hardware events"):
         sim.advance(0.1)

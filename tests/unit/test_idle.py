@@ -5,7 +5,7 @@ import io
 import pytest
 from rich.console import Console
 
-from rankwatch.cli.render.stacks import job_stacks
+from rankwatch.present.terminal.incident import job_stacks
 from support.fleet import Fleet
 from support.sim import Host, Sim
 

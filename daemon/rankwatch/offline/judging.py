@@ -50,7 +50,7 @@ def past_incident(name: str, at: float, job: Job, finding: Finding) -> Incident:
     incident = Incident(job=name, open=True, opened_at=min(max(at, 0), _LAST_PLAUSIBLE_TIME))
     describe(incident, finding, job, {})
     incident.id = hashlib.sha256(f"{name} {at} {incident.summary}".encode()).hexdigest()[:8]
-    incident.updated_at, incident.evidence.waited_seconds, incident.lost_seconds = incident.opened_at, 0, 0
+    incident.updated_at, incident.evidence.waited_seconds = incident.opened_at, 0
     return incident
 
 

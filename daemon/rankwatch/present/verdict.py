@@ -17,7 +17,7 @@ from rankwatch.diagnosis.model.coverage import Source
 from rankwatch.diagnosis.model.snapshot import Job
 from rankwatch.present.text import duration, name_ranks, sentence
 from rankwatch.present.wording import checkpoints, coverage, hardware, parting, phrases
-from rankwatch.present.wording.activity import Activity, activity_of, where_they_are
+from rankwatch.present.wording.activity import StackReading, activity_of, where_they_are
 from rankwatch.present.wording.doubts import not_sure
 from rankwatch.present.wording.findings import words_for
 from rankwatch.proto.v1.process_pb2 import Inspection
@@ -84,14 +84,14 @@ def word_recurrence(finding: Finding, job: Job) -> str:
     return f"Again at {where}: {sentence(words_for(finding, job).headline)}"
 
 
-def activity_in(finding: Finding, inspection: Inspection | None) -> Activity | None:
+def activity_in(finding: Finding, inspection: Inspection | None) -> StackReading | None:
     """Of the thread that makes such calls as its focus."""
     signature = finding.focus and finding.focus.signature
     thread = signature.thread if signature and signature.flow == BACKGROUND else ""
     return activity_of(inspection, thread) if inspection else None
 
 
-def _of_all_culprits(finding: Finding, inspections: Mapping[int, Inspection]) -> Activity | None:
+def _of_all_culprits(finding: Finding, inspections: Mapping[int, Inspection]) -> StackReading | None:
     """None unless all that have answered do what the first does."""
     activities = [activity_in(finding, inspections.get(n)) for n in finding.culprits if type(n) is int]
     first = next(iter(activities), None)
@@ -107,7 +107,7 @@ def _remarks(finding: Finding, job: Job) -> Iterator[str]:
         yield sentence(f"{name_ranks(late.ranks)} ended while the {what} was past its timeout of {timeout}")
     yield from coverage.gaps(finding, job)
     for rank in filter(None, map(job.ranks.get, finding.named[:_MAX_OVERRUNS_TOLD])):
-        expected = rank.expectation
+        expected = rank.activity.expected
         if expected and expected.ended_at is None and rank.heard_until > expected.limit_at:
             allowed = duration(expected.limit_at - expected.since)
             yield f'Rank {rank.number} is past the {allowed} that the job expects for "{expected.label}".'

@@ -6,29 +6,29 @@ import heapq
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from rankwatch.common.limits import MAX_LOSSES
-from rankwatch.daemon.sources.relay.definitions import short
-from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
-from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES, decode_intervals
+from rankwatch.daemon.sources.decoding import short
+from rankwatch.daemon.sources.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES, decode_intervals
+from rankwatch.daemon.sources.validation import MAX_BLIND_SPOTS
 from rankwatch.diagnosis.checks import Finding
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.kinds import policy_of
-from rankwatch.diagnosis.model.snapshot import NEVER, Interval
+from rankwatch.diagnosis.model.activity import Interval, Phase
+from rankwatch.diagnosis.model.snapshot import NEVER
 from rankwatch.diagnosis.model.suspensions import suspensions_of
-from rankwatch.diagnosis.timing import timeline
 from rankwatch.diagnosis.timing.attribution import WaitAttribution
 from rankwatch.diagnosis.timing.steps import Mark, StepTimes
-from rankwatch.diagnosis.timing.timeline import Cause, Stretch
+from rankwatch.diagnosis.timing.timeline import Cause, Hang, Stretch
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.stacks import Subject
 from rankwatch.history.job_report import add_attempts
 from rankwatch.proto.v1.attempt_pb2 import Attempt, HostLoss, RankLoss, StepTime, TimeSplit
 from rankwatch.proto.v1.peer_pb2 import Progress
 
-_PAUSE_KINDS = timeline.EXPECTED, timeline.CHECKPOINT, timeline.BACKGROUND_CHECKPOINT
+_OF_SPELLS = {each.name: each for each in (Phase.EXPECTED, Phase.CHECKPOINT, Phase.BACKGROUND_CHECKPOINT)}
 _MAX_CULPRITS = 64
 # Hosts report an expected wait that is under way at least this often.
 _REPORTED_SECONDS = 2.0
@@ -95,8 +95,8 @@ class Account:
             self._outcome = max(self._outcome, told.outcome, key=OUTCOMES.index)
         job.steps = max(job.steps, told.steps)
         for pause in told.pauses[:MAX_PAUSES]:
-            if pause.kind in _PAUSE_KINDS:
-                self._add(Cause(pause.kind, short(pause.label)), pause.since + offset, pause.until + offset)
+            if phase := _OF_SPELLS.get(pause.kind):
+                self._add(Cause(phase, short(pause.label)), pause.since + offset, pause.until + offset)
         ended_at = time("ended_at", math.inf)
         self._suspensions[host] = (
             decode_intervals(told.suspensions, offset),
@@ -122,13 +122,15 @@ class Account:
         first, last = min((a for a, _ in own), default=since), max((b for _, b in own), default=until)
         for begin, end in ((first, since), (until, last)):
             if end - begin >= self._subject.job.stall_after:
-                self._add(Cause(timeline.HANG), begin, end)
+                self._add(Cause(Phase.HANG), begin, end)
 
-    def note_hangs(self, findings: Iterable[Finding], now: float) -> None:
+    def note_hangs(self, findings: Iterable[Finding], now: float) -> float:
+        """Gives the time up to which they are noted."""
+        until = now
         for finding in findings:
-            until = min(now, CheckContext(self._subject.job, now).horizon)
-            if policy_of(finding.kind).is_about_pace or not (finding.waiting or finding.waited_seconds):
+            if policy_of(finding.kind).is_about_pace or not finding.holds_ranks_up:
                 continue
+            until = min(now, CheckContext(self._subject.job, now).horizon)
             since = self._timeline.earlier(until, finding.waited_seconds)
             if not finding.waited_seconds and finding.focus:
                 since = max(finding.focus.started_at, self._progressed_at)
@@ -137,7 +139,11 @@ class Account:
             self._hosts |= {number: ranks[number].placement.host for number in own if number in ranks}
             # Ranks that wait for one that has gone are on their way out, unless that takes long.
             if finding.waited_seconds or until - since >= self._subject.job.stall_after:
-                self._add(Cause(timeline.HANG, culprits=own), since, until)
+                self._add(Cause(Phase.HANG, culprits=own), since, until)
+        return until
+
+    def hang_at(self, at: float, named: Collection[int]) -> Hang | None:
+        return self._timeline.hang_at(at, named)
 
     def last_progress_at(self, now: Now) -> float:
         return max(self._progressed_at + now.offset, 0)
@@ -173,7 +179,7 @@ class Account:
             measurement_gaps=sorted(gaps)[:MAX_BLIND_SPOTS],
         )
         for cause, seconds in by_cause.items():
-            if cause.kind == timeline.EXPECTED:
+            if cause.phase is Phase.EXPECTED:
                 attempt.expected.add(label=cause.label, seconds=seconds)
         self._add_losses(attempt, waits, by_cause)
         if earlier := self._earlier:
@@ -211,7 +217,7 @@ class Account:
         self._subject.job.slowing = step_times.slowing()
         if not self._has_start_up and len(step_times.marks.items) > 3:
             self._has_start_up = True
-            self._add(Cause(timeline.START_UP), self._started_at, self._training_since())
+            self._add(Cause(Phase.START_UP), self._started_at, self._training_since())
 
     def _training_since(self) -> float:
         step_times = self._step_times
@@ -223,11 +229,11 @@ class Account:
         )
 
     def _open_stretches(self, since: float, until: float, has_ended: bool) -> Iterator[Stretch]:
-        yield Stretch(self._suspended_since, until, Cause(timeline.SUSPENDED))
+        yield Stretch(self._suspended_since, until, Cause(Phase.SUSPENDED))
         if not self._has_start_up:
-            yield Stretch(since, self._training_since(), Cause(timeline.START_UP))
+            yield Stretch(since, self._training_since(), Cause(Phase.START_UP))
         if has_ended:
-            yield Stretch(max(self._left_at, self._progressed_at), until, Cause(timeline.SHUTDOWN))
+            yield Stretch(max(self._left_at, self._progressed_at), until, Cause(Phase.SHUTDOWN))
 
     def _points(self, to_wall: float) -> Iterator[StepTime]:
         marks = self._step_times.marks.items
@@ -268,18 +274,18 @@ def _split(
     by_cause: dict[Cause, float], seconds: float, waits: dict[int, float]
 ) -> tuple[TimeSplit, dict[int, float]]:
     """Also gives the waits, cut down where a sample has made them more than the time that is left."""
-    totals = defaultdict[str, float](float)
+    totals = defaultdict[Phase, float](float)
     for cause, each in by_cause.items():
-        totals[cause.kind] += each if cause.kind != timeline.BACKGROUND_CHECKPOINT else 0
+        totals[cause.phase] += each if cause.phase is not Phase.BACKGROUND_CHECKPOINT else 0
     left, waited = max(seconds - sum(totals.values()), 0.0), sum(waits.values())
     split = TimeSplit(
         training=max(left - waited, 0.0),
-        start_up=totals[timeline.START_UP],
-        checkpoints=totals[timeline.CHECKPOINT],
-        expected_waits=totals[timeline.EXPECTED],
+        start_up=totals[Phase.START_UP],
+        checkpoints=totals[Phase.CHECKPOINT],
+        expected_waits=totals[Phase.EXPECTED],
         waits=min(waited, left),
-        hangs=totals[timeline.HANG],
-        shutdown=totals[timeline.SHUTDOWN],
-        suspended=totals[timeline.SUSPENDED],
+        hangs=totals[Phase.HANG],
+        shutdown=totals[Phase.SHUTDOWN],
+        suspended=totals[Phase.SUSPENDED],
     )
     return split, {number: each * split.waits / waited for number, each in waits.items() if each}

@@ -7,19 +7,20 @@ from __future__ import annotations
 
 import sys
 
-from rankwatch.daemon.carryovers import Carryover, Carryovers
 from rankwatch.daemon.evaluate import account
 from rankwatch.daemon.evaluate import evaluator as evaluators
 from rankwatch.daemon.evaluate.evaluator import Evaluator
-from rankwatch.diagnosis.model import pace
+from rankwatch.diagnosis.model import activity, pace
 from rankwatch.diagnosis.model.snapshot import NEVER
 from rankwatch.diagnosis.timing import attribution, pauses, steps, timeline
+from rankwatch.history.carryovers import Carryover, Carryovers
 from rankwatch.history.incidents import stack_samples
 from rankwatch.history.incidents.stacks import Subject
 from rankwatch.proto.v1.owner_pb2 import Owner
 
 CARRIED_MODULES = (
-    sys.modules[__name__], account, attribution, evaluators, pace, pauses, stack_samples, steps, timeline,
+    sys.modules[__name__], account, activity, attribution, evaluators, pace, pauses, stack_samples, steps,
+    timeline,
 )  # fmt: skip
 SAVE_SECONDS = 2.0
 LONGEST_SAVE_SECONDS = 8.0

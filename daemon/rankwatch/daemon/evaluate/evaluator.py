@@ -15,7 +15,6 @@ from rankwatch.diagnosis.checks.straggler import Straggler, check_straggler
 from rankwatch.diagnosis.model.snapshot import NEVER
 from rankwatch.diagnosis.model.suspensions import is_suspended
 from rankwatch.diagnosis.timing.attribution import HOLD_SECONDS, Episode, WaitAttribution
-from rankwatch.diagnosis.timing.timeline import Hang
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.incidents.stacks import StackSurvey, Subject
@@ -38,16 +37,18 @@ class Evaluator:
         on_saved: Callable[[Incident], None] = lambda _: None,
     ) -> None:
         self.job = subject.job
-        self.faults = IncidentTracker(subject, registry, on_saved=on_saved, hang_at=self._hang_at)
-        self.pace = IncidentTracker(subject, registry, about_pace=True, on_saved=on_saved)
+        self.account = Account(subject, attribution)
+        self.faults = IncidentTracker(subject, registry, self.account, on_saved=on_saved)
+        self.pace = IncidentTracker(subject, registry, self.account, about_pace=True, on_saved=on_saved)
         self.survey = StackSurvey(subject)
         self._attribution = attribution
         self._joints = joints
-        self.account = Account(subject, attribution)
         self._episode: Episode | None = None
 
     def carried(self) -> dict[str, Any]:
-        pauses = {number: rank.longest_pause for number, rank in self.job.ranks.items() if rank.longest_pause}
+        pauses = {
+            n: seconds for n, rank in self.job.ranks.items() if (seconds := rank.activity.longest_pause)
+        }
         return {
             "attribution": self._attribution.carried(),
             "account": self.account.carried(),
@@ -112,9 +113,6 @@ class Evaluator:
             )
         doubt = Doubt.PASSES_A_DELAY_ON if self._attribution.may_inherit(rank, since) else None
         return dataclasses.replace(straggler, **blame_all([rank], doubt))
-
-    def _hang_at(self, at: float) -> Hang | None:
-        return self._attribution.timeline.hang_at(at)
 
     def end(self, now: Now) -> None:
         self.faults.end(now)

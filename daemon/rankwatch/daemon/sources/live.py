@@ -10,7 +10,7 @@ import math
 from typing import Protocol
 
 from rankwatch.daemon.sources.decoding import placement_from, short
-from rankwatch.daemon.sources.relay.progress import RankProgress
+from rankwatch.daemon.sources.progress import RankProgress
 from rankwatch.daemon.sources.totals import RankTotals
 from rankwatch.diagnosis.model.snapshot import Job, Rank
 from rankwatch.diagnosis.timing.collector import TimingCollector
@@ -64,15 +64,17 @@ class Feed:
                 del track.channel.tracks[told.rank]
                 track.channel.partly_forgotten |= track.closed_at is not None
         self.rank = job.ranks[told.rank] = Rank(told.rank, placement, joined_at=clock.at(hello.sent_ns))
-        self.rank.longest_pause = earlier.longest_pause if earlier else job.longest_pauses.get(told.rank, 0.0)
+        self.rank.activity.longest_pause = (
+            earlier.activity.longest_pause if earlier else job.longest_pauses.get(told.rank, 0.0)
+        )
         self.instance = short(hello.instance)
         self.container = hello.pid_namespace
         self.torch_version = short(hello.torch_version)
         self.tap = short(hello.tap)
         self.clock = clock
         self.totals = RankTotals()
-        self.times = RankTimes(collector, 1)
-        self.progress = RankProgress(self.rank, self.times.excuses, clock.at, is_resumed=bool(hello.run))
+        self.times = RankTimes(collector)
+        self.progress = RankProgress(self.rank, clock.at, is_resumed=bool(hello.run))
         self.changes = 0  # messages that said more than that time has passed, so the lead must hear again
         self.heard_at = math.inf  # when the latest message arrived
         self.ended = False  # the rank has said that nothing more will come
@@ -91,5 +93,5 @@ class Feed:
             self.closed_at = now
             self.rank.relay_lost = not self.ended
             if not self.ended and now - self.heard_at > self._job.silent_after:  # killed while it was frozen
-                self.rank.suspensions = [*self.rank.suspensions, (self.heard_at, now)]
+                self.rank.activity.suspensions.append((self.heard_at, now))
             self.changes += 1

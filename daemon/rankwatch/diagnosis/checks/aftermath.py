@@ -16,11 +16,14 @@ from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.finding import Finding
 from rankwatch.diagnosis.checks.kinds import policy_of
 from rankwatch.diagnosis.checks.waits import Wait
-from rankwatch.diagnosis.model.departures import RELAY_LAG, TEARDOWN_SECONDS, was_told_to_stop
+from rankwatch.diagnosis.model.departures import (
+    RELAY_LAG,
+    SETTLING_SECONDS,
+    TEARDOWN_SECONDS,
+    was_told_to_stop,
+)
 from rankwatch.diagnosis.model.snapshot import Operation, Rank, State
 
-# A rank that raises this soon after a mismatch may have choked on its results.
-_WRONG_RESULTS_SECONDS = 2.0
 # A rank that still communicates this long after another has left does not depend on it.
 _UNAFFECTED_SECONDS = 0.5
 
@@ -61,7 +64,8 @@ def _hit_by_mismatch(context: CheckContext, focus: Operation, waits: Sequence[Wa
     held = (wait.operation for wait in waits if wait.operation.channel is channel)
     if any(op.sequence <= focus.sequence or not in_step for op in held):
         yield from channel.examined
-    latest = max((op.started_at for op in operations), default=focus.started_at) + _WRONG_RESULTS_SECONDS
+    # A rank that raises this soon may have choked on the results.
+    latest = max((op.started_at for op in operations), default=focus.started_at) + SETTLING_SECONDS
     for operation in operations:
         rank = context.job.ranks[operation.rank]
         was_killed = rank.departure and rank.departure.exit_status == -signal.SIGKILL

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar, cast
 
-from rankwatch.diagnosis.model.departures import CANCELLATION_SECONDS, RELAY_LAG, was_told_to_stop
+from rankwatch.diagnosis.model.departures import (
+    CANCELLATION_SECONDS,
+    RELAY_LAG,
+    SETTLING_SECONDS,
+    was_told_to_stop,
+)
 from rankwatch.diagnosis.model.snapshot import Channel, Failure, Job, Operation, Rank
-
-# A signal for the whole job reaches all its ranks within this time.
-SIGNAL_SECONDS = 1.0
 
 _Fact = TypeVar("_Fact")
 
@@ -98,7 +100,7 @@ class CheckContext:
 
     def may_be_cancelled(self, signalled_at: float) -> bool:
         """It would be, if the ranks that have been silent since were told to stop too."""
-        known_until = signalled_at + SIGNAL_SECONDS
+        known_until = signalled_at + SETTLING_SECONDS
         there = [
             r for r in self.all_ranks if not r.departure or r.departure.left_at >= signalled_at - RELAY_LAG
         ]

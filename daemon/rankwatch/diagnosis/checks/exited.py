@@ -12,7 +12,7 @@ from rankwatch.common.failures import FailureCode, is_gpu_error
 from rankwatch.diagnosis.checks import containers
 from rankwatch.diagnosis.checks.aborts import may_have_lost_a_dying_peer, was_aborted_for_a_peer
 from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
-from rankwatch.diagnosis.checks.context import SIGNAL_SECONDS, CheckContext
+from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.doubt import Doubt, blame, named_in
 from rankwatch.diagnosis.checks.ends import ends_of
 from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
@@ -23,6 +23,7 @@ from rankwatch.diagnosis.model.agreement import SETTLE_SECONDS
 from rankwatch.diagnosis.model.departures import (
     DYING_SECONDS,
     RELAY_LAG,
+    SETTLING_SECONDS,
     TEARDOWN_SECONDS,
     is_nearly_full,
     left_cleanly,
@@ -31,9 +32,6 @@ from rankwatch.diagnosis.model.departures import (
     went_with_its_container,
 )
 from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Departure, Operation, Rank, State
-
-# Ranks that die this soon after the first died of the same cause.
-_TOGETHER_SECONDS = 2.0
 
 Needs = dict[int, list[list[Operation]]]  # for each rank, the others' parts of each operation
 
@@ -70,10 +68,8 @@ def check_exited(context: CheckContext) -> Verdict:
         return None
     first = min(leavers, key=lambda leaver: leaver.departure.left_at)
     # The others may yet turn out to have been signalled or killed too, or to have disagreed first.
-    grace = SIGNAL_SECONDS if was_told_to_stop(first.rank) else SETTLE_SECONDS
-    if may_have_lost_a_dying_peer(context, first.rank):
-        grace = _TOGETHER_SECONDS
-    if context.horizon < first.departure.left_at + grace:
+    may_be_a_victim = was_told_to_stop(first.rank) or may_have_lost_a_dying_peer(context, first.rank)
+    if context.horizon < first.departure.left_at + (SETTLING_SECONDS if may_be_a_victim else SETTLE_SECONDS):
         return UNDECIDED
     if was_told_to_stop(first.rank) and context.may_be_cancelled(first.rank.stop_signal_at or 0):
         return UNDECIDED
@@ -181,7 +177,7 @@ def _shares_the_fault(context: CheckContext, leaver: Leaver, first: Leaver) -> b
         return False
     if _is_orderly(departure):  # it may have left because of the first, unless that was orderly too
         return _is_orderly(first.departure)
-    return departure.left_at - first.departure.left_at <= _TOGETHER_SECONDS
+    return departure.left_at - first.departure.left_at <= SETTLING_SECONDS
 
 
 def _was_outlived(context: CheckContext, leaver: Leaver) -> bool:

@@ -12,11 +12,8 @@ from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Ranks, Side, 
 from rankwatch.diagnosis.checks.signs import Sign, sign_of_failure
 from rankwatch.diagnosis.checks.waits import Wait, attendance
 from rankwatch.diagnosis.model.agreement import SETTLE_SECONDS
-from rankwatch.diagnosis.model.departures import RELAY_LAG, was_told_to_stop
+from rankwatch.diagnosis.model.departures import RELAY_LAG, SETTLING_SECONDS, was_told_to_stop
 from rankwatch.diagnosis.model.snapshot import Failure
-
-# A lost peer is usually one that is dying or was signalled, and that news takes a moment.
-_EXPLANATION_SECONDS = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +42,8 @@ def check_failed(context: CheckContext) -> Verdict:
     if first is None or context.is_cancelled(first.at + RELAY_LAG):
         return None
     code = first.failure.code
-    if context.horizon < first.at + (_EXPLANATION_SECONDS if code.comes_from_elsewhere else SETTLE_SECONDS):
+    # A lost peer is usually one that is dying or was signalled, and that news takes a moment.
+    if context.horizon < first.at + (SETTLING_SECONDS if code.comes_from_elsewhere else SETTLE_SECONDS):
         return UNDECIDED
     if code.comes_from_elsewhere and code is not FailureCode.TIMEOUT and _whole_job_ended(context, first):
         return None
@@ -89,7 +87,7 @@ def _whole_job_ended(context: CheckContext, first: CommunicationError) -> bool:
         rank.departure
         and (rank.departure.vanished or was_told_to_stop(rank))
         and rank.number not in context.errors
-        and abs(rank.departure.left_at - first.at) <= _EXPLANATION_SECONDS
+        and abs(rank.departure.left_at - first.at) <= SETTLING_SECONDS
         and (rank.stop_signal_at is None or rank.stop_signal_at <= first.at + RELAY_LAG)
         for rank in context.ranks
     )

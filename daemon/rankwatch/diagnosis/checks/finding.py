@@ -66,6 +66,10 @@ class Finding:
         """It replaces no finding that has culprits."""
         return not self.culprits and Doubt.TOLD_TO_STOP in self.doubts
 
+    @property
+    def holds_ranks_up(self) -> bool:
+        return bool(self.waiting or self.waited_seconds)
+
     @cached_property
     def involved(self) -> frozenset[int]:
         return frozenset().union(self.named, self.waiting, *(side.ranks for side in self.sides))

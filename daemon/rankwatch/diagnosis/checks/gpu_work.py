@@ -66,7 +66,7 @@ def check_gpu_work(context: CheckContext) -> Verdict:
 
 
 def _inactive_seconds(context: CheckContext, rank: Rank) -> float:
-    return rank.running_seconds(max(rank.active_at), context.horizon)
+    return rank.activity.running_seconds(max(rank.active_at), context.horizon)
 
 
 def _oldest(rank: Rank, test: Test) -> Operation | None:

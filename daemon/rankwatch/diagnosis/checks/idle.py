@@ -8,9 +8,8 @@ from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.finding import Finding, Side
 from rankwatch.diagnosis.model.snapshot import Job, Rank
 
-# By default: in stall thresholds, and in the longest pause that the job has come back from.
+# By default, and unless the job has come back from pauses nearly as long.
 STALL_THRESHOLDS = 6
-PAUSES = 3
 # In its own thresholds.
 CRITICAL_AFTER = 5
 
@@ -25,14 +24,12 @@ def check_idle(context: CheckContext) -> Finding | None:
     if context.explained or job.is_helper or job.is_superseded:
         return None
     ranks = [rank for rank in context.ranks if rank.departure is None]
-    if not ranks or not all(rank.worked_at is not None and context.hears(rank) for rank in ranks):
+    if not ranks or not all(rank.activity.worked_at is not None and context.hears(rank) for rank in ranks):
         return None
-    latest = max(max(rank.worked_at or 0, rank.peers_starting_at or 0, *rank.active_at) for rank in ranks)
-    expected = [rank.expectation for rank in ranks if rank.expectation]
-    if any(each.excuses(context.horizon, 0) for each in expected):
+    if any(rank.activity.is_expected_to_be_late(context.horizon) for rank in ranks):
         return None
-    latest = max([latest, *(each.ended_at for each in expected if each.ended_at)])
-    seconds = max(rank.running_seconds(latest, context.horizon) for rank in ranks)
+    latest = max(max(rank.activity.busy_until, *rank.active_at) for rank in ranks)
+    seconds = max(rank.activity.running_seconds(latest, context.horizon) for rank in ranks)
     threshold = _threshold(job, ranks)
     if seconds < threshold or any(_is_initialising(rank) for rank in ranks):
         return None
@@ -48,7 +45,7 @@ def check_idle(context: CheckContext) -> Finding | None:
 def _threshold(job: Job, ranks: list[Rank]) -> float:
     if job.idle_after:
         return job.idle_after
-    return max(STALL_THRESHOLDS * job.stall_after, PAUSES * min(rank.longest_pause for rank in ranks))
+    return max(STALL_THRESHOLDS * job.stall_after, min(rank.activity.unusual_pause_seconds for rank in ranks))
 
 
 def _is_initialising(rank: Rank) -> bool:

@@ -15,13 +15,11 @@ from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.diagnosis.model import agreement
 from rankwatch.diagnosis.model.classes import count_in, ranks_in
 from rankwatch.diagnosis.model.coverage import Coverage
-from rankwatch.diagnosis.model.departures import RELAY_LAG
+from rankwatch.diagnosis.model.departures import RELAY_LAG, SETTLING_SECONDS
 from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Operation, State
 
 # How long members that have not reached the collective get to break a tie.
 _VOTING_SECONDS = 1.0
-# Ranks that were told to stop call what they like, as long as they then leave within this time.
-_LEAVING_SECONDS = 1.5
 # Where ranks may be missing unnoticed, a majority counts only if it is this many times the rest.
 _CLEAR_MAJORITY = 3
 
@@ -61,7 +59,7 @@ def check_mismatch(context: CheckContext) -> Verdict:
     operations = min(found, key=_disagreed_at)
     if (
         context.is_cancelled(_disagreed_at(operations) + RELAY_LAG)
-        and context.horizon < _disagreed_at(operations) + _LEAVING_SECONDS
+        and context.horizon < _disagreed_at(operations) + SETTLING_SECONDS
     ):
         return UNDECIDED
     channel = operations[0].channel
@@ -102,6 +100,7 @@ def _disagreed_at(operations: Sequence[Operation]) -> float:
 
 
 def _left_on_a_signal(context: CheckContext, operations: Sequence[Operation]) -> bool:
+    """Ranks that were told to stop call what they like, as long as they then leave."""
     at = _disagreed_at(operations)
     departures = [each for op in operations if (each := context.job.ranks[op.rank].departure)]
     # Gloo aborts a rank that is sent too much, which is no answer to the signal.
@@ -109,7 +108,7 @@ def _left_on_a_signal(context: CheckContext, operations: Sequence[Operation]) ->
         each.exit_status == -signal.SIGABRT for each in departures
     ):
         return False
-    return any(each.left_at <= at + _LEAVING_SECONDS for each in departures)
+    return any(each.left_at <= at + SETTLING_SECONDS for each in departures)
 
 
 def _broken_at(context: CheckContext) -> float:

@@ -8,11 +8,10 @@ from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.doubt import Doubt, blame_all
 from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Side, Verdict
 from rankwatch.diagnosis.checks.waits import members_of
-from rankwatch.diagnosis.model.departures import left_cleanly
+from rankwatch.diagnosis.model.departures import SETTLING_SECONDS, left_cleanly
 
-# Ranks that finish together communicate, and then leave, within these times of each other.
+# Ranks that finish together communicate for the last time within this time of the first to leave.
 _LAST_OPERATION_SECONDS = 1.0
-_LEAVING_SECONDS = 2.0
 
 
 class Overrun(Finding):
@@ -34,7 +33,7 @@ def check_overrun(context: CheckContext, left_early: Finding, first_left_at: flo
     if 2 * (len(finished) + undecided) < electorate:
         return None
     decided = 2 * len(finished) > electorate
-    if not decided and undecided and context.horizon < first_left_at + _LEAVING_SECONDS:
+    if not decided and undecided and context.horizon < first_left_at + SETTLING_SECONDS:
         return UNDECIDED
     going_on = left_early.sides[-1].ranks
     return Overrun(

@@ -8,6 +8,9 @@ from rankwatch.diagnosis.model.snapshot import Departure, Rank
 
 # Relays time signals and deaths when they wake up, so those times are only this good.
 RELAY_LAG = 0.1
+# Signals, errors and departures that have one cause come within this time of the first. A verdict that the
+# rest of them could change waits that long.
+SETTLING_SECONDS = 2.0
 # A dying process closes its connections before it is gone, long before if it has a GPU to release.
 DYING_SECONDS = 30.0
 # A job may save a checkpoint between being told to stop and stopping.

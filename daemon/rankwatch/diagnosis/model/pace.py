@@ -1,4 +1,4 @@
-"""What is known of a job's pace, and of the waits that it has called normal."""
+"""What is known of a job's pace."""
 
 from __future__ import annotations
 
@@ -54,21 +54,3 @@ class Slowing:
     collective: tuple[ChannelName, str] | None  # the channel and op that took most of that
     extra: float  # over all those steps, where `now` is of the latest
     is_easing: bool = False  # the very latest steps are not slow
-
-
-@dataclass(frozen=True, slots=True)
-class Expectation:
-    """A rank's block of `expected`."""
-
-    label: str
-    since: float
-    limit_at: float
-    ended_at: float | None = None
-
-    @property
-    def until(self) -> float:
-        return self.limit_at if self.ended_at is None else min(self.limit_at, self.ended_at)
-
-    def excuses(self, at: float, grace: float) -> bool:
-        """A rank that has left the block in time still needs a moment to get to those who wait."""
-        return at <= self.until + (grace if self.until < self.limit_at else 0)

@@ -12,10 +12,12 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rankwatch.common.failures import FailureCode
+from rankwatch.diagnosis.model.activity import Activity
+from rankwatch.diagnosis.model.activity import Interval as Interval
 from rankwatch.diagnosis.model.calls import MAIN, CallHistory, Signature
 from rankwatch.diagnosis.model.coverage import Coverage
 from rankwatch.diagnosis.model.hardware import HardwareEvent
-from rankwatch.diagnosis.model.pace import Expectation, Lateness, Pausing, Slowing
+from rankwatch.diagnosis.model.pace import Lateness, Pausing, Slowing
 from rankwatch.proto.libraries import LIBRARY_BLIND_SPOTS
 from rankwatch.proto.ring import SETUP_BACKEND
 
@@ -24,8 +26,6 @@ NEVER = -math.inf
 SILENT_AFTER = 1.5
 # A thread that was held this long may have held up the rank's other threads too.
 LONG_WAIT_SECONDS = 0.5
-
-Interval = tuple[float, float]  # from, and until, which is infinite while it lasts
 
 
 @dataclass(frozen=True, slots=True)
@@ -344,7 +344,6 @@ class Rank:
     heard_until: float = NEVER  # all it did before this is known; infinite once its stream has ended
     polled_at: float = NEVER
     stopped: bool = False
-    suspensions: list[Interval] = field(default_factory=list)  # the latest times in which it did not run
     relay_lost: bool = False  # its stream has broken off, so its sidecar is not what is silent
     # By flow: the last start or end, and the start of the newest finished operation.
     active_at: list[float] = field(default_factory=lambda: [NEVER, NEVER])
@@ -355,10 +354,7 @@ class Rank:
     stop_signal_at: float | None = None
     survived_signal_at: float | None = None  # it trained on, so that signal excuses nothing any more
     steps: int = 0  # of its optimizer
-    expectation: Expectation | None = None  # its latest
-    worked_at: float | None = None  # also without communicating
-    longest_pause: float = 0.0  # in which it neither worked nor waited, and from which it came back
-    peers_starting_at: float | None = None  # when a rank of its host was last seen on its way to initialising
+    activity: Activity = field(default_factory=Activity)
     rivals: list[Placement] = field(default_factory=list)  # other processes that claim its number
     blind_spots: list[str] = field(default_factory=list)
     measurement_gaps: list[str] = field(default_factory=list)  # on its GPU; they hide no communication
@@ -368,16 +364,7 @@ class Rank:
     hardware: list[HardwareEvent] = field(default_factory=list)  # of its GPUs, and of its host's ports
 
     def running_seconds(self, since: float, until: float) -> float:
-        """A rank that does not run neither waits nor idles."""
-        seconds = until - since
-        for stopped_at, continued_at in self.suspensions:
-            seconds -= max(min(until, continued_at) - max(since, stopped_at), 0.0)
-        return seconds
-
-    def was_suspended(self, since: float, until: float) -> bool:
-        return any(
-            since < continued_at and stopped_at < until for stopped_at, continued_at in self.suspensions
-        )
+        return self.activity.running_seconds(since, until)
 
     @property
     def has_unseen_kernels(self) -> bool:
@@ -415,7 +402,7 @@ class Job:
     silent_after: float = SILENT_AFTER
     listening_since: float = NEVER  # the end of the sidecar's last pause, or of the job's suspension
     longest_pauses: dict[int, float] = field(default_factory=dict)  # by rank, as an earlier sidecar knew them
-    silences: list[tuple[float, float]] = field(default_factory=list)  # of hosts that are back: from, until
+    silences: list[Interval] = field(default_factory=list)  # of hosts that are back
     # Where only some ranks are examined: by each of them, the others that it holds up or stands for.
     followers: dict[int, tuple[int, ...]] | None = None
     vote_lag: float = 0.0  # in a screened job, how long until every host has spoken of an operation

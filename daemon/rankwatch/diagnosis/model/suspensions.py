@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from rankwatch.diagnosis.model.snapshot import NEVER, Interval, Job, Rank
+from rankwatch.diagnosis.model.activity import Interval
+from rankwatch.diagnosis.model.snapshot import NEVER, Job, Rank
 
 
 def is_suspended(job: Job, now: float) -> bool:

@@ -13,13 +13,14 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from rankwatch.diagnosis.model.activity import Phase
 from rankwatch.diagnosis.model.calls import BACKGROUND
 from rankwatch.diagnosis.model.pace import ChannelName, Lateness
 from rankwatch.diagnosis.model.snapshot import NEVER, Channel, ChannelKind, Group
 from rankwatch.diagnosis.timing.bandwidth import Bandwidth
 from rankwatch.diagnosis.timing.collector import OperationTimings, Timing, TimingCollector
 from rankwatch.diagnosis.timing.pauses import Pauses
-from rankwatch.diagnosis.timing.timeline import HANG, Cause, Timeline
+from rankwatch.diagnosis.timing.timeline import Cause, Timeline
 
 WINDOW_SECONDS = 15.0
 # Slow steps lengthen the window, up to this.
@@ -248,7 +249,7 @@ class WaitAttribution:
         most, longest = max(charges, key=charges.__getitem__), max(waits.values())
         if longest >= self._hang_seconds:
             self.timeline.add(
-                Cause(HANG, culprits=(most,)), self.timeline.earlier(timed.at, longest), timed.at
+                Cause(Phase.HANG, culprits=(most,)), self.timeline.earlier(timed.at, longest), timed.at
             )
             return
         if last.may_inherit:

@@ -9,7 +9,6 @@ from operator import itemgetter
 from rankwatch.diagnosis.model.calls import Signature
 from rankwatch.diagnosis.model.snapshot import Channel, Track
 from rankwatch.diagnosis.timing.collector import Row, TimedBlock, Timing, TimingCollector
-from rankwatch.diagnosis.timing.excuses import Excuses
 from rankwatch.diagnosis.timing.untimed import UntimedTraffic
 from rankwatch.proto.ring import WAITED
 
@@ -20,10 +19,9 @@ HostEnd = tuple[float, float, Track, int, int, Signature, int]
 
 
 class RankTimes:
-    def __init__(self, collector: TimingCollector, sampling_period: int) -> None:
+    def __init__(self, collector: TimingCollector) -> None:
         self._collector = collector
-        self.period = max(sampling_period, 1)  # of device timing, where its events give none
-        self.excuses = Excuses()
+        self._started_at: dict[Track, float] = {}  # of the last operation that a pause might have excused
         self._busy = 0.0
         self._busy_until = -math.inf
         self._busy_at_last: dict[Track, float] = {}
@@ -33,7 +31,7 @@ class RankTimes:
 
     def forget(self, channels: set[Channel]) -> None:
         self._untimed.forget(channels)
-        for by_track in (self._busy_at_last, self._recent):
+        for by_track in (self._busy_at_last, self._recent, self._started_at):
             for track in [track for track in by_track if track.channel in channels]:
                 del by_track[track]
 
@@ -55,23 +53,32 @@ class RankTimes:
         for each in blocks:
             each.elsewhere = elsewhere[taken : taken + len(each.seconds)]
             taken += len(each.seconds)
-            if self.excuses or not self._collector.add_block(each):
+            has_paused = each.track.rank.activity.has_paused_lately(each.operations.started_at[0])
+            if has_paused or not self._collector.add_block(each):
                 singles += ((each.track.channel, n, self._row(each, n), each.ended_at(n)) for n in each.left)
         for end, spent in zip(ends, elsewhere[taken:], strict=True):
             ended_at, began_at, track, sequence, step, signature, flags = end
-            if track.rank.suspensions and track.rank.was_suspended(began_at, ended_at):
+            if track.rank.activity.suspensions and track.rank.activity.was_suspended(began_at, ended_at):
                 continue  # its length says nothing of who came last
             blocking = flags & WAITED != 0
-            excused = bool(signature.checkpoint_phase) or self.excuses.cover(track, began_at)
+            excused = bool(signature.checkpoint_phase) or self._is_excused(track, began_at)
             number, seconds = track.rank.number, ended_at - began_at
             row = number, seconds, spent, blocking, step, signature, not blocking, 1, excused, 0.0, False
             singles.append((track.channel, sequence, row, ended_at))
         for single in sorted(singles, key=itemgetter(3)):
             self._collector.add(*single)
 
+    def _is_excused(self, track: Track, started_at: float) -> bool:
+        """Ask once for each operation, in order."""
+        if not track.rank.activity.spells:
+            return False
+        previous_at = self._started_at.get(track, -math.inf)
+        self._started_at[track] = max(started_at, previous_at)
+        return track.rank.activity.excuses(started_at, previous_at)
+
     def _row(self, block: TimedBlock, sequence: int) -> Row:
         row, operations = block.row(sequence), block.operations
-        is_excused = self.excuses.cover(block.track, operations.started_at[sequence - operations.first])
+        is_excused = self._is_excused(block.track, operations.started_at[sequence - operations.first])
         return (*row[:-3], True, 0.0, False) if is_excused else row
 
     def _spent_elsewhere(self, ended: list[float], began: list[float], tracks: list[Track]) -> list[float]:
@@ -89,7 +96,7 @@ class RankTimes:
 
     def on_device(self, track: Track, sequence: int, timing: Timing, at: float) -> None:
         """Not all operations are timed, so the time spent elsewhere is an estimate from those that are."""
-        if track.rank.was_suspended(at, at + timing.seconds):
+        if track.rank.activity.was_suspended(at, at + timing.seconds):
             return
         spent, count, last_at = self._recent.get(track, (0.0, 0.0, at))
         fading = _decay(at - last_at)
@@ -98,7 +105,7 @@ class RankTimes:
         others = sum(
             s * _decay(at - when) for other, (s, _, when) in self._recent.items() if other is not track
         )
-        excused = bool(timing.signature.checkpoint_phase) or self.excuses.cover(track, at)
+        excused = bool(timing.signature.checkpoint_phase) or self._is_excused(track, at)
         timing = timing._replace(
             elsewhere=others / count, excused=excused, may_inherit=self._untimed.may_delay(track, at)
         )

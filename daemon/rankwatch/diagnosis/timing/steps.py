@@ -8,15 +8,9 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Generic, NamedTuple, TypeVar
 
+from rankwatch.diagnosis.model.activity import Phase
 from rankwatch.diagnosis.model.pace import ChannelName, Slowing
-from rankwatch.diagnosis.timing.timeline import (
-    BACKGROUND_CHECKPOINT,
-    CHECKPOINT,
-    EXPECTED,
-    HANG,
-    SUSPENDED,
-    Timeline,
-)
+from rankwatch.diagnosis.timing.timeline import Timeline
 
 SLOWER_TO_BEGIN, SLOWER_TO_STAY = 1.3, 1.15
 MAX_POINTS = 256
@@ -93,7 +87,9 @@ class StepTimes:
             seconds = (
                 mark.at
                 - last.at
-                - self._timeline.covered(last.at, mark.at, (CHECKPOINT, EXPECTED, HANG, SUSPENDED))
+                - self._timeline.covered(
+                    last.at, mark.at, (Phase.CHECKPOINT, Phase.EXPECTED, Phase.HANG, Phase.SUSPENDED)
+                )
             )
             self._add_stretch(last, mark, max(seconds, 0.0) / (mark.steps - last.steps))
         self._transfers = dict(transfers)
@@ -132,7 +128,7 @@ class StepTimes:
             return
         self._all.add(step_seconds)
         self._recent.append(step_seconds)
-        if self._timeline.covered(first.at, last.at, (BACKGROUND_CHECKPOINT,)):
+        if self._timeline.covered(first.at, last.at, (Phase.BACKGROUND_CHECKPOINT,)):
             return
         usual = self._usual.items
         is_known = (

@@ -1,4 +1,4 @@
-"""Stretches of a job's time in which it did not train. Those that overlap count once."""
+"""The spells of all a job's ranks, and its hangs. Those that overlap count once."""
 
 from __future__ import annotations
 
@@ -8,16 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-# Where they overlap, the first of these has the time.
-KINDS = SUSPENDED, EXPECTED, HANG, CHECKPOINT, START_UP, SHUTDOWN, BACKGROUND_CHECKPOINT = (
-    "suspended",
-    "expected",
-    "hang",
-    "checkpoint",
-    "start_up",
-    "shutdown",
-    "background_checkpoint",
-)
+from rankwatch.diagnosis.model.activity import Phase
+
 # Past this many, the older half is added up, and what comes later for that time is left out.
 MAX_STRETCHES = 512
 MAX_LABELS = 32
@@ -30,12 +22,12 @@ _HANG_NOTED_SECONDS = 1.0
 
 
 class Cause(NamedTuple):
-    kind: str
+    phase: Phase
     label: str = ""
     culprits: tuple[int, ...] = ()
 
     def precedence(self) -> tuple[int, bool]:
-        return KINDS.index(self.kind), not self.culprits
+        return self.phase, not self.culprits
 
 
 class Stretch(NamedTuple):
@@ -46,7 +38,8 @@ class Stretch(NamedTuple):
 
 class Hang(NamedTuple):
     until: float
-    seconds: float
+    seconds: float  # that count as a hang in the job's report
+    is_whole: bool  # its beginning has not been added up
 
 
 class Timeline:
@@ -62,7 +55,7 @@ class Timeline:
         """In order. Those that are known may come again."""
         since = max(since, self._suspensions[-1][1]) if self._suspensions else since
         if until - since >= _SHORTEST_SUSPENSION:
-            self.add(Cause(SUSPENDED), since, until)
+            self.add(Cause(Phase.SUSPENDED), since, until)
             self._suspensions.append((since, until))
         if len(self._suspensions) > MAX_SUSPENSIONS:
             since, until = self._suspensions.pop(0)
@@ -79,16 +72,23 @@ class Timeline:
             found -= min(until, at) - since if since < at and found < until else 0.0
         return found
 
-    def hang_at(self, at: float) -> Hang | None:
-        """Unless it is so old that it has been added up."""
+    def hang_at(self, at: float, named: Collection[int]) -> Hang | None:
+        """One that may be due to the named ranks."""
+        hangs = (each for each in self._stretches if each.cause.phase is Phase.HANG)
+        own = (
+            each
+            for each in hangs
+            if not (named and each.cause.culprits and set(each.cause.culprits).isdisjoint(named))
+        )
         since, until = math.inf, -math.inf
-        for each in sorted(each for each in self._stretches if each.cause.kind == HANG):
+        for each in sorted(own):
             if each.since > until >= at:
                 break
             since, until = since if each.since <= until else each.since, max(until, each.until)
         if not since <= at <= until + _HANG_NOTED_SECONDS:
             return None
-        return Hang(until, self.running_time(until) - self.running_time(since))
+        excused = self.covered(since, until, [phase for phase in Phase if phase < Phase.HANG])
+        return Hang(until, until - since - excused, since > self._added_up_until)
 
     def count_from(self, at: float) -> None:
         self._add_up(max(at, self._added_up_until))
@@ -118,14 +118,14 @@ class Timeline:
             totals[cause] += seconds
         return totals
 
-    def covered(self, since: float, until: float, kinds: Collection[str]) -> float:
-        chosen = [each for each in self._stretches if each.until > since and each.cause.kind in kinds]
+    def covered(self, since: float, until: float, phases: Collection[Phase]) -> float:
+        chosen = [each for each in self._stretches if each.until > since and each.cause.phase in phases]
         return sum(_by_cause(chosen, since, until).values())
 
     def label_since(self, time: float) -> str:
         """Of an expected wait that has gone on past that time."""
         lasting = (each.cause for each in reversed(self._stretches) if each.until > time)
-        return next((cause.label for cause in lasting if cause.kind == EXPECTED), "")
+        return next((cause.label for cause in lasting if cause.phase is Phase.EXPECTED), "")
 
     def _add_up(self, until: float) -> None:
         for cause, seconds in _by_cause(self._stretches, self._added_up_until, until).items():

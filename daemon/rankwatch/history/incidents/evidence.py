@@ -70,7 +70,6 @@ def describe(
     incident.evidence.CopyFrom(_evidence(finding, job, inspections))
     incident.evidence.notes.extend(worded.notes)
     incident.evidence.hardware.extend(map(_hardware_event, hardware.events))
-    incident.lost_seconds = finding.lost_seconds or incident.evidence.waited_seconds
     if stacks and stacks.groups:
         incident.evidence.stacks.CopyFrom(stacks)
     if any(isinstance(number, ForeignRank) for number in job.ranks):
@@ -149,6 +148,8 @@ def _evidence(finding: Finding, job: Job, inspections: Inspections) -> query.Evi
         consequences=_consequences(job, set(roles))[:MAX_CONSEQUENCES],
         checkpoint_phase=phase_at(finding, job),
     )
+    if finding.began_at_parting:
+        evidence.partings[0].is_in_advice = True
     if focus := finding.focus:
         evidence.position, evidence.sequence = phrases.position(focus), focus.sequence
         evidence.backend = focus.channel.backend

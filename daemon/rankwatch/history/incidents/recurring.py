@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from rankwatch.diagnosis.close_reasons import CloseReason
+from rankwatch.diagnosis.model.activity import unusual_wait_seconds
 from rankwatch.history.incidents.closing import was_closed_as
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -14,8 +15,6 @@ MAX_LENGTHS = 16
 
 _KINDS = ("absent", "stuck")
 _STOPPED = ("stopped", "tracing-stop")
-# A wait is unusual once it has lasted this many times as long as usual, and this much longer.
-_FACTOR, _MARGIN_SECONDS = 2.0, 2.0
 
 
 @dataclass
@@ -27,8 +26,7 @@ class RecurringWait:
 
     @property
     def limit_seconds(self) -> float:
-        usual = sorted(self.lengths)[-2:][0]  # one long wait must not hide the next hang for longer
-        return max(_FACTOR * usual, usual + _MARGIN_SECONDS)
+        return unusual_wait_seconds(self.lengths)
 
 
 class RecurringWaits:

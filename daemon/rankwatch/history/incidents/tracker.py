@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from rankwatch.diagnosis.checks import Diagnosis, Finding
 from rankwatch.diagnosis.checks.kinds import policy_of
@@ -41,6 +42,16 @@ _SAMPLE_SECONDS = 0.3, 0.9
 _SAVE_SECONDS = 30.0
 # How long it takes to find again what an earlier sidecar left open: a fault, and something about pace.
 _INHERITED_SECONDS = 5.0, 20.0
+# The timings that show when a hang really ended come in within this time.
+_COST_SETTLES_SECONDS = 15.0
+
+
+class Hangs(Protocol):
+    """The account from which a job's report is made. An incident's cost is read from there too."""
+
+    def note_hangs(self, findings: Iterable[Finding], now: float) -> float: ...
+
+    def hang_at(self, at: float, named: Collection[int]) -> Hang | None: ...
 
 
 @dataclass(eq=False)
@@ -60,6 +71,7 @@ class _Fault:
     wall_offset: float = 0.0  # of the clock that its incident's times are on
     saved_cost: float = 0.0
     waited_at: float = NEVER  # when it was last found to hold ranks up
+    hung_at: float = NEVER  # a time within its hang
 
 
 class IncidentTracker:
@@ -69,13 +81,15 @@ class IncidentTracker:
         self,
         run: Subject,
         registry: IncidentRegistry,
+        hangs: Hangs,
         about_pace: bool = False,
         on_saved: Callable[[Incident], None] = lambda _: None,
-        hang_at: Callable[[float], Hang | None] = lambda _: None,
     ) -> None:
         self._inherited_samples: StackSamples | None = None
         self._on_saved = on_saved
-        self._hang_at = hang_at
+        self._hangs = hangs
+        self._noted_until = NEVER
+        self._just_closed: list[_Fault] = []
         self._inherited_until = run.job.first_heard_at + _INHERITED_SECONDS[about_pace]
         self.closes = 0
         self._run = run
@@ -121,6 +135,8 @@ class IncidentTracker:
 
     def update(self, diagnosis: Diagnosis, now: Now) -> None:
         unmatched, new = list(self._faults), []
+        self._noted_until = self._hangs.note_hangs(diagnosis.findings, now.monotonic)
+        self._settle_costs(now.monotonic)
         # A mismatch takes over only the incidents that no other finding still accounts for.
         for finding in sorted(diagnosis.findings, key=lambda finding: _stays_open(finding.kind)):
             same = [fault for fault in self._faults if is_same_fault(finding, fault.finding)]
@@ -192,6 +208,7 @@ class IncidentTracker:
     def _found(self, fault: _Fault, finding: Finding, job: Job, now: Now) -> None:
         old = fault.finding
         fault.waited_at = now.monotonic if finding.waited_seconds else fault.waited_at
+        fault.hung_at = self._noted_until if finding.holds_ranks_up else fault.hung_at
         # A silent host that goes on frees those who wait a moment before it is heard again.
         if (
             finding.kind == old.kind == "unreachable"
@@ -227,9 +244,28 @@ class IncidentTracker:
                 if policy_of(fault.finding.kind).is_about_pace:
                     self._describe(fault, now, is_over=True)
                 fault.incident.evidence.waited_seconds = fault.finding.waited_seconds
-                fault.incident.lost_seconds = fault.finding.lost_seconds or fault.finding.waited_seconds
+                fault.incident.lost_seconds = self._cost(fault)
                 _follow_the_clock(fault, now)
-                self._close(fault.incident, self._why_gone(fault), now)
+                fault.incident = self._close(fault.incident, self._why_gone(fault), now)
+                self._just_closed = [*self._just_closed, fault][-MAX_OPEN:]
+
+    def _cost(self, fault: _Fault) -> float:
+        finding = fault.finding
+        if (hang := self._hangs.hang_at(fault.hung_at, finding.named)) and hang.is_whole:
+            return hang.seconds
+        return finding.lost_seconds or fault.incident.evidence.waited_seconds
+
+    def _settle_costs(self, now: float) -> None:
+        self._just_closed = [
+            each for each in self._just_closed if now - each.found_at < _COST_SETTLES_SECONDS
+        ]
+        for fault in self._just_closed:
+            if now - fault.described_at >= _REFRESH_SECONDS and fault.hung_at > NEVER:
+                fault.described_at = now
+                if (cost := self._cost(fault)) != fault.incident.lost_seconds:
+                    fault.incident = _copy(fault.incident)
+                    fault.incident.lost_seconds = cost
+                    self._put(fault.incident)
 
     def _lingers(self, fault: _Fault) -> bool:
         """The job cannot recover from it, and has not shown otherwise."""
@@ -312,6 +348,7 @@ class IncidentTracker:
         incident, before = fault.incident, _copy(fault.incident)
         samples = fault.samples.conclusion if fault.samples else ""
         describe(incident, fault.finding, fault.job, fault.inspections, fault.round.asked, samples, is_over)
+        incident.lost_seconds = self._cost(fault)
         recurrences = before.evidence.recurrences
         incident.evidence.recurrences.extend(recurrences)
         incident.evidence.notes.extend(before.evidence.notes[-len(recurrences) :] if recurrences else ())
@@ -347,16 +384,17 @@ class IncidentTracker:
 
     def _close_inherited(self, incident: Incident, reason: CloseReason, now: Now) -> None:
         """A hang that ended while no sidecar ran has the end and the cost that the job's report has."""
-        hang = self._hang_at(incident.opened_at - now.offset)
+        hang = self._hangs.hang_at(incident.opened_at - now.offset, [*incident.culprits, *incident.suspects])
         if hang and incident.evidence.waited_seconds and not _stays_open(incident.kind):
             seconds = max(hang.seconds, incident.evidence.waited_seconds)
             incident.lost_seconds = incident.evidence.waited_seconds = seconds
             now = Now(hang.until, max(hang.until + now.offset, incident.updated_at))
         self._close(incident, reason, now)
 
-    def _close(self, incident: Incident, reason: CloseReason, now: Now) -> None:
+    def _close(self, incident: Incident, reason: CloseReason, now: Now) -> Incident:
         self.closes += 1
-        self._on_saved(close(self._registry, incident, reason, now))
+        self._on_saved(closed := close(self._registry, incident, reason, now))
+        return closed
 
 
 def close(registry: IncidentRegistry, incident: Incident, reason: CloseReason, now: Now) -> Incident:

@@ -19,7 +19,7 @@ _PLACES_TOLD = 3
 
 
 @dataclass(frozen=True)
-class Activity:
+class StackReading:
     """`words` follow "it", as in "it is compiling". The rest is for a rank that others wait for."""
 
     words: str
@@ -27,23 +27,25 @@ class Activity:
     advice: str = ""
 
 
-_STOPPED = Activity(
+_STOPPED = StackReading(
     "is stopped by a signal or a debugger", advice="Send it SIGCONT or detach the debugger, and it goes on."
 )
-_IN_KERNEL = Activity(
+_IN_KERNEL = StackReading(
     "is blocked in the kernel", advice="Check the disks and network file systems of its host, and dmesg."
 )
-_COLLECTING = Activity(
+_COLLECTING = StackReading(
     "is collecting garbage", "code", "Call gc.freeze() after start-up, and collect on all ranks at once."
 )
-_AWAITS_WORKERS = Activity(
+_AWAITS_WORKERS = StackReading(
     "is waiting for its DataLoader", advice="Look at the DataLoader's workers, and at the storage they read."
 )
-_TEARDOWN = Activity("is tearing down", "code", "Find out why it left its training loop before the others.")
+_TEARDOWN = StackReading(
+    "is tearing down", "code", "Find out why it left its training loop before the others."
+)
 
 # By `file:function`, anywhere in the stack. The first match wins.
 _BY_FRAME = (
-    (r"/(pdb|bdb)\.py:", Activity("is at a debugger's prompt", "code", "Remove the breakpoint.")),
+    (r"/(pdb|bdb)\.py:", StackReading("is at a debugger's prompt", "code", "Remove the breakpoint.")),
     (
         r":destroy_process_group$|/threading\.py:_shutdown$|/multiprocessing/util\.py:_exit_function$",
         _TEARDOWN,
@@ -54,33 +56,33 @@ _BY_FRAME = (
     ),
     (
         r"/torch/utils/data/dataloader\.py:",
-        Activity("is in its DataLoader", advice="Check the dataset's code, and the storage it reads."),
+        StackReading("is in its DataLoader", advice="Check the dataset's code, and the storage it reads."),
     ),
     (
         r"/_dynamo/convert_frame\.py:|/_inductor/(compile_fx|async_compile)\.py:|/triton/compiler/"
         r"|/torch/utils/cpp_extension\.py:",
-        Activity("is compiling", "code", "If only this rank compiles, TORCH_LOGS=recompiles says why."),
+        StackReading("is compiling", "code", "If only this rank compiles, TORCH_LOGS=recompiles says why."),
     ),
     (
         r"/torch/serialization\.py:|/torch/distributed/checkpoint/",
-        Activity(
+        StackReading(
             "is saving or loading a checkpoint",
             advice="Check the storage. If it is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
         ),
     ),
     (
         r"/torch/cuda/(__init__|streams)\.py:synchronize$",
-        Activity(
+        StackReading(
             "is waiting for its GPU",
             advice="Look for a kernel that never ends, and check that GPU: dmesg for Xids, and dcgmi diag.",
         ),
     ),
-    (r"/torch/distributed/distributed_c10d\.py:", Activity("is in a call to torch.distributed")),
-    (r"<frozen importlib\._bootstrap>:_find_and_load$", Activity("is importing a module")),
+    (r"/torch/distributed/distributed_c10d\.py:", StackReading("is in a call to torch.distributed")),
+    (r"<frozen importlib\._bootstrap>:_find_and_load$", StackReading("is importing a module")),
 )
 
 
-def activity_of(inspection: Inspection, thread_name: str = "") -> Activity | None:
+def activity_of(inspection: Inspection, thread_name: str = "") -> StackReading | None:
     """Of the named thread if there is one, and of the main thread otherwise."""
     threads = [t for t in inspection.threads if t.name == thread_name] or inspection.threads
     thread = threads[0] if threads else ThreadStack()
@@ -93,7 +95,7 @@ def activity_of(inspection: Inspection, thread_name: str = "") -> Activity | Non
         text = f"{error.type}: {quote(error.text)}" if error.text else error.type
         if activity.points_at == "code" and (activity is _TEARDOWN or not activity.advice):
             where = f" at {error.call_site}" if error.call_site else ""
-            activity = Activity("", "code", f"Fix the {error.type}{where}, or let it end the process.")
+            activity = StackReading("", "code", f"Fix the {error.type}{where}, or let it end the process.")
             words = f"is tearing down after an exception ({text})"
         else:
             words += f" after an exception ({text})"
@@ -101,10 +103,10 @@ def activity_of(inspection: Inspection, thread_name: str = "") -> Activity | Non
         words += f" at {own}"
     busy = (_own_site(each.frames) for each in inspection.workers if not each.waits_for_work)
     if activity is _AWAITS_WORKERS and (worker := next(filter(None, busy), "")):
-        return Activity(
+        return StackReading(
             f"{words}, whose worker is at {worker}", advice=f"Check what the dataset reads at {worker}."
         )
-    return Activity(words, activity.points_at, activity.advice)
+    return StackReading(words, activity.points_at, activity.advice)
 
 
 def site_of(frame: Frame) -> str:
@@ -136,7 +138,7 @@ def _own_site(frames: Sequence[Frame]) -> str:
     return next((site_of(frame) for frame in frames if not frame.library), "")
 
 
-def _recognise(inspection: Inspection, thread: ThreadStack) -> Activity | None:
+def _recognise(inspection: Inspection, thread: ThreadStack) -> StackReading | None:
     if inspection.state in ("stopped", "tracing-stop"):
         return _STOPPED
     if thread.frames and re.search(r"\bgc\.collect\(", thread.frames[0].source):
@@ -150,9 +152,9 @@ def _recognise(inspection: Inspection, thread: ThreadStack) -> Activity | None:
     return _by_cpu_use(inspection, thread) if thread.frames else None
 
 
-def _by_cpu_use(inspection: Inspection, thread: ThreadStack) -> Activity:
+def _by_cpu_use(inspection: Inspection, thread: ThreadStack) -> StackReading:
     if inspection.cpu_percent >= _BUSY_PERCENT:
-        return Activity("is computing", "code")
+        return StackReading("is computing", "code")
     if thread.holds_gil and inspection.state == "sleeping":
-        return Activity("is blocked in native code that holds the GIL", "code")
-    return Activity("is running" if inspection.state == "running" else "is idle", "code")
+        return StackReading("is blocked in native code that holds the GIL", "code")
+    return StackReading("is running" if inspection.state == "running" else "is idle", "code")

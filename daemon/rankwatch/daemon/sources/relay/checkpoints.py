@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.sources.relay.definitions import failure_code, short
-from rankwatch.daemon.sources.relay.departures import raised_exception
-from rankwatch.daemon.sources.relay.totals import RankTotals
-from rankwatch.daemon.sources.validation import require
+from rankwatch.daemon.sources.decoding import failure_code, raised_exception, short
+from rankwatch.daemon.sources.totals import RankTotals
+from rankwatch.daemon.sources.validation import MAX_CHECKPOINTS_AT_ONCE, require
 from rankwatch.diagnosis.model.snapshot import Checkpoint, CheckpointFailure, Rank
 from rankwatch.proto.v1.ingest_pb2 import CheckpointStep
 
-MAX_CHECKPOINTS_AT_ONCE = 16
 OPERATIONS = ("save", "load")
 PHASES = ("staging", "local_plan", "global_plan", "write", "read", "finish", "subprocess")
 

@@ -3,26 +3,13 @@
 from __future__ import annotations
 
 from rankwatch.common.failures import FailureCode, is_gpu_error
-from rankwatch.common.limits import MAX_TEXT_CHARS, MAX_TRACEBACK_FRAMES
-from rankwatch.common.text import printable
-from rankwatch.daemon.sources.relay.definitions import failure_code, short
+from rankwatch.daemon.sources.decoding import failure_code, raised_exception
 from rankwatch.diagnosis.model.calls import MAIN
-from rankwatch.diagnosis.model.snapshot import Departure, Frame, RaisedException, Rank
+from rankwatch.diagnosis.model.snapshot import Departure, RaisedException, Rank
 from rankwatch.proto.v1 import ingest_pb2 as ingest
-from rankwatch.proto.v1 import process_pb2 as process
 
 # A rank that does this much after a signal, for this long, has done more than finish its step.
 _STEPS_TO_SURVIVE, _OPERATIONS_TO_SURVIVE, _SECONDS_TO_SURVIVE = 3, 10, 2.0
-
-
-def raised_exception(told: process.RaisedException) -> RaisedException:
-    frames = tuple(
-        Frame(short(f.file), short(f.short_file), f.line, short(f.function), short(f.source), f.library)
-        for f in told.frames[:MAX_TRACEBACK_FRAMES]
-    )
-    return RaisedException(
-        short(told.type), printable(told.text, MAX_TEXT_CHARS), short(told.call_site), frames
-    )
 
 
 class StopSignals:

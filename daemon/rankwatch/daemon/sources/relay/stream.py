@@ -110,12 +110,10 @@ class RelayStream:
     def _take_work(self, usage: ingest.ProcessUsage) -> None:
         rank = self.feed.rank
         if usage.peers_starting_ns:
-            rank.peers_starting_at = self.feed.clock.at(usage.peers_starting_ns)
+            rank.activity.peers_starting_at = self.feed.clock.at(usage.peers_starting_ns)
         if not usage.worked_ns:
             return
-        before, rank.worked_at = rank.worked_at, self.feed.clock.at(usage.worked_ns)
-        if before is not None and not self._is_waiting:
-            rank.longest_pause = max(rank.longest_pause, rank.running_seconds(before, rank.worked_at))
+        rank.activity.work(self.feed.clock.at(usage.worked_ns), self._is_waiting)
         # As of the end of the pause, if this is the last look before it.
         self._is_waiting = any(op.blocking or op.waited_at for t in rank.tracks for op in t.pending.values())
 

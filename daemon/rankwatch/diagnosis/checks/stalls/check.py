@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from rankwatch.diagnosis.checks.clusters import clusters_of, is_long
-from rankwatch.diagnosis.checks.context import SIGNAL_SECONDS, CheckContext
+from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Verdict
 from rankwatch.diagnosis.checks.stalls.absent import find_absent, find_unheard
 from rankwatch.diagnosis.checks.stalls.deadlock import find_deadlock
@@ -14,6 +14,7 @@ from rankwatch.diagnosis.checks.stalls.stuck import find_stuck
 from rankwatch.diagnosis.checks.stalls.unreached import find_unreached
 from rankwatch.diagnosis.checks.stalls.wait_graph import WaitGraph
 from rankwatch.diagnosis.checks.waits import Wait, left_behind, may_have_waited, waits_of
+from rankwatch.diagnosis.model.departures import SETTLING_SECONDS
 from rankwatch.diagnosis.model.snapshot import NEVER
 
 # Of a job whose stalls are more than this, all are taken to have one cause.
@@ -33,7 +34,7 @@ def check_stalls(context: CheckContext) -> Verdict:
     waits = {rank.number: waits_of(context, rank) for rank in context.ranks if context.hears(rank)}
     if not any(has_stalled(context, wait) for own in waits.values() for wait in own):
         return None
-    if any(context.horizon < (rank.stop_signal_at or NEVER) + SIGNAL_SECONDS for rank in context.ranks):
+    if any(context.horizon < (rank.stop_signal_at or NEVER) + SETTLING_SECONDS for rank in context.ranks):
         return UNDECIDED  # the whole job may be being cancelled
     followed = {number: _worth_following(context, number, own) for number, own in waits.items()}
     stalled = [wait for own in followed.values() for wait in own if has_stalled(context, wait)]

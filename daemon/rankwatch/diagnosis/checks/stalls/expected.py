@@ -14,11 +14,9 @@ def expected_among(stall: Stall, late: Collection[int]) -> set[int]:
     def is_marked(number: int) -> bool:
         rank = job.ranks[number]
         is_there = not rank.stopped and rank.departure is None and stall.context.hears(rank)
-        return is_there and bool(
-            rank.expectation and rank.expectation.excuses(stall.judged_at, job.stall_after)
-        )
+        return is_there and rank.activity.is_expected_to_be_late(stall.judged_at, grace=job.stall_after)
 
-    if stall.gave_up or not any(rank.expectation for rank in stall.context.ranks):
+    if stall.gave_up or not any(rank.activity.spells for rank in stall.context.ranks):
         return set()
     if own := set(filter(is_marked, late)):
         return own

@@ -46,7 +46,10 @@ def _is_starting_up(context: CheckContext, wait: Wait) -> bool:
     job, operation = context.job, wait.operation
     if operation.channel.group or operation.sequence > 1 or wait.until is not None or job.is_reinitialised:
         return False
-    if context.horizon - (job.ranks[operation.rank].peers_starting_at or NEVER) < _STARTING_SEEN_SECONDS:
+    if (
+        context.horizon - (job.ranks[operation.rank].activity.peers_starting_at or NEVER)
+        < _STARTING_SEEN_SECONDS
+    ):
         return True
     # Nothing shows how far another host's ranks have got.
     only_remote_ones_lack = len(job.ranks) < job.world_size and job.expected <= job.ranks.keys()

@@ -1,7 +1,9 @@
+import os
 import threading
 import time
 
 from rankwatch.hooks.discovery import KEY, Discovery
+from support.waiting import until
 
 
 class Store:
@@ -41,10 +43,15 @@ def rank(store, number):
     return discovery, heard
 
 
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+
 def meet_rank_0(discovery):
     for _ in range(3):
+        before = threads()
         discovery.look_again(lambda: True)
-        discovery._thread.join(10)
+        until(lambda before=before: threads() <= before, "its thread to end")
 
 
 def test_a_rank_makes_four_requests_in_all():
@@ -81,8 +88,9 @@ def test_a_frozen_store_or_junk_in_it_holds_nothing_up():
     store.values[KEY] = b"junk"
     assert rank(store, 1)[1] == []
     store.frozen.set()
+    before = threads()
     discovery, heard = rank(store, 1)
     discovery.look_again(lambda: True)
     discovery.close()
-    assert heard == [] and discovery._thread.is_alive()
+    assert heard == [] and threads() - before
     store.frozen.clear()

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -95,10 +96,10 @@ def test_a_read_that_hangs_does_not_hold_up_the_last_batch(tmp_path):
 
 
 def test_without_nvml_or_ports_the_threads_end_and_say_nothing(capfd):
-    hardware = monitor.HardwareMonitor()
+    hardware, before = monitor.HardwareMonitor(), set(threading.enumerate())
     hardware.watch_ports()
     hardware.watch_gpu("GPU-that-no-host-has")
-    until(lambda: not any(thread.is_alive() for thread in hardware._threads), "the threads to end")
+    until(lambda: before.issuperset(threading.enumerate()), "the threads to end")
     hardware.check_deadlines()
     assert hardware.log.version == 0 and capfd.readouterr() == ("", "")
 
@@ -169,7 +170,7 @@ def test_the_traffic_of_a_port_that_nccl_may_not_use_is_anothers(tmp_path, monke
 
 def test_doctor_says_when_ports_lack_counters_and_what_to_mount(tmp_path):
     def nics():
-        return next(each for each in doctor._hardware() if each.subject == "NICs")
+        return next(each for each in doctor.examine(tmp_path / "no.sock", None) if each.subject == "NICs")
 
     port = FakePort(tmp_path, port_xmit_data=0)
     assert nics().state == "ok"

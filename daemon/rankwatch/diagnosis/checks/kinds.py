@@ -44,7 +44,12 @@ class Policy:
     is_about_pace: bool = False
     # Samples of the culprit's stack and a peer's show where it spends its extra time.
     samples_stacks: bool = False
-    when_gone: CloseReason = CloseReason.JOB_MOVED_ON
+    # Ranks are not heard. When they go on, those who wait for them are freed a moment before they are heard.
+    is_silence: bool = False
+
+    @property
+    def when_gone(self) -> CloseReason:
+        return CloseReason.SILENCE_ENDED if self.is_silence else CloseReason.JOB_MOVED_ON
 
 
 KINDS = {
@@ -61,12 +66,12 @@ KINDS = {
     "idle": Policy(is_symptom=True, takes_all_stacks=True),  # `diagnose` runs it when all else has failed
     "straggler": Policy(is_about_pace=True, samples_stacks=True),  # `evaluate` runs this and the next
     "slowdown": Policy(is_about_pace=True),
-    "unreachable": Policy(is_symptom=True, when_gone=CloseReason.SILENCE_ENDED),  # `diagnose` runs it last
+    "unreachable": Policy(is_symptom=True, is_silence=True),  # `diagnose` runs it last
 }
 
 
 def policy_of(kind: str) -> Policy:
-    """A stored incident, or a lead's, may be of a later release's kind."""
+    """A stored incident may be of a later release's kind."""
     return KINDS.get(kind) or Policy()
 
 

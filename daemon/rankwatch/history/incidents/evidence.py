@@ -20,7 +20,6 @@ from rankwatch.diagnosis.checks.stalls.wait_graph import MAX_LINKS
 from rankwatch.diagnosis.model.foreign_ranks import ForeignRank
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Job, Operation, Rank
 from rankwatch.history.incidents.stacks import merge, odd_ones_out
-from rankwatch.present.text import ranges
 from rankwatch.present.verdict import Circumstances, activity_in, word_verdict
 from rankwatch.present.wording import parting, phrases
 from rankwatch.present.wording.departures import how_it_left
@@ -215,11 +214,11 @@ def _recent(rank: Rank, before: Operation | None) -> list[Operation]:
 
 
 def _link(link: WaitLink) -> query.Link:
-    verb = "waits" if len(link.waiters) == 1 else "wait"
-    whom = f" for {ranges(link.awaited)}" if link.awaited else ""
-    text = f"{ranges(link.waiters)} {verb}{whom} in {phrases.waited_in(link.operation)}"
     return query.Link(
-        waiters=_own(link.waiters), awaited=_own(link.awaited), call=_call(link.operation), text=text
+        waiters=_own(link.waiters),
+        awaited=_own(link.awaited),
+        call=_call(link.operation),
+        text=phrases.link(link),
     )
 
 

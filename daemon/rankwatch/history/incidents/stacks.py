@@ -8,8 +8,7 @@ from typing import Protocol
 
 from rankwatch.common.limits import MAX_WORKER_STACKS
 from rankwatch.diagnosis.model.snapshot import NEVER, Job
-from rankwatch.present.text import count, name_ranks, sentence
-from rankwatch.present.wording.activity import activity_of
+from rankwatch.present.wording.activity import activity_of, not_all_asked, stacks_left_out
 from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.process_pb2 import Inspection, Worker
 from rankwatch.proto.v1.query_pb2 import StackGroup, Stacks
@@ -114,19 +113,11 @@ def merge(job: Job, inspections: Mapping[int, Inspection], asked: Iterable[int])
         groups=[_group(job, group) for group in groups[:MAX_GROUPS]],
         unanswered=sorted(asked - answered),
     )
-    if rest := [each.rank for group in groups[MAX_GROUPS:] for each in group]:
-        stacks.notes.append(
-            sentence(f"{name_ranks(rest)} are at {count(len(groups) - MAX_GROUPS, 'more place')}")
-        )
     problems = (inspections[number].stack_problem for number in stacks.unanswered if number in inspections)
-    if stacks.unanswered:
-        why = next(filter(None, problems), "there was no answer")
-        stacks.notes.append(sentence(f"no stack came from {name_ranks(stacks.unanswered)}: {why}"))
+    rest = [[each.rank for each in group] for group in groups[MAX_GROUPS:]]
+    stacks.notes.extend(stacks_left_out(rest, stacks.unanswered, next(filter(None, problems), "")))
     if len(asked) < job.world_size:
-        stacks.notes.append(
-            f"{len(asked):,} of {count(job.world_size, 'rank')} were asked: those that are watched and still"
-            f" there, up to {MAX_STACKS:,}."
-        )
+        stacks.notes.append(not_all_asked(len(asked), job.world_size, MAX_STACKS))
     return stacks
 
 

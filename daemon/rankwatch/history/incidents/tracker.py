@@ -209,11 +209,8 @@ class IncidentTracker:
         old = fault.finding
         fault.waited_at = now.monotonic if finding.waited_seconds else fault.waited_at
         fault.hung_at = self._noted_until if finding.holds_ranks_up else fault.hung_at
-        # A silent host that goes on frees those who wait a moment before it is heard again.
-        if (
-            finding.kind == old.kind == "unreachable"
-            and 0 < now.monotonic - fault.waited_at < job.silent_after
-        ):
+        is_silence = finding.kind == old.kind and policy_of(old.kind).is_silence
+        if is_silence and 0 < now.monotonic - fault.waited_at < job.silent_after:
             finding = old
         if finding is old or supersedes(finding, old):
             if (finding.kind, finding.named, finding.critical) != (old.kind, old.named, old.critical):

@@ -31,7 +31,6 @@ class Folder:
     files: dict[int, Path] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     unreadable_ranks: set[int] = field(default_factory=set)
-    stray_files: int = 0
     notes: list[str] = field(default_factory=list)  # what was left out and why, as sentences
     is_partial: bool = False  # no all-clear may be given
 
@@ -82,13 +81,10 @@ def _report_failures(
     for each in inputs.logs:
         if pattern(each.name) in patterns:
             failed[each.name] = ValueError(_why_no_dump(each))
-        else:
-            folder.stray_files += 1
     for name, error in failed.items():
         if pattern(name) in patterns:
             damaged.append(name)
         elif isinstance(error, NotADump):
-            folder.stray_files += 1
             continue
         folder.problems.append(Problem(name, str(error)))
     return damaged

@@ -20,7 +20,6 @@ MESSAGE_START = re.compile(rf"(?=\[rank\d+\]:)|(?<!\]:)(?={CPP_LINE.pattern})")
 GROUP = re.compile(
     r"\[PG (?:ID \d+ )?(?:PG )?(GUID )?(\w{1,64}) ?(?:\(([^()\[\]]{0,200})\))? Rank (\d{1,6})\]"
 )
-PLACE = re.compile(r"\bRank (\d{1,6})\] ")
 TIMEOUT = re.compile(
     r"Rank (?P<place>\d{1,6})\] Watchdog caught collective operation timeout: WorkNCCL\("
     r"SeqNum=(?P<sequence>\d{1,18}), OpType=(?P<op>\w{1,64}),"

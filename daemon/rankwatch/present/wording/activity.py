@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rankwatch.common.frames import call_site
-from rankwatch.present.text import count
+from rankwatch.present.text import count, name_ranks, sentence
 from rankwatch.present.wording.phrases import quote, subject
 from rankwatch.proto.v1.process_pb2 import Frame, Inspection, ThreadStack
 from rankwatch.proto.v1.query_pb2 import Stacks
@@ -132,6 +132,19 @@ def where_they_are(stacks: Stacks) -> str:
         return f"all are at {whereabouts(groups[0].inspection.threads[0].frames)}"
     rest = sum(len(group.ranks) for group in groups[_PLACES_TOLD:])
     return "; ".join(told + [f"{count(rest, 'more rank')} elsewhere"] * bool(rest))
+
+
+def stacks_left_out(places: Sequence[Sequence[int]], unanswered: Sequence[int], why: str) -> Iterator[str]:
+    """`places` has the ranks of each that is not shown."""
+    if places:
+        yield sentence(f"{name_ranks(itertools.chain(*places))} are at {count(len(places), 'more place')}")
+    if unanswered:
+        yield sentence(f"no stack came from {name_ranks(unanswered)}: {why or 'there was no answer'}")
+
+
+def not_all_asked(asked: int, world_size: int, limit: int) -> str:
+    some = f"{asked:,} of {count(world_size, 'rank')}"
+    return f"{some} were asked: those that are watched and still there, up to {limit:,}."
 
 
 def _own_site(frames: Sequence[Frame]) -> str:

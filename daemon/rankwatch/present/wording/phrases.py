@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from rankwatch.common.text import printable
+from rankwatch.diagnosis.checks.finding import WaitLink
 from rankwatch.diagnosis.model.calls import CallPath, Signature
 from rankwatch.diagnosis.model.pace import ChannelName
 from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group, Operation
@@ -73,6 +74,13 @@ def waited_in(operation: Operation | None) -> str:
         return "communication"
     name = op_name(operation)
     return f"{name} on {group_label(operation.channel)}" if operation.channel.group else name
+
+
+def link(wait: WaitLink) -> str:
+    """Such as `0,2 wait for 1 in all_reduce on default_pg`."""
+    verb = "waits" if len(wait.waiters) == 1 else "wait"
+    whom = f" for {ranges(wait.awaited)}" if wait.awaited else ""
+    return f"{ranges(wait.waiters)} {verb}{whom} in {waited_in(wait.operation)}"
 
 
 def call_site(operation: Operation | None) -> str:

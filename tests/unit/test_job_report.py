@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from rankwatch.diagnosis.model.activity import Phase
 from rankwatch.diagnosis.timing import timeline
 from rankwatch.history import attempts
 from rankwatch.history.job_report import stories
@@ -109,7 +110,7 @@ def test_a_restarted_sidecar_goes_on_counting_and_counts_nothing_twice():
 def test_what_is_kept_is_bounded():
     line = timeline.Timeline()
     for index in range(5_000):
-        line.add(timeline.Cause(timeline.EXPECTED, f"batch {index}"), index, index + 0.5)
+        line.add(timeline.Cause(Phase.EXPECTED, f"batch {index}"), index, index + 0.5)
     seconds = line.seconds(0, 5_000)
     assert sum(seconds.values()) == 2_500 and len(seconds) <= timeline.MAX_LABELS + 1
     saved = {}

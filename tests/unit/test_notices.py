@@ -1,5 +1,6 @@
 """Which notices are sent, by whom, and what they say."""
 
+import copy
 import json
 
 import pytest
@@ -152,3 +153,18 @@ def test_one_host_of_a_job_sends_the_leads_verdict_and_one_that_the_lead_is_sile
 def test_under_a_separate_lead_one_living_launcher_sends(kind, evidence, sender):
     incident = Incident(kind=kind, mirrored=True, evidence=evidence)
     assert [n for n, host in enumerate(HOSTS) if launcher_sends(incident, host, True)] == [sender]
+
+
+@pytest.mark.parametrize("reason", ["job_moved_on", "job_ended"])
+def test_a_cost_that_is_corrected_after_the_close_is_told_to_nobody(capsys, reason):
+    notices, printer = [], IncidentPrinter(None)
+    notifier = Notifier(notices.append)
+    closed = Incident(id="1", kind="absent", culprits=[1], close_reason=reason, closed_at=9, updated_at=9)
+    corrected = copy.deepcopy(closed)
+    corrected.lost_seconds, corrected.updated_at = 4, 20
+    told = []
+    for incident in (Incident(id="1", kind="absent", culprits=[1], open=True), closed, corrected):
+        notifier.take(incident, incident.updated_at)
+        printer.take([incident])
+        told.append(capsys.readouterr().err)
+    assert [notice.event for notice in notices] == ["opened", "closed"] and told[0] and not told[2]

@@ -101,18 +101,12 @@ class Client:
 
     def stacks(self, job: str = "") -> query.GetStacksResponse:
         """Of the named job, or of the only one. Taking them may need up to 30 s beyond the timeout."""
-        try:
-            return self._ask(self._stub.GetStacks, query.GetStacksRequest(job=job), 2 * STACKS_SECONDS)
-        except NoSuchIncident as error:
-            raise NoSuchJob(str(error)) from None
+        return self._ask(self._stub.GetStacks, query.GetStacksRequest(job=job), 2 * STACKS_SECONDS)
 
     def report(self, job: str = "", *, launch: str = "", with_operations: bool = False) -> query.JobReport:
         """Of the newest job, running or past, that has this name, report id or run."""
         request = query.GetReportRequest(job=job, launch=launch, with_operations=with_operations)
-        try:
-            return self._ask(self._stub.GetReport, request).report
-        except NoSuchIncident as error:
-            raise NoSuchJob(str(error)) from None
+        return self._ask(self._stub.GetReport, request).report
 
     def reports(self, *, since: float = 0.0) -> list[query.JobReport]:
         """Newest first, without incidents, step times and operations."""
@@ -125,7 +119,8 @@ class Client:
             return method(request, timeout=self._timeout + more_seconds, metadata=self._metadata)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.NOT_FOUND:
-                raise NoSuchIncident(error.details()) from None
+                missing = NoSuchIncident if isinstance(request, query.GetIncidentRequest) else NoSuchJob
+                raise missing(error.details()) from None
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise SidecarUnavailable(f"the sidecar on {self.socket} does not answer") from error
             if error.code() == grpc.StatusCode.UNAVAILABLE:

@@ -10,7 +10,6 @@ from rankwatch.common.addresses import DEFAULT_HTTP, default_state_dir, find_soc
 DEFAULT_STALL_AFTER = 10.0
 # As an address: the default one if it is free, and any free port if not.
 AUTO = "auto"
-AUTO_HTTP = AUTO
 DEFAULT_PEER_PORT = 19_401
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Iterator
+from copy import deepcopy
 
 from rankwatch.history.owners import Caller, of_the_commonest_owner
 from rankwatch.proto.v1.attempt_pb2 import Attempt
@@ -85,7 +86,7 @@ class Attempts:
         traced = [each for each in self._ended() if each.operations]
         while len(traced) > MAX_ATTEMPTS_WITH_OPERATIONS:
             traced.remove(oldest := of_the_commonest_owner(traced)[0])
-            kept = _copy(oldest)
+            kept = deepcopy(oldest)
             del kept.operations[:]
             self._replace(kept)
 
@@ -112,12 +113,6 @@ def as_of(attempt: Attempt, wall_time: float) -> Attempt:
 
 
 def _abandoned(attempt: Attempt) -> Attempt:
-    abandoned = _copy(attempt)
+    abandoned = deepcopy(attempt)
     abandoned.state, abandoned.expecting, abandoned.suspended = "unknown", "", False
     return abandoned
-
-
-def _copy(attempt: Attempt) -> Attempt:
-    copy = Attempt()
-    copy.CopyFrom(attempt)
-    return copy

@@ -21,9 +21,7 @@ _PLAIN_HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 @click.argument("folders", metavar="[FOLDER]...", nargs=-1, type=options.PATH)
 @options.socket
 @options.state_dir
-@click.option(
-    "--since", type=options.Duration(), default="7d", show_default=True, help="How far back to look."
-)
+@click.option("--since", type=options.DURATION, default="7d", show_default=True, help="How far back to look.")
 @click.option(
     "--exclude-list",
     is_flag=True,

@@ -12,13 +12,13 @@ import click
 
 from rankwatch.cli.commands import options
 from rankwatch.cli.commands.hosts_command import hosts
-from rankwatch.cli.commands.options import Duration, option
+from rankwatch.cli.commands.options import DURATION, option
 from rankwatch.cli.commands.output import Problem, answer, check_html_name, explained, write_file
 from rankwatch.cli.commands.report_command import report
 from rankwatch.common.addresses import DEFAULT_HTTP
 from rankwatch.common.limits import MAX_TEXT_CHARS
 from rankwatch.common.text import printable
-from rankwatch.daemon.settings import AUTO_HTTP, DEFAULT_STALL_AFTER, Settings, SocketTaken, StartupError
+from rankwatch.daemon.settings import AUTO, DEFAULT_STALL_AFTER, Settings, SocketTaken, StartupError
 
 DEMO_CASES = ("mismatch", "absent", "exited", "deadlock", "healthy")
 
@@ -49,15 +49,15 @@ rankwatch.add_command(report)
 @options.socket
 @option(
     "--http",
-    type=options.Address(),
+    type=options.ADDRESS,
     default=DEFAULT_HTTP,
     show_default=True,
-    help=f"Where to serve metrics, the API and the page. `{AUTO_HTTP}` falls back to any free port.",
+    help=f"Where to serve metrics, the API and the page. `{AUTO}` falls back to any free port.",
 )
 @options.state_dir
 @option(
     "--stall-after",
-    type=Duration(),
+    type=DURATION,
     default=f"{DEFAULT_STALL_AFTER:g}s",
     show_default=True,
     help="How long ranks may wait before it is an incident. A job can set its own.",
@@ -67,7 +67,7 @@ rankwatch.add_command(report)
     "--host-name", default="", help="The host's name in incidents and metrics. By default each rank's own."
 )
 @options.report_dir
-@option("--exit-when-idle", type=Duration(), help="Exit once there has been no job for this long.")
+@option("--exit-when-idle", type=DURATION, help="Exit once there has been no job for this long.")
 @options.notify
 @options.peers_and_security
 def daemon(**settings: Any) -> None:
@@ -84,22 +84,20 @@ def daemon(**settings: Any) -> None:
 @rankwatch.command(context_settings={"allow_interspersed_args": False})
 @options.socket
 @options.state_dir
-@option(
-    "--http", type=options.Address(), default=AUTO_HTTP, help="The address of a sidecar that this starts."
-)
+@option("--http", type=options.ADDRESS, default=AUTO, help="The address of a sidecar that this starts.")
 @option("--job", default="", help="The job's name. By default the scheduler's, or the script's.")
-@option("--stall-after", type=Duration(), help="How long ranks may wait before it is an incident.")
+@option("--stall-after", type=DURATION, help="How long ranks may wait before it is an incident.")
 @options.idle_after
 @options.report_dir
 @option(
     "--abort-on",
-    type=options.Kinds(),
+    type=options.KIND_LIST,
     help="End the job, with exit code 86, on an incident of these kinds: a list with commas, or `any`"
     " for all but slowdown.",
 )
 @option(
     "--abort-after",
-    type=Duration(allow_zero=True),
+    type=options.DURATION_OR_0,
     help="How long such an incident must stay open. By default 0 for a critical one and 5m for a warning.",
 )
 @options.notify
@@ -163,7 +161,7 @@ def status(socket: Path, as_json: bool) -> None:
 @rankwatch.command()
 @options.socket
 @click.option("--job", default="", help="Only this job.")
-@click.option("--interval", type=Duration(), default="1s", show_default=True, help="Time between updates.")
+@click.option("--interval", type=DURATION, default="1s", show_default=True, help="Time between updates.")
 @click.option("--once", is_flag=True, help="Print every row once and exit, as it does outside a terminal.")
 def top(socket: Path, job: str, interval: float, once: bool) -> None:
     """Show jobs, groups and ranks live, worst first."""
@@ -195,9 +193,7 @@ def stacks(job: str, socket: Path, everything: bool, as_json: bool) -> None:
 @options.state_dir
 @click.option("--job", default="", help="Only this job's.")
 @click.option("--host", default="", help="Only those whose culprits, or else suspects, are on this host.")
-@click.option(
-    "--since", type=Duration(), help="Only those that were open within this time, such as 12h or 7d."
-)
+@click.option("--since", type=DURATION, help="Only those that were open within this time, such as 12h or 7d.")
 @click.option("--open", "open_only", is_flag=True, help="Only open ones.")
 @click.option("--limit", type=click.IntRange(0, 2**31), default=0, help="At most this many.")
 @options.as_json
@@ -270,8 +266,7 @@ def analyze(paths: tuple[Path, ...], everything: bool, as_json: bool) -> None:
     """
     from rankwatch.cli.commands.analyze import print_analysis
 
-    if problem := print_analysis(paths, everything, as_json):
-        raise Problem(problem)
+    print_analysis(paths, everything, as_json)
 
 
 @rankwatch.command()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ import click
 
 from rankwatch.common.addresses import default_state_dir, find_socket
 from rankwatch.common.text import parse_duration
-from rankwatch.daemon.settings import AUTO_HTTP, split_address
+from rankwatch.daemon.settings import AUTO, split_address
 from rankwatch.diagnosis.checks.kinds import KINDS
 from rankwatch.proto.membership import is_address
 
@@ -26,43 +27,58 @@ Command = Callable[..., Any]
 PATH = click.Path(path_type=Path, readable=False)
 
 
-class Duration(_ParamType):
-    name = "duration"
+class _Parsed(_ParamType):
+    """Unlike click's own type for a function, it shows the text of the ValueError and never the value."""
 
-    def __init__(self, allow_zero: bool = False) -> None:
-        self._allow_zero = allow_zero
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name, self._parse = name, parse
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         try:
-            seconds = parse_duration(str(value))
+            return self._parse(str(value))
         except ValueError as error:
             self.fail(str(error), param, ctx)
-        if not seconds and not self._allow_zero:
-            self.fail("it must be longer than 0", param, ctx)
-        return seconds
 
 
-class Address(_ParamType):
-    name = "host:port"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        try:
-            if value not in (AUTO_HTTP, ""):
-                split_address(value)
-        except ValueError as error:
-            self.fail(str(error), param, ctx)
-        return str(value)
+def _positive_duration(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("it must be longer than 0")
+    return seconds
 
 
-class Kinds(_ParamType):
-    name = "kinds"
+def _address(text: str) -> str:
+    if text not in (AUTO, ""):
+        split_address(text)
+    return text
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> frozenset[str]:
-        kinds = frozenset(kind.strip() for kind in value.split(","))
-        if unknown := kinds - {*KINDS, "any"}:
-            self.fail(f"{min(unknown)!r} is not one of {', '.join(KINDS)} or any", param, ctx)
-        # A job that has only become slower is ended only by those who ask for just that.
-        return kinds | KINDS.keys() - {"slowdown"} if "any" in kinds else kinds
+
+def _reachable(text: str) -> str:
+    if text and not is_address(text):
+        raise ValueError(f"{text!r} is not HOST:PORT")
+    return text
+
+
+def _kinds(text: str) -> frozenset[str]:
+    kinds = frozenset(kind.strip() for kind in text.split(","))
+    if unknown := kinds - {*KINDS, "any"}:
+        raise ValueError(f"{min(unknown)!r} is not one of {', '.join(KINDS)} or any")
+    # A job that has only become slower is ended only by those who ask for just that.
+    return kinds | KINDS.keys() - {"slowdown"} if "any" in kinds else kinds
+
+
+def _webhook_url(text: str) -> str:
+    url = text.strip()  # a secret from a file often ends in a newline
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        is_web = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        if not url or (is_web and url.isprintable() and " " not in url):
+            return url
+    raise ValueError("it is not an http:// or https:// URL. As a secret, it is not shown")
+
+
+DURATION, DURATION_OR_0 = _Parsed("duration", _positive_duration), _Parsed("duration", parse_duration)
+ADDRESS, _REACHABLE = _Parsed("host:port", _address), _Parsed("host:port", _reachable)
+KIND_LIST = _Parsed("kinds", _kinds)
 
 
 def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Command]:
@@ -71,56 +87,28 @@ def option(flag: str, *names: str, **settings: Any) -> Callable[[Command], Comma
     return click.option(flag, *names, envvar=variable, show_envvar=True, **settings)
 
 
-class Reachable(_ParamType):
-    name = "host:port"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if value and not is_address(value):
-            self.fail(f"{value!r} is not HOST:PORT", param, ctx)
-        return str(value)
-
-
-class WebhookUrl(_ParamType):
-    name = "url"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        url = str(value).strip()  # a secret from a file often ends in a newline
-        if url and not _is_web_url(url):
-            self.fail("it is not an http:// or https:// URL. As a secret, it is not shown", param, ctx)
-        return url
-
-
-def _is_web_url(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        has_host = bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False
-    return parts.scheme in ("http", "https") and has_host and url.isprintable() and " " not in url
-
-
 def _all_of(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
     return lambda command: functools.reduce(lambda so_far, each: each(so_far), reversed(decorators), command)
 
 
 def _peer_listen(default: str) -> Callable[[Command], Command]:
-    text = f"Where other hosts' sidecars report, such as 0.0.0.0:19401. `{AUTO_HTTP}` opens it when needed."
-    return option("--peer-listen", type=Address(), default=default, help=text)
+    text = f"Where other hosts' sidecars report, such as 0.0.0.0:19401. `{AUTO}` opens it when needed."
+    return option("--peer-listen", type=ADDRESS, default=default, help=text)
 
 
 _TLS_MODE = click.Choice(["off", "on", "mutual"])
 _lead = option(
     "--lead",
-    type=Reachable(),
+    type=_REACHABLE,
     default="",
     help="A sidecar with --peer-tls mutual that is to judge jobs in place of rank 0's.",
 )
-peers_of_run = _all_of(_peer_listen(AUTO_HTTP), _lead)
+peers_of_run = _all_of(_peer_listen(AUTO), _lead)
 peers_and_security = _all_of(
     _peer_listen(""),
     option(
         "--peer-advertise",
-        type=Reachable(),
+        type=_REACHABLE,
         default="",
         help="How other hosts reach that, behind NAT or in a pod.",
     ),
@@ -157,10 +145,9 @@ state_dir = option(
 )
 idle_after = option(
     "--idle-after",
-    type=Duration(),
+    type=DURATION,
     help="How long a job may make no progress while no rank waits. By default 6 times --stall-after,"
-    " or 3 times"
-    " the longest such pause that it came back from.",
+    " or 3 times the longest such pause that it came back from.",
 )
 report_dir = option(
     "--report-dir", type=PATH, help="Also write each incident, and each job's report, here as JSON."
@@ -168,7 +155,7 @@ report_dir = option(
 notify = _all_of(
     option(
         "--webhook",
-        type=WebhookUrl(),
+        type=_Parsed("url", _webhook_url),
         default="",
         help="Post each incident here as JSON when it opens, sharpens and closes. Slack gets only its text."
         " The variable keeps the URL out of `ps`.",

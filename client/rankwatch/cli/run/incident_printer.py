@@ -6,6 +6,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -150,8 +151,7 @@ class IncidentPrinter:
         if self._report_dir is None:
             return
         # The length of a wait changes every second.
-        gist = Incident()
-        gist.CopyFrom(followed.incident)
+        gist = deepcopy(followed.incident)
         gist.updated_at = gist.lost_seconds = gist.evidence.waited_seconds = 0
         if gist == followed.written and not (
             gist.open and time.monotonic() - followed.written_at > _REWRITE_SECONDS
@@ -172,8 +172,7 @@ def _worst_first(incident: Incident) -> tuple[bool, bool, float]:
 
 
 def _ended(incident: Incident) -> Incident:
-    ended = Incident()
-    ended.CopyFrom(incident)
+    ended = deepcopy(incident)
     mark_closed(ended, CloseReason.JOB_ENDED, max(time.time(), incident.updated_at))
     return ended
 

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import secrets
+import shlex
 import threading
 import time
 from collections.abc import Mapping, Sequence
@@ -16,17 +17,18 @@ from typing import IO
 from rankwatch.cli.connection import OtherRelease, require_own_release
 from rankwatch.cli.log import say
 from rankwatch.cli.run.child import Child
-from rankwatch.cli.run.final_report import final_report, tell_of
 from rankwatch.cli.run.incident_printer import IncidentPrinter
 from rankwatch.cli.run.job_notifier import JobNotifier, hide_notify_variables
 from rankwatch.cli.run.shared_sidecar import ensure_sidecar, is_listening
-from rankwatch.client import Client, NoSuchIncident, SidecarUnavailable
-from rankwatch.daemon.settings import AUTO_HTTP
+from rankwatch.client import Client, NoSuchIncident, NoSuchJob, SidecarUnavailable
+from rankwatch.daemon.settings import AUTO
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.history.incidents.closing import was_closed_as
 from rankwatch.history.notify.receivers import receivers
+from rankwatch.history.report_format import write_job_report
 from rankwatch.history.sinks import NO_SPACE
-from rankwatch.proto.v1.query_pb2 import Incident, Job
+from rankwatch.present.views.report import closing_lines
+from rankwatch.proto.v1.query_pb2 import Incident, Job, JobReport
 
 ABORT_EXIT_CODE = 86
 # A wait that may still end by itself, such as rank 0 evaluating, is given this long by default.
@@ -53,7 +55,7 @@ class Launch:
     command: Sequence[str]
     socket: Path
     state_dir: Path
-    http: str = AUTO_HTTP
+    http: str = AUTO
     peer_listen: str = ""
     lead: str = ""
     job: str = ""
@@ -104,7 +106,9 @@ def launch(plan: Launch) -> Outcome:
         jobs = watcher.finish()
         incidents = watcher.printer.incidents()
         notifier.take(incidents)
-        report = final_report(client, launch_id) if jobs else None
+        report = None
+        with contextlib.suppress(NoSuchJob, SidecarUnavailable):
+            report = client.report(launch=launch_id, with_operations=True) if jobs else None
         notifier.close()
     # The launcher may have ended the job for the same fault before we did.
     ended_by_fault = exit_code and not child.was_signalled and any(map(watcher.ended_job, incidents))
@@ -112,8 +116,19 @@ def launch(plan: Launch) -> Outcome:
         exit_code = ABORT_EXIT_CODE
     watcher.printer.sum_up(jobs, exit_code)
     if report:
-        tell_of(report, plan.report_dir)
+        _tell_of(report, plan.report_dir)
     return Outcome(exit_code, jobs or [], incidents)
+
+
+def _tell_of(report: JobReport, report_dir: Path | None) -> None:
+    where = report.id
+    if report_dir:
+        try:
+            where = shlex.quote(str(write_job_report(report_dir, report)))
+        except OSError as error:
+            say(f"warning: cannot write the job's report in {report_dir}: {error.strerror}")
+    for line in closing_lines(report, where):
+        say(line)
 
 
 def _check_report_dir(folder: Path) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rankwatch.common.addresses import DEFAULT_HTTP, socket_problem, user_socket
-from rankwatch.daemon.settings import AUTO_HTTP, SocketTaken, StartupError, split_address
+from rankwatch.daemon.settings import AUTO, SocketTaken, StartupError, split_address
 
 
 @contextlib.contextmanager
@@ -48,7 +48,7 @@ def _remove_stale(path: Path) -> None:
 
 
 def bind_port(address: str) -> socket.socket:
-    if address == AUTO_HTTP:
+    if address == AUTO:
         with contextlib.suppress(StartupError):
             return bind_port(DEFAULT_HTTP)
         return bind_port("127.0.0.1:0")

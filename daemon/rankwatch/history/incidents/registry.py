@@ -8,6 +8,7 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from typing import Protocol
 
 from rankwatch.history.attempts import Attempts
@@ -77,8 +78,7 @@ class IncidentRegistry:
         return [entry.incident for entry in self._entries.values() if entry.incident.open]
 
     def put(self, incident: Incident, save: bool = True) -> None:
-        before, copy = self._entries.get(incident.id), Incident()
-        copy.CopyFrom(incident)
+        before, copy = self._entries.get(incident.id), deepcopy(incident)
         entry = self._entries[incident.id] = _entry(copy)
         if save:
             self.sinks.submit(incident.id, entry)

@@ -57,11 +57,11 @@ def report_page(report: JobReport, served: bool) -> str:
 
 def not_found(reason: str, as_of: float, root: str = "../") -> str:
     """`root` leads from the page to the overview."""
-    return _render("not_found.html", as_of, reason=reason, root=root)
+    return _render("message.html", as_of, heading=reason, reason="", root=root)
 
 
 def refused(reason: str) -> str:
-    return _render("refused.html", reason=reason)
+    return _render("message.html", heading="This page is private", reason=reason, root="")
 
 
 def _render(template: str, as_of: float = 0.0, refresh: int = 0, **values: object) -> str:

@@ -1,3 +1,0 @@
-from rankwatch.history.carryovers import Carryover, CarryoverFiles, Carryovers
-
-__all__ = ["Carryover", "CarryoverFiles", "Carryovers"]

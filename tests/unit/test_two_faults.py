@@ -101,3 +101,14 @@ def test_ranks_that_a_launcher_ends_after_a_timeout_elsewhere_are_no_fault(sim, 
         sim[rank].die(-15 if signalled else -9)
         sim.advance(0.5)
     assert sim.advance(5).verdict == ("absent", [2], [])
+
+
+def test_each_of_two_hangs_that_overlap_has_its_own_cost():
+    sim = Sim(4, groups={"a": [0, 1], "b": [2, 3]}).together(group="a").together(group="b")
+    sim.start(group="a", call_site="first.py:1 in f")
+    waits = sim.advance(10).start([2], group="b")
+    for each in [*waits, *sim.advance(5).start([3], group="b")]:
+        each.end()
+    sim.train(5, group="b")
+    costs = {each.kind: each.lost_seconds for each in sim.incidents}
+    assert costs == pytest.approx({"stuck": 20, "absent": 5}, abs=1)

@@ -21,7 +21,7 @@ from rankwatch.diagnosis.model.snapshot import NEVER
 from rankwatch.diagnosis.model.suspensions import suspensions_of
 from rankwatch.diagnosis.timing.attribution import WaitAttribution
 from rankwatch.diagnosis.timing.steps import Mark, StepTimes
-from rankwatch.diagnosis.timing.timeline import Cause, Hang, Stretch
+from rankwatch.diagnosis.timing.timeline import MAX_CULPRITS, Cause, Hang, Stretch
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.stacks import Subject
 from rankwatch.history.job_report import add_attempts
@@ -29,7 +29,6 @@ from rankwatch.proto.v1.attempt_pb2 import Attempt, HostLoss, RankLoss, StepTime
 from rankwatch.proto.v1.peer_pb2 import Progress
 
 _OF_SPELLS = {each.name: each for each in (Phase.EXPECTED, Phase.CHECKPOINT, Phase.BACKGROUND_CHECKPOINT)}
-_MAX_CULPRITS = 64
 # Hosts report an expected wait that is under way at least this often.
 _REPORTED_SECONDS = 2.0
 _LEAST_LOSS_SECONDS = 0.01
@@ -134,7 +133,7 @@ class Account:
             since = self._timeline.earlier(until, finding.waited_seconds)
             if not finding.waited_seconds and finding.focus:
                 since = max(finding.focus.started_at, self._progressed_at)
-            own = tuple(number for number in finding.culprits[:_MAX_CULPRITS] if type(number) is int)
+            own = tuple(number for number in finding.culprits[:MAX_CULPRITS] if type(number) is int)
             ranks = self._subject.job.ranks
             self._hosts |= {number: ranks[number].placement.host for number in own if number in ranks}
             # Ranks that wait for one that has gone are on their way out, unless that takes long.
@@ -142,8 +141,8 @@ class Account:
                 self._add(Cause(Phase.HANG, culprits=own), since, until)
         return until
 
-    def hang_at(self, at: float, named: Collection[int]) -> Hang | None:
-        return self._timeline.hang_at(at, named)
+    def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None:
+        return self._timeline.hang_at(at, due_to)
 
     def last_progress_at(self, now: Now) -> float:
         return max(self._progressed_at + now.offset, 0)

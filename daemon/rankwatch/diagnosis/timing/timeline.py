@@ -13,6 +13,7 @@ from rankwatch.diagnosis.model.activity import Phase
 # Past this many, the older half is added up, and what comes later for that time is left out.
 MAX_STRETCHES = 512
 MAX_LABELS = 32
+MAX_CULPRITS = 64  # of one hang
 OTHER_LABELS = "(others)"
 MAX_SUSPENSIONS = 64
 _MERGED_WITH_LAST = 8
@@ -72,14 +73,10 @@ class Timeline:
             found -= min(until, at) - since if since < at and found < until else 0.0
         return found
 
-    def hang_at(self, at: float, named: Collection[int]) -> Hang | None:
-        """One that may be due to the named ranks."""
+    def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None:
+        """One that is charged to any of these ranks. None among them stands for nobody."""
         hangs = (each for each in self._stretches if each.cause.phase is Phase.HANG)
-        own = (
-            each
-            for each in hangs
-            if not (named and each.cause.culprits and set(each.cause.culprits).isdisjoint(named))
-        )
+        own = (each for each in hangs if any(number in due_to for number in each.cause.culprits or [None]))
         since, until = math.inf, -math.inf
         for each in sorted(own):
             if each.since > until >= at:

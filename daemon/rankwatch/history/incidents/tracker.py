@@ -13,7 +13,7 @@ from rankwatch.diagnosis.checks.kinds import policy_of
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.diagnosis.model.snapshot import NEVER, Job
 from rankwatch.diagnosis.model.suspensions import is_frozen
-from rankwatch.diagnosis.timing.timeline import Hang
+from rankwatch.diagnosis.timing.timeline import MAX_CULPRITS, Hang
 from rankwatch.history.attempts import has_grown
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.closing import mark_closed, mark_open
@@ -51,7 +51,7 @@ class Hangs(Protocol):
 
     def note_hangs(self, findings: Iterable[Finding], now: float) -> float: ...
 
-    def hang_at(self, at: float, named: Collection[int]) -> Hang | None: ...
+    def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None: ...
 
 
 @dataclass(eq=False)
@@ -72,6 +72,7 @@ class _Fault:
     saved_cost: float = 0.0
     waited_at: float = NEVER  # when it was last found to hold ranks up
     hung_at: float = NEVER  # a time within its hang
+    due_to: set[int | None] = field(default_factory=set)  # whom that has been charged to
 
 
 class IncidentTracker:
@@ -208,7 +209,9 @@ class IncidentTracker:
     def _found(self, fault: _Fault, finding: Finding, job: Job, now: Now) -> None:
         old = fault.finding
         fault.waited_at = now.monotonic if finding.waited_seconds else fault.waited_at
-        fault.hung_at = self._noted_until if finding.holds_ranks_up else fault.hung_at
+        if finding.holds_ranks_up:
+            fault.hung_at = self._noted_until
+            fault.due_to.update(finding.culprits[:MAX_CULPRITS] or (None, *finding.suspects[:MAX_CULPRITS]))
         is_silence = finding.kind == old.kind and policy_of(old.kind).is_silence
         if is_silence and 0 < now.monotonic - fault.waited_at < job.silent_after:
             finding = old
@@ -247,10 +250,9 @@ class IncidentTracker:
                 self._just_closed = [*self._just_closed, fault][-MAX_OPEN:]
 
     def _cost(self, fault: _Fault) -> float:
-        finding = fault.finding
-        if (hang := self._hangs.hang_at(fault.hung_at, finding.named)) and hang.is_whole:
+        if (hang := self._hangs.hang_at(fault.hung_at, fault.due_to)) and hang.is_whole:
             return hang.seconds
-        return finding.lost_seconds or fault.incident.evidence.waited_seconds
+        return fault.finding.lost_seconds or fault.incident.evidence.waited_seconds
 
     def _settle_costs(self, now: float) -> None:
         self._just_closed = [
@@ -381,7 +383,9 @@ class IncidentTracker:
 
     def _close_inherited(self, incident: Incident, reason: CloseReason, now: Now) -> None:
         """A hang that ended while no sidecar ran has the end and the cost that the job's report has."""
-        hang = self._hangs.hang_at(incident.opened_at - now.offset, [*incident.culprits, *incident.suspects])
+        hang = self._hangs.hang_at(
+            incident.opened_at - now.offset, {None, *incident.culprits, *incident.suspects}
+        )
         if hang and incident.evidence.waited_seconds and not _stays_open(incident.kind):
             seconds = max(hang.seconds, incident.evidence.waited_seconds)
             incident.lost_seconds = incident.evidence.waited_seconds = seconds

@@ -16,7 +16,7 @@ from typing import Any
 from harness import print_table
 
 from rankwatch.common.failures import FailureCode
-from rankwatch.daemon.cluster.digests import VERSION, digest
+from rankwatch.daemon.cluster.digests import digest
 from rankwatch.diagnosis.checks import diagnose_all
 from rankwatch.diagnosis.checks.slowdown import check_slowdown
 from rankwatch.diagnosis.checks.straggler import check_straggler
@@ -241,7 +241,7 @@ def the_network_fails(s: Scene) -> None:
 @scene("idle")
 def idle(s: Scene) -> None:
     for rank in s.ranks:
-        rank.worked_at = FAULT_AT
+        rank.activity.worked_at = FAULT_AT
 
 
 @scene("unreachable")
@@ -302,7 +302,7 @@ def all_to_all_rows() -> list[list[str]]:
         began = time.process_time()
         judge(stuck.job)
         judged = time.process_time()
-        digest(channel, 1, 101, 1, VERSION)
+        digest(channel, 1, 101)
         rows.append([name, f"{1000 * (judged - began):.0f}", f"{10 * (time.process_time() - judged):.3f}"])
     return rows
 

@@ -23,7 +23,7 @@ from support.waiting import until
         ("faults.raises", [0, 1, 1], ("exited", [1], [])),
         ("faults.reorders_groups", [0, 1, 2], ("deadlock", [1], [])),
         ("checkpoints.writer_raises", [0, 1, 1], ("failed", [1], [])),
-        pytest.param("timing.spreads", [0, 1, 1, 2], ("straggler", [1], []), marks=pytest.mark.alone),
+        pytest.param("timing.spreads", [0, 1, 1, 2], ("straggler", [1], []), marks=pytest.mark.measures_time),
     ],
 )
 def test_every_sidecar_shows_the_verdict_and_only_the_lead_exports_it(cluster, program, host_of, expected):
@@ -59,9 +59,9 @@ def test_a_sidecar_that_dies_while_its_ranks_train_accuses_no_rank(cluster):
     cluster[1].stop(signal.SIGKILL)
     incident = cluster[0].incident()
     assert (verdict(incident), incident["severity"]) == (("unreachable", [], []), "warning")
-    assert incident["summary"] == "Nothing is heard from ranks 1-2 on host1, while the job runs on."
+    assert (incident["evidence"]["sides"][0]["ranks"], incident["waiting"]) == ([1, 2], [])
     cluster.restart(1)
-    assert cluster[0].incident(lambda found: not found["open"])["closed_because"] == "the silence ended"
+    assert cluster[0].incident(lambda found: not found["open"])["close_reason"] == "silence_ended"
 
 
 def test_a_frozen_host_is_unreachable_and_its_ranks_are_not_absent(cluster):
@@ -74,12 +74,12 @@ def test_a_frozen_host_is_unreachable_and_its_ranks_are_not_absent(cluster):
     assert "absent" not in cluster[0].log
 
 
-@pytest.mark.alone
+@pytest.mark.measures_time
 def test_a_restarted_lead_has_the_whole_picture_within_five_seconds(cluster):
     ranks = cluster.start("faults.stalls_when_told", [0, 1, 2])
     cluster.hears(0, 3)
     cluster[0].stop(signal.SIGKILL)
-    assert "lead sidecar" in cluster[2].incident()["summary"]
+    assert verdict(cluster[2].incident()) == ("unreachable", [], [])
     ranks.allow("stall")
     cluster.restart(0)
     restarted_at = time.monotonic()

@@ -10,6 +10,7 @@ class Fleet(Sim):
     def __init__(self, size, hosts, **options):
         self.hosts = [Host(now=1000.0 + 3600 * index, peer_listen="127.0.0.1:1") for index in range(hosts)]
         self.bytes_sent = 0
+        self.has_sent_details = False
         self.cut_off = set()  # hosts that cannot reach the lead
         self._streams = {}
         super().__init__(size, host=self.hosts[0], **options)
@@ -59,6 +60,7 @@ class Fleet(Sim):
             led, stream = self._streams[reporter]
             summary = reporter.summary(host.now)
             self.bytes_sent += summary.ByteSize()
+            self.has_sent_details |= bool(summary.details)
             lead.sidecar.take_summary(led, stream, summary, lead.now)
             if orders := lead.sidecar.orders(led, stream, lead.now):
                 reporter.take_orders(orders, host.now)

@@ -9,13 +9,14 @@ import typing
 
 import pytest
 
+from rankwatch.daemon.sources.decoding import placement_from
 from rankwatch.daemon.sources.peers.channels import Channels, define_channel
 from rankwatch.daemon.sources.peers.codec import MAX_ITEMS, TIME_WORDS, Codec
 from rankwatch.daemon.sources.peers.reader import DetailReader, read_hardware
 from rankwatch.daemon.sources.peers.writer import HARDWARE, DetailWriter
-from rankwatch.daemon.sources.relay.definitions import placement_from
 from rankwatch.daemon.sources.validation import Refusal
 from rankwatch.diagnosis.model import snapshot as model
+from rankwatch.diagnosis.model.activity import Interval
 from rankwatch.diagnosis.model.calls import BACKGROUND
 from rankwatch.proto.v1.peer_pb2 import Summary
 
@@ -100,7 +101,7 @@ def host_rank():
 def at_the_lead(rank):
     summary, channel, job = Summary(), rank.tracks[0].channel, model.Job(WORLD_SIZE, 1.0)
     summary.channels.append(define_channel(0, channel))
-    DetailWriter(summary, {channel: 0}, {}, brief=False).add(rank)
+    DetailWriter(summary, {channel: 0}, {}).add(rank)
     summary, channels, copy = Summary.FromString(summary.SerializeToString()), Channels(job), model.Rank(1)
     ids = [channels.define(summary.channels[0], "host")]
     DetailReader(job, channels, ids, summary, OFFSET).read(copy, summary.details[0])
@@ -143,7 +144,7 @@ class Span:
 @dataclasses.dataclass
 class NewFacts:
     spans: list[Span] = dataclasses.field(default_factory=list)
-    gaps: tuple[model.Interval, ...] = ()
+    gaps: tuple[Interval, ...] = ()
     counts: dict[str, int] = dataclasses.field(default_factory=dict)
     seen_at: list[float] = dataclasses.field(default_factory=lambda: [model.NEVER, model.NEVER])
     label: str | None = None

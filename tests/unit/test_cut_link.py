@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from rankwatch.cli.commands.main import rankwatch
 from rankwatch.common import limits
-from rankwatch.daemon.cluster.lead import screened_job
+from rankwatch.daemon.cluster.lead import screen
 from rankwatch.proto.ring import END_HIDDEN, NOT_REACHED, REACHED
 from support.dumps import Recording
 from support.fleet import Fleet
@@ -115,8 +115,8 @@ def test_a_rank_that_is_absent_meanwhile_is_still_named(job):
 
 @pytest.fixture
 def screened(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_RANKS_UNSCREENED", 32)
-    monkeypatch.setattr(screened_job, "SAMPLED_HOSTS", 2)
+    monkeypatch.setattr(limits, "MAX_EXAMINED_RANKS", 32)
+    monkeypatch.setattr(screen, "SAMPLED_HOSTS", 2)
     return Fleet(48, 12, backend="nccl").train(3)
 
 

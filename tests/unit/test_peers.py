@@ -1,9 +1,5 @@
 import pytest
 
-from rankwatch.daemon.cluster import digests
-from rankwatch.daemon.cluster.lead import led_job
-from rankwatch.daemon.serve import status
-from rankwatch.history.owners import ADMINISTRATOR
 from rankwatch.proto import ring
 from support.fleet import Fleet
 
@@ -54,9 +50,7 @@ def test_uneven_all_to_all_balances_across_hosts():
         for rank in range(4):
             fleet[rank].start("all_to_all", send_splits=[rank + 1] * 4, receive_splits=[1, 2, 3, 4]).end()
         fleet.advance(0.1)
-        assert not any(
-            lead.led.machine.state.wants_details for lead in fleet.hosts[0].sidecar.leadership.running()
-        )
+    assert fleet.incidents == [] and not fleet.has_sent_details
 
 
 def test_receives_that_are_larger_than_their_messages_are_no_incident_across_hosts():
@@ -65,10 +59,7 @@ def test_receives_that_are_larger_than_their_messages_are_no_incident_across_hos
         fleet[0].start("send", peer=1, elements=3).end()
         fleet[1].start("recv", peer=0, elements=9).end()
         fleet.advance(0.1)
-    assert (
-        fleet.incidents == []
-        and not fleet.hosts[0].sidecar.leadership.running()[0].led.machine.state.wants_details
-    )
+    assert fleet.incidents == [] and not fleet.has_sent_details
 
 
 def send(fleet, times, sent=3, **expected):
@@ -88,24 +79,6 @@ def test_a_message_that_does_not_fit_is_found_after_many_larger_receives(fault):
     assert fleet.verdict == ("mismatch", [], [0, 1]) and fleet.incident.evidence.sequence == 211
 
 
-def test_digests_that_give_false_alarms_are_a_blind_spot_and_are_taken_up_again(monkeypatch):
-    monkeypatch.setattr(digests, "VERSION", 0)  # as with a host of the first release
-    fleet = Fleet(2, 2)
-    send(fleet, 150)
-    (job,) = status.describe_jobs(fleet.hosts[1].sidecar, "", fleet.hosts[1].clock, ADMINISTRATOR)
-    assert [spot.startswith("default_pg is not compared across hosts") for spot in job.blind_spots] == [True]
-    send(fleet, 650, sent=9)
-    send(fleet, 10, sent=9, dtype="int32")
-    assert fleet.advance(2).verdict == ("mismatch", [], [0, 1])
-
-
-@pytest.fixture(params=["full", "terse"])
-def details(request, monkeypatch):
-    if request.param == "terse":
-        monkeypatch.setattr(led_job, "MAX_RANKS_WITH_FULL_DETAILS", 0)
-
-
-@pytest.mark.usefixtures("details")
 @pytest.mark.parametrize("call", [{"op": "all_reduce"}, {"op": "broadcast", "root": 3}], ids=str)
 def test_a_host_that_reports_the_end_of_a_stall_late_is_not_stuck(call):
     fleet = Fleet(4, 2).together()
@@ -119,7 +92,6 @@ def test_a_host_that_reports_the_end_of_a_stall_late_is_not_stuck(call):
     assert (fleet.advance(3).verdict, fleet.incident.open) == (("absent", [3], []), False)
 
 
-@pytest.mark.usefixtures("details")
 def test_a_stuck_device_is_named_although_an_earlier_cut_has_healed():
     fleet = Fleet(4, 2, backend="nccl").together().advance(1)
     fleet.cut_off = {1}

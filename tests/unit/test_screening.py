@@ -3,9 +3,10 @@
 import pytest
 
 from rankwatch.common import limits
-from rankwatch.daemon.cluster.lead import screened_job
+from rankwatch.daemon.cluster.lead import screen
 from rankwatch.proto import ring
 from support.fleet import Fleet
+from support.pace import steps
 
 SIZE = 48
 TENSOR = {f"tp{first // 4}": list(range(first, first + 4)) for first in range(0, SIZE, 4)}
@@ -14,8 +15,8 @@ DATA = {f"dp{place}": list(range(place, SIZE, 4)) for place in range(4)}
 
 @pytest.fixture
 def fleet(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_RANKS_UNSCREENED", 32)
-    monkeypatch.setattr(screened_job, "SAMPLED_HOSTS", 2)
+    monkeypatch.setattr(limits, "MAX_EXAMINED_RANKS", 32)
+    monkeypatch.setattr(screen, "SAMPLED_HOSTS", 2)
     fleet = Fleet(SIZE, 12, groups=TENSOR | DATA, backend="nccl").train(3)
     assert len(examined(fleet)) == 8
     return fleet
@@ -40,7 +41,7 @@ def all_but(*ranks):
 def test_a_rank_that_is_absent_from_everyone(fleet):
     waiting = fleet.start(all_but(37))
     assert verdict(fleet) == ("absent", [37], []) and fleet.incident.waiting == all_but(37)
-    assert "ranks 0-36,38-47 wait" in fleet.incident.summary and len(examined(fleet)) < 8
+    assert len(examined(fleet)) < 8
     for each in [*waiting, fleet[37].start()]:
         each.end()
     assert not fleet.train(4).incident.open and len(examined(fleet)) == 8
@@ -90,7 +91,41 @@ def test_a_mismatch_names_the_minority_of_all_members(fleet, group, odd, hangs):
             each.end()
         fleet.train(4, group)
     assert verdict(fleet) == ("mismatch", odd, [])
-    assert f"where {len(usual)} other ranks" in fleet.incident.summary
+    assert [side.ranks for side in fleet.incident.evidence.sides] == [odd, usual]
+
+
+@pytest.mark.parametrize("before", [0, 700])
+def test_a_mismatch_is_found_although_its_group_is_never_used_again(fleet, before):
+    for _ in range(10):
+        fleet.together(group="dp1", times=before // 10).advance(0.1)
+    for each in fleet.start([37], group="dp1", elements=9) + fleet.start(
+        [*DATA["dp1"][:9], 41, 45], group="dp1"
+    ):
+        each.end()
+    fleet.train(4)
+    assert (verdict(fleet), fleet.incident.evidence.sequence) == (("mismatch", [37], []), before + 1)
+
+
+@pytest.mark.parametrize("odd", [None, 37])
+def test_the_splits_of_an_all_to_all_are_compared_between_hosts_that_are_not_examined(fleet, odd):
+    members = DATA["dp1"]
+    for turn in range(40):
+        for rank in members:
+            sent = [rank + 1 + (turn == 5 and rank == odd)] * len(members)
+            fleet[rank].start(
+                "all_to_all", "dp1", send_splits=sent, receive_splits=[n + 1 for n in members]
+            ).end()
+        fleet.advance(0.1)
+    if odd:
+        assert (verdict(fleet), fleet.incident.evidence.sequence) == (("mismatch", [odd], []), 6)
+    else:
+        assert fleet.advance(4).incidents == [] and len(examined(fleet)) == 8
+
+
+def test_a_straggler_that_was_not_examined_is_named_with_its_host(fleet):
+    steps(fleet, 45, compute=0.1, late={37: 0.2})
+    assert fleet.verdict == ("straggler", [37], [])
+    assert fleet.incident.evidence.ranks[0].placement.host == "node-4"
 
 
 def test_a_death(fleet):

@@ -1,17 +1,17 @@
-"""A silent mismatch is named although hosts report only every 16 s, as they do at 131,072 ranks."""
+"""A silent mismatch is named although hosts report only every 16 s, far more seldom than in any job."""
 
 import random
 
 import pytest
 
 from rankwatch.common import limits
-from rankwatch.daemon.cluster.lead import screened_job
+from rankwatch.daemon.cluster.lead import led_job, screen
 from support.fleet import Fleet
 from support.sim import TICK
 
 SIZE, HOSTS = 24, 12
 GROUPS = {"across": list(range(1, SIZE, 2)), "within": [18, 19]}
-HEARTBEAT, SPREAD = 16.0, 4.0
+HEARTBEAT = 16.0
 OPERATIONS_PER_SECOND = 60
 
 
@@ -53,10 +53,9 @@ class PacedFleet(Fleet):
     ],
 )
 def test_a_mismatch_that_the_job_runs_past(monkeypatch, group, odd, odd_turn, delay):
-    monkeypatch.setattr(limits, "MAX_RANKS_UNSCREENED", 16)
-    monkeypatch.setattr(screened_job, "SAMPLED_HOSTS", 2)
-    monkeypatch.setattr(screened_job.ScreenedJob, "heartbeat", HEARTBEAT)
-    monkeypatch.setattr(screened_job.ScreenedJob, "_spread", SPREAD)
+    monkeypatch.setattr(limits, "MAX_EXAMINED_RANKS", 16)
+    monkeypatch.setattr(screen, "SAMPLED_HOSTS", 2)
+    monkeypatch.setattr(led_job, "HEARTBEATS_PER_SECOND", HOSTS / HEARTBEAT)
     monkeypatch.setattr(random, "uniform", lambda low, high: low + (high - low) * delay)
     fleet = PacedFleet(SIZE, HOSTS, groups=GROUPS, backend="nccl").train(6, group)
     fleet.turns = {host: host.now + (8 if host is fleet.hosts[1] else 22) for host in fleet.hosts}

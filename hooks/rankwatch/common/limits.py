@@ -1,8 +1,8 @@
 """Limits that both ends of a boundary must agree on. docs/limits.md lists them for users."""
 
 MAX_WORLD_SIZE = 131_072
-# A lead screens a larger job, and takes the details of only a few of its ranks.
-MAX_RANKS_UNSCREENED = 16_384
+# A lead takes the details of this many ranks of a job at most, and screens the rest.
+MAX_EXAMINED_RANKS = 2_048
 MAX_GROUPS_PER_RANK = 1_024
 MAX_LANES_PER_RANK = 4_096
 MAX_EVENTS_PER_BATCH = 8_192

@@ -7,13 +7,11 @@ import contextlib
 import logging
 import socket
 
-import grpc
-
 from rankwatch.daemon.cluster.member.connection import keep_reporting
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.serve import tls
 from rankwatch.daemon.serve.listening import bind_port
-from rankwatch.daemon.serve.peer_service import make_peer_server
+from rankwatch.daemon.serve.peer_service import PeerServer
 from rankwatch.daemon.settings import AUTO, DEFAULT_PEER_PORT, StartupError, join_address, split_address
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.proto.membership import lead_file
@@ -25,8 +23,8 @@ class Network:
     def __init__(self, sidecar: Sidecar) -> None:
         self._sidecar = sidecar
         self._settings = sidecar.settings
-        self._client_credentials, self._server_credentials = tls.peer_credentials(self._settings)
-        self._server: grpc.aio.Server | None = None
+        self._client_tls, self._server_tls = tls.peer_contexts(self._settings)
+        self._server: PeerServer | None = None
         self._reserved: socket.socket | None = None
         self._connections: dict[Reporter, asyncio.Task[None]] = {}
 
@@ -36,9 +34,7 @@ class Network:
             self._reserved = _reserve_port()
             own = f":{self._reserved.getsockname()[1]}"
         elif settings.peer_listen:
-            with bind_port(settings.peer_listen) as probe:  # gRPC would not say why it cannot bind
-                host, port = split_address(settings.peer_listen)[0], probe.getsockname()[1]
-            await self._listen(join_address(host, port))
+            host, port = split_address(settings.peer_listen)[0], self._listen(settings.peer_listen)
             own = f":{port}" if host in ("0.0.0.0", "::") else join_address(host, port)
         self._sidecar.peer_address = settings.peer_advertise or own
         self._tell_trainers(settings.lead or self._sidecar.peer_address)
@@ -47,12 +43,12 @@ class Network:
         reporters = set(self._sidecar.reporters())
         for reporter in reporters - self._connections.keys():
             self._connections[reporter] = asyncio.create_task(
-                keep_reporting(reporter, self._client_credentials, self._settings.peer_tls_name)
+                keep_reporting(reporter, self._client_tls, self._settings.peer_tls_name)
             )
         for reporter in self._connections.keys() - reporters:
             self._connections.pop(reporter).cancel()
         if self._reserved and any(0 in each.run.feeds for each in reporters) and not self._settings.lead:
-            await self._open_reserved_port(self._reserved)
+            self._open_reserved_port(self._reserved)
 
     async def stop(self) -> None:
         for connection in self._connections.values():
@@ -60,28 +56,29 @@ class Network:
         if self._reserved:
             self._reserved.close()
         if self._server:
-            await self._server.stop(None)
+            self._server.close()
 
-    async def _open_reserved_port(self, reserved: socket.socket) -> None:
+    def _open_reserved_port(self, reserved: socket.socket) -> None:
         port, self._reserved = reserved.getsockname()[1], None
         reserved.close()
         try:
-            await self._listen(f"0.0.0.0:{port}")
+            self._listen(f"0.0.0.0:{port}")
         except StartupError as error:
             log.error("%s, so each host judges its own ranks", error)
 
-    async def _listen(self, address: str) -> None:
-        server = make_peer_server(self._sidecar)
-        try:
-            if self._server_credentials:
-                server.add_secure_port(address, self._server_credentials)
-            else:
-                server.add_insecure_port(address)
-        except RuntimeError as error:
-            raise StartupError(f"cannot listen for peers on {address}") from error
-        await server.start()
-        self._server = server
-        log.info("listening for peers on %s", address)
+    def _listen(self, address: str) -> int:
+        """Returns the port."""
+        listener, host = bind_port(address), split_address(address)[0]
+        port: int = listener.getsockname()[1]
+        if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():  # it may be known by either kind
+            listener.close()
+            try:
+                listener = socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+            except OSError:
+                listener = bind_port(join_address(host, port))
+        self._server = PeerServer(self._sidecar, listener, self._server_tls)
+        log.info("listening for peers on %s", join_address(host, port))
+        return port
 
     def _tell_trainers(self, address: str) -> None:
         """The file stays when the sidecar stops, for jobs that start during a restart."""

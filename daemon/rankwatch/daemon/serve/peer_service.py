@@ -1,113 +1,211 @@
-"""The lead's gRPC service."""
+"""The lead's port. It uses sockets directly, since asyncio's TLS takes 256 KiB for each connection."""
 
 from __future__ import annotations
 
 import asyncio
-import contextlib
+import logging
+import socket
+import ssl
 import time
-from collections.abc import AsyncIterator
-from typing import Any
-
-import grpc
-from google.protobuf.message import DecodeError
 
 from rankwatch.common.limits import MAX_MESSAGE_BYTES
+from rankwatch.daemon.cluster import wire
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.leadership import NotLedHere
 from rankwatch.daemon.cluster.lead.led_job import LedJob
-from rankwatch.daemon.serve.local_services import Context, status_of
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.daemon.sources.validation import Malformed, NotAllowed, Refusal, require
+from rankwatch.daemon.sources.validation import OtherRelease, Refusal, within
+from rankwatch.proto.release import RELEASE, mismatch
 from rankwatch.proto.v1 import peer_pb2 as peer
 
-MAX_STREAMS = 40_000
+MAX_CONNECTIONS = 40_000
+MAX_INTRODUCTION_BYTES = 16 * 1024
 
-SERVICE = peer.DESCRIPTOR.services_by_name["PeerService"].full_name
+# Handshakes are slow, and the sidecar must answer between them.
+_ACCEPTED_AT_ONCE = 8
+_READ_BYTES = 64 * 1024
 _INTRODUCTION_SECONDS = 30.0
-_LAST_WRITE_SECONDS = 5.0
+# A socket that is closed with unread data is reset, which can lose what was last sent on it.
+_LINGER_SECONDS = 10.0
+_NOT_NOW = BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError
+
+log = logging.getLogger(__name__)
 
 
-def make_peer_server(sidecar: Sidecar) -> grpc.aio.Server:
-    server = grpc.aio.server(
-        maximum_concurrent_rpcs=MAX_STREAMS,
-        options=[
-            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-            ("grpc.server.max_pending_requests", MAX_STREAMS),
-            ("grpc.server.max_pending_requests_hard_limit", MAX_STREAMS),
-            # Admitting all hosts at once, as after a restart, can take longer than the default 30 s.
-            ("grpc.server_max_unrequested_time_in_server", 300),
-            # Two sidecars on one port would each get some of a job's hosts.
-            ("grpc.so_reuseport", 0),
-        ],
-    )
-    summarize: Any = grpc.stream_stream_rpc_method_handler(
-        _Service(sidecar).summarize, response_serializer=peer.SummarizeResponse.SerializeToString
-    )
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, {"Summarize": summarize})])
-    return server
+class PeerServer:
+    def __init__(self, sidecar: Sidecar, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._sidecar, self._listener, self._tls = sidecar, listener, tls
+        self._connections: set[_Connection] = set()
+        self._loop = asyncio.get_running_loop()
+        listener.listen(MAX_CONNECTIONS)
+        listener.setblocking(False)
+        self._listen()
 
+    def close(self) -> None:
+        self._loop.remove_reader(self._listener)
+        self._listener.close()
+        for connection in list(self._connections):
+            connection.close()
 
-class _Service:
-    def __init__(self, sidecar: Sidecar) -> None:
-        self._sidecar = sidecar
+    def _listen(self) -> None:
+        if self._listener.fileno() >= 0:
+            self._loop.add_reader(self._listener, self._accept)
 
-    async def summarize(self, requests: AsyncIterator[bytes], context: Context) -> None:
+    def _accept(self) -> None:
         try:
-            led, host = self._sidecar.leadership.admit(await _introduction(requests), time.monotonic())
-            async with _giving_orders(self._sidecar, led, host, context):
-                async for data in requests:
-                    request = _parse(data)
-                    require(request.HasField("summary"), "only summaries may follow the Introduction")
-                    if not host.connected:  # it has come back on another stream
-                        return
-                    self._sidecar.take_summary(led, host, request.summary, time.monotonic())
-                    host.wake()
-        except Refusal as refusal:
-            if not isinstance(refusal, NotLedHere):
-                self._sidecar.refused(None, refusal)
-            await context.abort(status_of(refusal), str(refusal))
+            for _ in range(_ACCEPTED_AT_ONCE):
+                within(len(self._connections) + 1, MAX_CONNECTIONS, "connections")
+                _Connection.begin(self._sidecar, self._listener.accept()[0], self._tls, self._connections)
+        except BlockingIOError:
+            pass
+        except (OSError, Refusal):  # out of descriptors, or the like
+            self._loop.remove_reader(self._listener)
+            self._loop.call_later(0.5, self._listen)
 
 
-@contextlib.asynccontextmanager
-async def _giving_orders(sidecar: Sidecar, led: LedJob, host: Host, context: Context) -> AsyncIterator[None]:
-    news = asyncio.Event()
-    host.wake = news.set
-    news.set()
-    writer = asyncio.create_task(_write_orders(sidecar, led, host, news, context))
-    try:
-        yield
-    finally:
-        host.connected = False
-        news.set()
-        # gRPC loses the status of a call that ends in the middle of a write, and leaves its client waiting.
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(writer, _LAST_WRITE_SECONDS)
+class _Connection:
+    def __init__(self, sidecar: Sidecar, own: socket.socket, others: set[_Connection]) -> None:
+        self._sidecar, self._socket, self._others = sidecar, own, others
+        self._loop = asyncio.get_running_loop()
+        self._received, self._unsent = bytearray(), bytearray()
+        self._grpc_answer = b""
+        self._stream: tuple[LedJob, Host] | None = None
+        self._is_greeted = self._is_refused = self._is_woken = self._awaits_room = False
+        self._deadline: asyncio.Handle | None = self._loop.call_later(_INTRODUCTION_SECONDS, self.close)
+        others.add(self)
+        self._loop.add_reader(own, self._read)
 
+    @classmethod
+    def begin(
+        cls, sidecar: Sidecar, own: socket.socket, tls: ssl.SSLContext | None, others: set[_Connection]
+    ) -> None:
+        try:
+            own.setblocking(False)
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if tls:  # the first reads then make the handshake
+                own = tls.wrap_socket(own, server_side=True, do_handshake_on_connect=False)
+        except OSError:  # it has gone already
+            own.close()
+        else:
+            cls(sidecar, own, others)
 
-async def _write_orders(
-    sidecar: Sidecar, led: LedJob, host: Host, news: asyncio.Event, context: Context
-) -> None:
-    while await news.wait() and host.connected:
-        news.clear()
-        if orders := sidecar.orders(led, host, time.monotonic()):
+    def close(self) -> None:
+        if self in self._others:
+            self._others.remove(self)
+            self._loop.remove_reader(self._socket)
+            self._loop.remove_writer(self._socket)
+            self._socket.close()
+            self._end_stream()
+
+    def _end_stream(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        if self._stream:
+            self._stream[1].connected = False
+        self._stream, self._deadline, self._received = None, None, bytearray()
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(_READ_BYTES)
+        except _NOT_NOW:
+            return
+        except OSError:
+            data = b""
+        if not data:
+            self.close()
+        elif self._is_refused:
+            self._send(self._grpc_answer if b"/Summarize" in data else b"")
+        else:
+            self._received += data
             try:
-                await context.write(orders)
-            except Exception:  # the host has gone, which the reading side sees too
+                self._take_messages()
+            except Refusal as refusal:
+                self._refuse(refusal)
+            except Exception:
+                log.exception("a peer's message could not be taken; please report this")
+                self.close()
+
+    def _take_messages(self) -> None:
+        received = self._received
+        if not self._is_greeted:
+            if received.startswith(b"PRI * HTTP/2"):
+                self._answer_grpc(why := mismatch(lead=RELEASE, host=""))
+                raise OtherRelease(why)
+            if len(received) < len(wire.GREETING):
                 return
+            self._is_greeted = True
+            self._send(wire.GREETING)
+            if (release := wire.release_in(_taken(received, 0, len(wire.GREETING)))) != RELEASE:
+                raise OtherRelease(mismatch(lead=RELEASE, host=release))
+        while len(received) >= wire.LENGTH_BYTES and self in self._others:
+            length = int.from_bytes(received[: wire.LENGTH_BYTES], "big")
+            within(
+                length, MAX_MESSAGE_BYTES if self._stream else MAX_INTRODUCTION_BYTES, "bytes in a message"
+            )
+            if len(received) < wire.LENGTH_BYTES + length:
+                return
+            self._take(_taken(received, wire.LENGTH_BYTES, length), time.monotonic())
+            self._give_orders()
+
+    def _take(self, data: bytes, now: float) -> None:
+        if self._stream is None:
+            self._stream = self._sidecar.leadership.admit(wire.parsed(peer.Introduction, data), now)
+            self._stream[1].wake = self._wake
+            if self._deadline:
+                self._deadline.cancel()
+        elif self._stream[1].connected:
+            self._sidecar.take_summary(*self._stream, wire.parsed(peer.Summary, data), now)
+
+    def _wake(self) -> None:
+        if not self._is_woken:
+            self._is_woken = True
+            self._loop.call_soon(self._give_orders)
+
+    def _give_orders(self) -> None:
+        """None while earlier ones are unsent, so that a host which does not read costs nothing."""
+        self._is_woken = False
+        if self._stream and not self._stream[1].connected:  # it has come back on another stream
+            self.close()
+        if self._stream and not self._unsent:
+            orders = self._sidecar.orders(*self._stream, time.monotonic())
+            self._send(wire.framed(orders) if orders else b"")
+
+    def _send(self, data: bytes = b"") -> None:
+        self._unsent += data
+        try:
+            while self._unsent:
+                del self._unsent[: self._socket.send(self._unsent)]
+        except _NOT_NOW:
+            self._awaits_room = True
+            self._loop.add_writer(self._socket, self._send)
+        except OSError:
+            self.close()
+        else:
+            if self._awaits_room:
+                self._awaits_room = False
+                self._loop.remove_writer(self._socket)
+                self._wake()
+
+    def _refuse(self, refusal: Refusal) -> None:
+        if not isinstance(refusal, NotLedHere):
+            self._sidecar.refused(None, refusal)
+        self._end_stream()
+        self._is_refused, self._deadline = True, self._loop.call_later(_LINGER_SECONDS, self.close)
+        if self._is_greeted:
+            self._send(
+                wire.framed(peer.SummarizeResponse(refusal=str(refusal), refusal_reason=refusal.REASON))
+            )
+
+    def _answer_grpc(self, why: str) -> None:
+        """Just enough HTTP/2 to fail its call with that reason, which it then shows as a blind spot."""
+        told = {":status": "200", "content-type": "application/grpc", "grpc-status": "9", "grpc-message": why}
+        block = "".join(f"\0{len(name):c}{name}{len(text):c}{text}" for name, text in told.items()).encode()
+        self._send(b"\0\0\0\4\0\0\0\0\0")  # no settings, after which it begins stream 1
+        self._grpc_answer = len(block).to_bytes(3, "big") + b"\1\5\0\0\0\1" + block
 
 
-async def _introduction(requests: AsyncIterator[bytes]) -> peer.Introduction:
-    try:
-        request = _parse(await asyncio.wait_for(anext(aiter(requests), b""), _INTRODUCTION_SECONDS))
-    except asyncio.TimeoutError:
-        raise Malformed("no Introduction came in time") from None
-    if not request.HasField("introduction"):
-        raise NotAllowed("a stream must begin with an Introduction that has the job's secret")
-    return request.introduction
-
-
-def _parse(data: bytes) -> peer.SummarizeRequest:
-    try:
-        return peer.SummarizeRequest.FromString(data)
-    except DecodeError:
-        raise Malformed("the message is not a SummarizeRequest") from None
+def _taken(received: bytearray, skipped: int, length: int) -> bytes:
+    data = bytes(received[skipped : skipped + length])
+    del received[: skipped + length]
+    return data

@@ -12,11 +12,12 @@ from rankwatch.common.limits import STACKS_SECONDS
 from rankwatch.daemon.cluster.lead.lead import Lead
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.daemon.sources.relay.definitions import short
-from rankwatch.daemon.sources.relay.runs import HostRun
+from rankwatch.daemon.sources.decoding import short
+from rankwatch.daemon.sources.runs import HostRun
 from rankwatch.diagnosis.model.suspensions import is_frozen
 from rankwatch.history.incidents.stacks import ANSWER_SECONDS
-from rankwatch.history.owners import Caller, full_name, is_named
+from rankwatch.history.owners import Caller, is_named
+from rankwatch.present.names import full_name
 from rankwatch.proto.v1.query_pb2 import GetStacksResponse, Stacks
 
 _NAMES_LISTED = 8
@@ -38,7 +39,7 @@ async def take_stacks(sidecar: Sidecar, name: str, caller: Caller) -> GetStacksR
     else:
         member = sidecar.member_of(source)
         stacks = await _ask(member.request_stacks, STACKS_SECONDS, member.withdraw_request)
-        if stacks is None:  # a lead of the first release does not answer
+        if stacks is None:  # the lead has been lost meanwhile
             stacks = await _ask(member.request_own_stacks, ANSWER_SECONDS)
     if stacks is None:
         raise NoStacks(f"{name} ended before it gave its stacks")

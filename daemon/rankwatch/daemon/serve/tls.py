@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import ssl
 
-import grpc
-
+from rankwatch.daemon.cluster.wire import GRPC_PROTOCOL
 from rankwatch.daemon.settings import Settings, StartupError
 
 
@@ -13,24 +12,25 @@ def http_context(settings: Settings) -> ssl.SSLContext | None:
     return None if settings.http_tls == "off" else _context(settings, "--http-tls", settings.http_tls)
 
 
-def peer_credentials(
-    settings: Settings,
-) -> tuple[grpc.ChannelCredentials | None, grpc.ServerCredentials | None]:
+def peer_contexts(settings: Settings) -> tuple[ssl.SSLContext | None, ssl.SSLContext | None]:
+    """For reporting to a lead, and for being one."""
     if settings.peer_tls == "off":
         return None, None
-    _context(settings, "--peer-tls", settings.peer_tls)  # gRPC would fail later, and less clearly
-    assert settings.tls_key is not None and settings.tls_cert is not None
-    key, chain = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
-    authority, mutual = (
-        settings.tls_ca.read_bytes() if settings.tls_ca else None,
-        settings.peer_tls == "mutual",
+    server, client = (
+        _context(settings, "--peer-tls", settings.peer_tls),
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
     )
-    return (
-        grpc.ssl_channel_credentials(authority, key if mutual else None, chain if mutual else None),
-        grpc.ssl_server_credentials(
-            [(key, chain)], authority if mutual else None, require_client_auth=mutual
-        ),
-    )
+    if settings.tls_ca:
+        client.load_verify_locations(settings.tls_ca)
+    else:
+        client.load_default_certs()
+    if settings.peer_tls == "mutual" and settings.tls_cert:
+        client.load_cert_chain(settings.tls_cert, settings.tls_key, password=b"")
+    for context in (client, server):
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # the authority need not be a root
+        context.set_alpn_protocols([GRPC_PROTOCOL])
+    server.num_tickets = 0  # no session is ever resumed
+    return client, server
 
 
 def _context(settings: Settings, flag: str, mode: str) -> ssl.SSLContext:

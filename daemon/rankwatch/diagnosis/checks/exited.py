@@ -19,7 +19,7 @@ from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Ranks, Side, 
 from rankwatch.diagnosis.checks.overrun import check_overrun
 from rankwatch.diagnosis.checks.signs import Sign, sign_of_departure
 from rankwatch.diagnosis.checks.waits import Certainty, Wait, attendance, members_of, waits_of
-from rankwatch.diagnosis.model.agreement import SETTLE_SECONDS
+from rankwatch.diagnosis.model.agreement import REFUSAL_SECONDS
 from rankwatch.diagnosis.model.departures import (
     DYING_SECONDS,
     RELAY_LAG,
@@ -69,7 +69,7 @@ def check_exited(context: CheckContext) -> Verdict:
     first = min(leavers, key=lambda leaver: leaver.departure.left_at)
     # The others may yet turn out to have been signalled or killed too, or to have disagreed first.
     may_be_a_victim = was_told_to_stop(first.rank) or may_have_lost_a_dying_peer(context, first.rank)
-    if context.horizon < first.departure.left_at + (SETTLING_SECONDS if may_be_a_victim else SETTLE_SECONDS):
+    if context.horizon < first.departure.left_at + (SETTLING_SECONDS if may_be_a_victim else REFUSAL_SECONDS):
         return UNDECIDED
     if was_told_to_stop(first.rank) and context.may_be_cancelled(first.rank.stop_signal_at or 0):
         return UNDECIDED

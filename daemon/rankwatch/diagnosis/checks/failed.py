@@ -11,7 +11,7 @@ from rankwatch.diagnosis.checks.doubt import Blame, Doubt, blame, blame_all, nam
 from rankwatch.diagnosis.checks.finding import UNDECIDED, Finding, Ranks, Side, Verdict
 from rankwatch.diagnosis.checks.signs import Sign, sign_of_failure
 from rankwatch.diagnosis.checks.waits import Wait, attendance
-from rankwatch.diagnosis.model.agreement import SETTLE_SECONDS
+from rankwatch.diagnosis.model.agreement import REFUSAL_SECONDS
 from rankwatch.diagnosis.model.departures import RELAY_LAG, SETTLING_SECONDS, was_told_to_stop
 from rankwatch.diagnosis.model.snapshot import Failure
 
@@ -43,7 +43,7 @@ def check_failed(context: CheckContext) -> Verdict:
         return None
     code = first.failure.code
     # A lost peer is usually one that is dying or was signalled, and that news takes a moment.
-    if context.horizon < first.at + (SETTLING_SECONDS if code.comes_from_elsewhere else SETTLE_SECONDS):
+    if context.horizon < first.at + (SETTLING_SECONDS if code.comes_from_elsewhere else REFUSAL_SECONDS):
         return UNDECIDED
     if code.comes_from_elsewhere and code is not FailureCode.TIMEOUT and _whole_job_ended(context, first):
         return None

@@ -40,7 +40,7 @@ class Wait:
     until: float | None = None  # when the rank gave up, by an error or by leaving
 
     def seconds(self, horizon: float) -> float:
-        return self.operation.track.rank.running_seconds(
+        return self.operation.track.rank.activity.running_seconds(
             self.since, horizon if self.until is None else self.until
         )
 

@@ -14,7 +14,7 @@ from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Job, Operat
 # Operations kept for each track while its peers catch up. A rank further ahead is not compared.
 MAX_COMPARED = 8_192
 # After this long, a call that is still in its backend is not going to be refused.
-SETTLE_SECONDS = 0.5
+REFUSAL_SECONDS = 0.5
 # Enough to tell whether one member has a part in them all, which it can in only two for each member.
 _BAD_SPLITS_PER_MEMBER = 4
 
@@ -34,7 +34,7 @@ def settled(track: Track) -> int:
     last = track.operation(track.started)
     if last is None or last.state is not State.PENDING or last.taken:
         return track.started
-    return track.started - (track.rank.heard_until - last.started_at < SETTLE_SECONDS)
+    return track.started - (track.rank.heard_until - last.started_at < REFUSAL_SECONDS)
 
 
 def watched_tracks(channel: Channel) -> list[Track]:

@@ -6,8 +6,6 @@ from collections import defaultdict
 
 from rankwatch.diagnosis.model.snapshot import Channel, Divergence, Operation
 
-MAX_DIVERGENCES = 8
-
 
 def note_divergences(channel: Channel, operations: list[Operation]) -> None:
     step = operations[0].step
@@ -20,5 +18,5 @@ def note_divergences(channel: Channel, operations: list[Operation]) -> None:
         for operation in operations:
             ranks[str(operation.step)].append(operation.rank)
         by_step = {value: tuple(sorted(numbers)) for value, numbers in ranks.items()}
-        channel.divergences = [Divergence("step", operations[0].sequence, by_step)]
+        channel.divergences = [Divergence(operations[0].sequence, by_step)]
     channel.step_offsets = tuple(operation.step - step for operation in operations)

@@ -6,6 +6,7 @@ from operator import attrgetter
 
 from rankwatch.diagnosis.model import agreement
 from rankwatch.diagnosis.model.calls import Signature
+from rankwatch.diagnosis.model.departures import SETTLING_SECONDS
 from rankwatch.diagnosis.model.divergences import note_divergences
 from rankwatch.diagnosis.model.history import remember
 from rankwatch.diagnosis.model.snapshot import NEVER, Channel, ChannelKind, Job, Track
@@ -17,7 +18,7 @@ KEPT_OPERATIONS = 64
 # A job that runs this many collectives in step after a mismatch is checked for new faults again.
 BACK_IN_STEP = 100
 # Long enough for any check to have reported a mismatch or a failure.
-_REPORTED_SECONDS = 3.0
+_REPORTED_SECONDS = SETTLING_SECONDS + 2
 
 
 def is_gathering(job: Job, now: float) -> bool:

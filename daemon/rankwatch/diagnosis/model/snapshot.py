@@ -12,8 +12,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rankwatch.common.failures import FailureCode
-from rankwatch.diagnosis.model.activity import Activity
-from rankwatch.diagnosis.model.activity import Interval as Interval
+from rankwatch.diagnosis.model.activity import Activity, Interval
 from rankwatch.diagnosis.model.calls import MAIN, CallHistory, Signature
 from rankwatch.diagnosis.model.coverage import Coverage
 from rankwatch.diagnosis.model.hardware import HardwareEvent
@@ -204,7 +203,6 @@ class ChannelKind(enum.Enum):
 class Divergence:
     """Ranks paired up in a collective although they came from different optimizer steps."""
 
-    kind: str  # "step", or "call_site" from a host of the first release
     sequence: int
     ranks_by_value: dict[str, tuple[int, ...]]
 

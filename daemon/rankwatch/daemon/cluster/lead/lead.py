@@ -7,10 +7,11 @@ import time
 from rankwatch.daemon.cluster.lead.accounting import LeadAccounting
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.cluster.lead.state import LeadState
+from rankwatch.daemon.cluster.member.reporter import connecting_seconds
 from rankwatch.daemon.evaluate.carrying import Carrier
 from rankwatch.daemon.evaluate.job import JobEvaluator
 from rankwatch.daemon.evaluate.joints import JointGroups
-from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS
+from rankwatch.daemon.sources.runs import LOST_AFTER_SECONDS
 from rankwatch.diagnosis.checks import UNDECIDED, Diagnosis
 from rankwatch.diagnosis.checks.kinds import policy_of
 from rankwatch.diagnosis.checks.parting import compared_tracks
@@ -26,7 +27,7 @@ _ASK_ALL_SECONDS = 2.0
 _RANKS_SUMMED_PER_SECOND = 1_500
 _FOCUS_SECONDS = 2.0
 _HISTORY_SECONDS = 0.5
-# The checks of a huge job take at most this share of the lead's time while something is wrong.
+# The checks take at most this share of the lead's time while something is wrong.
 _CHECKING_SHARE = 0.5
 # And this share while nothing is wrong, or nothing has changed since a verdict.
 _RECHECKING_SHARE = 0.1
@@ -43,8 +44,7 @@ class Lead:
             self.carrier.resume(carryover, led.job.first_heard_at)
             led.attribution.hold(led.job.first_heard_at + HOLD_SECONDS)
         self._machine = led.machine
-        self._check_at = self._recheck_at = self._compare_at = NEVER
-        self._is_comparing = False  # some digests are still to come
+        self._check_at = self._recheck_at = NEVER
         self._details_taken = 0
         self._found_at: float | None = None
         self._histories_asked_at: dict[tuple[Channel, int, int], float] = {}
@@ -56,33 +56,26 @@ class Lead:
 
     def check(self, now: Now) -> None:
         led, at = self.led, now.monotonic
-        led.screen(at)
+        led.review(at)
         self.evaluator.note_suspension(at)
-        # A huge job's details and its verdict come first.
-        busy = led.is_huge and at - self._machine.collecting_since < led.job.stall_after
-        if busy:
-            self._is_comparing = False
-        elif at >= self._compare_at:
-            self._compare_at = at + min(led.interval / 2, 0.5)
-            self._compare(at)
+        self._compare(at)
         self._advance(at)
         if at >= self._check_at and (at >= self._recheck_at or self._details_taken != led.details_received):
-            self._evaluate(now, busy)
+            self._evaluate(now)
             self._end_if_over(now)
         elif self._machine.state.wants_details:
             self.evaluator.faults.update(self._undecided, now)  # stacks may have come
         self.evaluator.survey.advance(at)
-        if not busy and self.ended_at is None:
+        if self.ended_at is None:
             self._accounting.publish(now)
             self.carrier.save_if_due(at)
 
-    def _evaluate(self, now: Now, busy: bool) -> None:
+    def _evaluate(self, now: Now) -> None:
         led, at, began = self.led, now.monotonic, time.process_time()
         verdict = self._verdict(at)
         self.evaluator.faults.update(verdict, now)
-        self.evaluator.account.note_hangs(verdict.findings, at)
-        if not busy:
-            self.evaluator.attribute_waits(at, max(1.0, led.job.world_size / _RANKS_SUMMED_PER_SECOND))
+        self.evaluator.attribute_waits(at, max(1.0, led.job.world_size / _RANKS_SUMMED_PER_SECOND))
+        led.review(at)  # a straggler's incident needs it examined
         ending = (
             verdict.findings
             or verdict.undecided
@@ -91,16 +84,13 @@ class Lead:
         self.evaluator.pace.update(self._undecided if ending else self.evaluator.judge_pace(at), now)
         cost = time.process_time() - began
         is_settled = verdict.findings or not self._machine.state.wants_details
-        self._check_at = NEVER if busy else at + min(cost / _CHECKING_SHARE, _LONGEST_REST_SECONDS)
+        self._check_at = at + min(cost / _CHECKING_SHARE, _LONGEST_REST_SECONDS)
         self._recheck_at = at + cost / _RECHECKING_SHARE if is_settled else NEVER
 
     def _compare(self, now: float) -> None:
         led = self.led
         live = {host for host in led.examined.values() if host.is_live(now, led.job.silent_after)}
-        busy = {each for each in led.unsettled if each.advance(live.__contains__, now)}
-        self._is_comparing = bool(busy)
-        led.unsettled = {each for each in led.unsettled if each in busy or not each.is_settled}
-        led.count_watched(live, now)
+        led.comparer.advance(live, now)
         away = (host for host in led.examined.values() if not host.connected and not host.status.has_ended)
         if any(now - host.heard_at < LOST_AFTER_SECONDS for host in away):  # its sidecar may be restarting
             led.attribution.hold(now + HOLD_SECONDS)
@@ -113,9 +103,7 @@ class Lead:
             self._check_at = self._recheck_at = NEVER
 
     def _focuses(self) -> dict[Channel, int]:
-        found = [
-            (each.channel, each.differs_at) for each in self.led.unsettled if each.differs_at is not None
-        ]
+        found = [(each.channel, each.differs_at or 0) for each in self.led.comparer.differing]
         found += [item for host in self.led.examined.values() for item in host.disagreements.items()]
         focuses: dict[Channel, int] = {}
         for channel, sequence in found:
@@ -123,9 +111,14 @@ class Lead:
                 focuses[channel] = min(sequence, focuses.get(channel, sequence))
         return focuses
 
+    def _is_ready(self, now: float) -> bool:
+        return self.led.has_all_hosts(now) and self.led.screen.is_settled(self.led.heartbeat, now)
+
     def _verdict(self, now: float) -> Diagnosis:
         led, state = self.led, self._machine.state
-        if state is LeadState.COLLECTING or not led.is_ready(now):
+        if state is LeadState.COLLECTING or not self._is_ready(now):
+            return self._undecided
+        if state.wants_details and not led.screen.stand_in(led.focuses, led.heartbeat, now):
             return self._undecided
         if state.wants_details and self._details_taken != led.details_received:
             self._details_taken = led.details_received
@@ -149,18 +142,19 @@ class Lead:
         led, found = self.led, self.evaluator.diagnose(self.led.id, now)
         if self._awaits_histories(found, now):
             return self._undecided
-        for each in () if found.undecided else led.unsettled:
+        for each in () if found.undecided else led.comparer.differing:
             each.judged_at = min(each.judged_at, now)
         mismatches = tuple(each for each in found.findings if policy_of(each.kind).corrupts_results)
-        for each in led.unsettled if not mismatches and (found.findings or not found.undecided) else ():
-            if each.differs_at is not None and now - each.differed_since > _FOCUS_SECONDS + 2 * led.interval:
-                each.dismiss(now)
+        if not mismatches and (found.findings or not found.undecided):
+            for each in list(led.comparer.differing):
+                if now - each.differed_since > _FOCUS_SECONDS + 2 * led.interval:
+                    led.comparer.dismiss(each)
         if len(found.findings) == len(mismatches):
             self._found_at = None
             return found
         # A disagreement that the digests are about to show would explain the rest, and blame someone else.
         self._found_at = now if self._found_at is None else self._found_at
-        is_early = self._is_comparing and now - self._found_at < 1.0 + led.interval
+        is_early = led.comparer.is_comparing and now - self._found_at < 1.0 + led.interval
         return Diagnosis(found.job, mismatches, undecided=True) if is_early else found
 
     def _awaits_histories(self, found: Diagnosis, now: float) -> bool:
@@ -184,14 +178,16 @@ class Lead:
 
     def _end_if_over(self, now: Now) -> None:
         hosts, at = self.led.hosts.values(), now.monotonic
-        patience = max(LOST_AFTER_SECONDS, 3 * self.led.heartbeat)
+        patience = max(
+            LOST_AFTER_SECONDS, 3 * self.led.heartbeat + connecting_seconds(self.led.job.world_size)
+        )
         over = all(host.status.has_ended or at - host.heard_at > patience for host in hosts)
-        if not over or not self.led.is_ready(at):
+        if not over or not self._is_ready(at):
             return
         # The last summaries must have been compared, and any difference looked into.
         self._compare(at)
         self._advance(at)
-        if self._is_comparing or self._machine.state is LeadState.COLLECTING:
+        if self.led.comparer.is_comparing or self._machine.state is LeadState.COLLECTING:
             return
         if (verdict := self._verdict(at)) is not self._undecided or at - max(
             self._histories_asked_at.values(), default=NEVER

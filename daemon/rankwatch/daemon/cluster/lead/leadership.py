@@ -7,16 +7,14 @@ import logging
 import math
 import secrets
 
-from rankwatch.common import limits
 from rankwatch.common.limits import MAX_WORLD_SIZE
 from rankwatch.daemon.cluster.lead.host import Host
 from rankwatch.daemon.cluster.lead.lead import Lead
 from rankwatch.daemon.cluster.lead.led_job import LedJob
-from rankwatch.daemon.cluster.lead.screened_job import ScreenedJob
 from rankwatch.daemon.evaluate.joints import JointGroups
 from rankwatch.daemon.settings import Settings
-from rankwatch.daemon.sources.relay.definitions import short
-from rankwatch.daemon.sources.relay.runs import KEEP_ENDED_SECONDS, HostRuns
+from rankwatch.daemon.sources.decoding import short
+from rankwatch.daemon.sources.runs import KEEP_ENDED_SECONDS, HostRuns
 from rankwatch.daemon.sources.validation import NotAllowed, require, within
 from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.proto.membership import run_of
@@ -81,9 +79,7 @@ class Leadership:
         require(0 <= told.idle_after_seconds < math.inf, "idle_after_seconds must be finite and not negative")
         within(told.world_size, MAX_WORLD_SIZE, "ranks in a job")
         within(len(self.running()) + 1, MAX_LED_JOBS, "jobs with one lead")
-        led = (ScreenedJob if told.world_size > limits.MAX_RANKS_UNSCREENED else LedJob)(
-            told, self._runs.host, now
-        )
+        led = LedJob(told, self._runs.host, now)
         led.owner = owner
         self.leads[told.run] = Lead(led, self._registry, self._joints)
         log.info("leading %s, a job of %d ranks", led.name, told.world_size)

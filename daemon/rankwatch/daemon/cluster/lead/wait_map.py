@@ -13,6 +13,7 @@ from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from rankwatch.diagnosis.model import graph
 from rankwatch.proto.v1.peer_pb2 import Waits
 
 MAX_ENDS = 64  # of each sort: unusual ranks, ranks that wait for nobody, and points that lack nobody
@@ -22,13 +23,11 @@ MAX_WHOLE_CLASS = 8
 # Members of all points together, for each rank of the job.
 _MEMBERS_PER_RANK = 16
 _NEAR_LAYERS = 6
-_MAX_TRIES = 8
 _STEP = 1_024
 
 _Result = TypeVar("_Result")
 # Work that gives way now and then, so that the sidecar answers meanwhile.
 Sliced = Generator[None, None, _Result]
-Edges = Mapping[int, Sequence[int]]
 
 
 @dataclass
@@ -37,7 +36,7 @@ class Choice:
     alike: dict[tuple[int, int], tuple[int, ...]] = field(default_factory=dict)  # by rank and point key
     followers: dict[int, tuple[int, ...]] = field(default_factory=dict)
     waiting: Collection[int] = ()
-    waiters: Edges = field(default_factory=dict)  # by point key
+    waiters: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by point key
 
 
 class WaitMap:
@@ -81,10 +80,13 @@ class WaitMap:
         awaited, size = self._awaited, self._size
         waiters = {key: self._awaiting[point] for key, point in self._points.items()}
         choice = Choice(waiting=awaited, waiters=waiters)
-        sinks = sorted(node for node in self._awaiting if node not in awaited)
+        sinks, cycles = list[int](), list[set[int]]()
+        for end in graph.ends(sorted({*awaited, *self._awaiting}), awaited, self._awaiting):
+            if len(end) == 1:
+                sinks += end
+            elif len(cycles) < MAX_CYCLES:
+                cycles.append(end)
         yield
-        held = yield from _reached(sinks, self._awaiting)
-        cycles = yield from self._cycles(held)
         unusual = [rank for _, rank in sorted(self._unusual)[:MAX_ENDS]]
         points = sorted((node for node in sinks if node >= size), key=lambda node: -len(self._awaiting[node]))
         ends = [*unusual, *(node for node in sinks[:MAX_ENDS] if node < size), *points[:MAX_ENDS]]
@@ -112,21 +114,6 @@ class WaitMap:
                     self._awaiting[rank].append(size + index)
             if index % _STEP == 0 or len(members) > _STEP:
                 yield
-
-    def _cycles(self, leads_to_a_sink: Collection[int]) -> Sliced[list[set[int]]]:
-        """Each has no way out."""
-        cycles, left = list[set[int]](), self._awaited.keys() - leads_to_a_sink
-        while left and len(cycles) < MAX_CYCLES:
-            start = min(left)
-            for _ in range(_MAX_TRIES):
-                ahead = yield from _reached([start], self._awaited)
-                behind = yield from _reached([start], self._awaiting)
-                # The farthest is the likeliest to be in the cycle.
-                if (start := next((node for node in reversed(ahead) if node not in behind), -1)) < 0:
-                    break
-            cycles.append(ahead.keys() & behind.keys())
-            left -= behind.keys()
-        return cycles
 
     def _choose_near(self, choice: Choice, layer: list[int], in_cycles: Collection[int]) -> Sliced[None]:
         """A point is chosen whole, as one or two ranks of each of its classes."""
@@ -169,23 +156,12 @@ class WaitMap:
             owners.update(dict.fromkeys(alike, rank))
         yield
         followers = defaultdict(list)
-        for node, owner in (yield from _reached(owners, self._awaiting, owners)).items():
-            if node < self._size and node != owner:
-                followers[owner].append(node)
-        choice.followers = {rank: tuple(each) for rank, each in followers.items()}
-
-
-def _reached(
-    sources: Iterable[int], edges: Edges, labels: Mapping[int, int] | None = None
-) -> Sliced[dict[int, int]]:
-    """Nearest first, each with the label of the source from which it was reached."""
-    found = {node: labels[node] if labels else node for node in sources}
-    queue = list(found)
-    for index, node in enumerate(queue):
-        for other in edges.get(node, ()):
-            if other not in found:
-                found[other] = found[node]
-                queue.append(other)
-        if index % (8 * _STEP) == 0:
+        for layer in graph.layers(list(owners), self._awaiting):
+            for node in layer:
+                owner = owners[node]
+                for other in self._awaiting.get(node, ()):
+                    owners.setdefault(other, owner)
+                if node < self._size and node != owner:
+                    followers[owner].append(node)
             yield
-    return found
+        choice.followers = {rank: tuple(each) for rank, each in followers.items()}

@@ -7,12 +7,12 @@ import enum
 from collections.abc import Callable
 
 from rankwatch.daemon.cluster.member.accounting import Accounting
-from rankwatch.daemon.cluster.member.reporter import Reporter
+from rankwatch.daemon.cluster.member.reporter import Reporter, connecting_seconds
 from rankwatch.daemon.cluster.status import Alarm, HostStatus
 from rankwatch.daemon.evaluate.carrying import Carrier
 from rankwatch.daemon.evaluate.host import HostEvaluator
 from rankwatch.daemon.evaluate.joints import JointGroups
-from rankwatch.daemon.sources.relay.runs import LOST_AFTER_SECONDS, HostRun
+from rankwatch.daemon.sources.runs import LOST_AFTER_SECONDS, HostRun
 from rankwatch.diagnosis.checks import UNDECIDED, Diagnosis, Finding
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.kinds import policy_of
@@ -33,7 +33,7 @@ _EARLY_SHARE = 0.5  # of the stall threshold
 
 
 class MemberState(enum.Enum):
-    ALONE = enum.auto()  # the job has no lead. Leaves for LED once rank 0 has named one
+    ALONE = enum.auto()  # the job has no lead, or one of another release
     LED = enum.auto()  # the lead judges the job
     CUT_OFF = enum.auto()  # the lead has been silent for too long. Back to LED when it is heard
     RELEASED = enum.auto()  # the lead has said that the whole job is over
@@ -54,14 +54,13 @@ class Member:
 
     def state(self, now: float) -> MemberState:
         reporter, job = self.reporter, self.run.job
-        if reporter is None:
+        if reporter is None or reporter.has_other_release:
             return MemberState.ALONE
         if reporter.is_released:
             return MemberState.RELEASED
         silence = now - max(reporter.lead_heard_at, job.listening_since)
-        return (
-            MemberState.LED if silence < max(job.stall_after, 3 * reporter.interval) else MemberState.CUT_OFF
-        )
+        patience = max(job.stall_after, 3 * reporter.interval, 2 * connecting_seconds(job.world_size))
+        return MemberState.LED if silence < patience else MemberState.CUT_OFF
 
     def inspected(self, inspection: Inspection) -> None:
         self._evaluator.inspected(inspection)
@@ -118,13 +117,14 @@ class Member:
         faults, state = self._less_known_ones(faults), self.state(at)
         if reporter := self.reporter:
             reporter.report(HostStatus(_alarm(run.job, faults, at), self._ranks_ended_at is not None), at)
-            if cut_off := state is MemberState.CUT_OFF:
+            if state in (MemberState.CUT_OFF, MemberState.ALONE):
                 reporter.attempt = None  # this host's own account is then the more current
-            faults = self._while_cut_off(reporter, faults) if cut_off else self._while_led(reporter, now)
+        if reporter and state is not MemberState.ALONE:
+            is_cut_off = state is MemberState.CUT_OFF
+            faults = self._while_cut_off(reporter, faults) if is_cut_off else self._while_led(reporter, now)
             pace = Diagnosis(run.job)
         self._evaluator.faults.update(faults, now)
         self._evaluator.pace.update(pace, now)
-        self._evaluator.account.note_hangs(faults.findings, at)
         self._evaluator.survey.advance(at)
         patience = _LAST_VERDICT_SECONDS if state in (MemberState.LED, MemberState.CUT_OFF) else 0
         if self._ranks_ended_at is not None and at - self._ranks_ended_at >= patience:

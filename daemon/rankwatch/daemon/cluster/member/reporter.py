@@ -8,22 +8,20 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from google.protobuf.message import DecodeError
-
 from rankwatch.common import limits
 from rankwatch.common.limits import MAX_TEXT_CHARS
-from rankwatch.daemon.cluster.digests import VERSION, digest
+from rankwatch.daemon.cluster import digests
 from rankwatch.daemon.cluster.member.screening import Screening
 from rankwatch.daemon.cluster.status import HostStatus
+from rankwatch.daemon.cluster.wire import parsed
 from rankwatch.daemon.evaluate.carrying import LONGEST_SAVE_SECONDS
+from rankwatch.daemon.sources.decoding import short
 from rankwatch.daemon.sources.peers.channels import define_channel
 from rankwatch.daemon.sources.peers.timings import MAX_TIMINGS_PER_SUMMARY, TimingSampler
 from rankwatch.daemon.sources.peers.writer import HARDWARE, RANK, DetailWriter
-from rankwatch.daemon.sources.relay.definitions import short
-from rankwatch.daemon.sources.relay.feed import MAX_BLIND_SPOTS
-from rankwatch.daemon.sources.relay.progress import MAX_MARKS, MAX_PAUSES
-from rankwatch.daemon.sources.relay.runs import MAX_RANKS, HostRun, Membership
-from rankwatch.daemon.sources.validation import Malformed, require, within
+from rankwatch.daemon.sources.progress import MAX_MARKS, MAX_PAUSES
+from rankwatch.daemon.sources.runs import HostRun, Membership
+from rankwatch.daemon.sources.validation import MAX_BLIND_SPOTS, MAX_RANKS, require, within
 from rankwatch.diagnosis.model import agreement
 from rankwatch.diagnosis.model.hardware import HardwareEvent
 from rankwatch.diagnosis.model.snapshot import NEVER, Channel, ChannelKind, Placement
@@ -37,8 +35,7 @@ from rankwatch.proto.v1.attempt_pb2 import Attempt, HostOperations
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident, Stacks
 
-MAX_PARTS = 32
-_RANKS_PER_SECOND = 8_192
+_RANKS_ADMITTED_PER_SECOND = 4_096
 _UNSAVED_SECONDS = LONGEST_SAVE_SECONDS + 1
 MAX_INSPECTIONS_WAITING = MAX_RANKS
 MAX_INSPECTIONS_PER_SUMMARY = 32
@@ -46,6 +43,11 @@ MAX_HISTORIES_IN_ORDERS = 16
 MAX_INCIDENTS_IN_ORDERS = 16
 
 _Message = TypeVar("_Message", Attempt, Incident, Stacks)
+
+
+def connecting_seconds(world_size: int) -> float:
+    """Over which a large job's hosts connect at random, since the lead cannot admit them all at once."""
+    return world_size / _RANKS_ADMITTED_PER_SECOND if world_size > limits.MAX_EXAMINED_RANKS else 0.0
 
 
 class Reporter:
@@ -60,14 +62,9 @@ class Reporter:
         self.lead_heard_at = now
         self.lead = ""
         self.problem = ""
-        self.is_refused = False  # that is the problem
+        self.is_refused = self.has_other_release = False  # that is the problem
         self.watched_ranks = 0
-        # So that a large job's hosts neither connect all at once, nor give up on a lead that admits them.
-        self.interval = (
-            0.1
-            if run.job.world_size <= limits.MAX_RANKS_UNSCREENED
-            else run.job.world_size / _RANKS_PER_SECOND
-        )
+        self.interval = max(connecting_seconds(run.job.world_size), 0.1)
         self._screening = Screening(run.job)
         self.waits: dict[int, tuple[float, float]] = {}
         self.attempt: Attempt | None = None  # the lead's
@@ -90,16 +87,14 @@ class Reporter:
         self._hardware: dict[int, tuple[list[HardwareEvent], list[str]]] = {}
         self._positions: dict[Channel, tuple[int, int]] = {}
         self._versions: dict[int, object] = {}
-        self._ranges: dict[int, tuple[int, int, int, int]] = {}
+        self._ranges: list[tuple[Channel, list[int]]] = []  # asked for, with the bounds of their parts
         self._retired: list[int] = []
         self._histories: list[tuple[int, Channel, int]] = []  # asked for: of which rank, and before what
         self._wants_stacks = bool(self._stack_receivers)
         self._focuses: dict[Channel, int] = {}
-        self._epoch = self._timings_per_second = 0
-        self._brief_details = False
+        self._round = 0
         self._orders = peer.SummarizeResponse()
         self._screening.begin_stream()
-        self._positions_seconds = self._positions_at = 0.0
         self._sampler, self._summarised_at = TimingSampler(), now
         # A lead that has restarted lacks those since it last saved.
         unsaved = [each for each in self._sent_timings if each[-1] > self.lead_heard_at - _UNSAVED_SECONDS]
@@ -118,7 +113,6 @@ class Reporter:
             sidecar=self._sidecar_id,
             launch=run.launch,
             owner=run.owner,
-            digest_version=VERSION,
         )
 
     def keep_operations_for_the_lead(self) -> None:
@@ -129,17 +123,13 @@ class Reporter:
 
     def report(self, status: HostStatus, now: float) -> None:
         before, self.status, orders = self.status, status, self._orders
-        if orders.screening_seconds:
+        if orders.heartbeat_seconds:
             spanning = (each for each in self.run.job.channels.values() if each.confirmed is not None)
             self._screening.look(spanning, bool(status.alarm), orders, now)
             if status.has_ended > before.has_ended:
-                self._screening.send_soon(orders.screening_seconds, now)
-        if (status != before and not self._is_screened_out) or now >= self._screening.due_at:
+                self._screening.send_soon(orders, now)
+        if (status != before and not self._orders.screened_out) or now >= self._screening.due_at:
             self.send_now()
-
-    @property
-    def _is_screened_out(self) -> bool:
-        return bool(self._orders.screening_seconds) and not self._orders.examined
 
     def add_progress(self, told: peer.Progress) -> None:
         progress = self._progress = self._progress or peer.Progress()
@@ -179,18 +169,12 @@ class Reporter:
             if self._hardware.get(number, ([], [])) != (rank.hardware, rank.measurement_gaps):
                 self._hardware[number] = list(rank.hardware), list(rank.measurement_gaps)
                 summary.hardware.add(rank=number, fields=HARDWARE.encode(rank))
-        self._screening.write(summary)
-        with_positions = not self._is_screened_out and (
-            self.status.has_ended
-            or (self.status.alarm and not self._brief_details)
-            or now >= self._positions_at + self._positions_seconds
-        )
-        self._positions_at = now if with_positions else self._positions_at
+        self._screening.write(summary, now)
         for channel in job.channels.values():
-            self._add_channel(summary, channel, with_positions)
-        self._add_digests(summary.digests)
+            self._add_channel(summary, channel)
+        self._add_digests(summary)
         self._add_progress(summary, now)
-        if self._epoch:
+        if self._orders.epoch:
             self._add_details(summary)
         while self._inspections and len(summary.inspections) < MAX_INSPECTIONS_PER_SUMMARY:
             summary.inspections.append(self._inspections.popleft())
@@ -199,17 +183,19 @@ class Reporter:
 
     def take_orders(self, orders: peer.SummarizeResponse, now: float) -> None:
         """Raises Refusal."""
-        self.lead_heard_at, self.lead, self.problem = now, short(orders.lead), ""
-        self.interval = min(orders.interval_seconds, 30.0) if orders.interval_seconds > 0.05 else 0.05
-        self.watched_ranks, self._timings_per_second = orders.watched_ranks, orders.timings_per_second
-        self.is_released, self._brief_details = orders.finished, orders.terse
+        require(0 <= orders.heartbeat_seconds <= 60, "the heartbeat is out of range")
+        self.lead_heard_at, self.lead, self.problem, self.is_refused = now, short(orders.lead), "", False
+        self.interval = min(orders.interval_seconds, 60.0) if orders.interval_seconds > 0.05 else 0.05
+        self.watched_ranks, self.is_released = orders.watched_ranks, orders.finished
         self.blind_spots = list(map(short, orders.blind_spots[:MAX_BLIND_SPOTS]))
-        self._positions_seconds = min(orders.positions_seconds, 60.0) if orders.positions_seconds > 0 else 0.0
-        self._take_screening(orders)
-        if orders.epoch != self._epoch:
-            self._epoch, self._versions, self._hardware = orders.epoch, {}, {}
+        before, self._orders = self._orders, orders
+        if before.screened_out:  # so the lead has passed over what it was told
+            self._positions = {}
+        if orders.epoch != before.epoch or before.screened_out > orders.screened_out:
+            self._versions, self._hardware = {}, {}
         self._focuses = {self._channel(focus.channel): focus.sequence for focus in orders.focuses}
-        self._take_ranges(orders.stretches)
+        if orders.round:
+            self._take_ranges(orders.round, orders.ranges)
         for number, waited, caused in zip(
             orders.ranks, orders.waited_seconds, orders.caused_wait_seconds, strict=False
         ):
@@ -218,12 +204,15 @@ class Reporter:
         for number in orders.inspect[:MAX_INSPECTIONS_WAITING]:
             if self.run.can_inspect(number):
                 self.run.ask_for_stacks(number)
-        within(len(orders.incidents), MAX_INCIDENTS_IN_ORDERS, "incidents in one message")
-        for data in orders.incidents:
-            self._mirror(data)
         asked = orders.histories[:MAX_HISTORIES_IN_ORDERS]
         self._histories += [(each.rank, self._channel(each.channel), each.before) for each in asked]
         del self._histories[:-MAX_HISTORIES_IN_ORDERS]
+        self._take_documents(orders)
+
+    def _take_documents(self, orders: peer.SummarizeResponse) -> None:
+        within(len(orders.incidents), MAX_INCIDENTS_IN_ORDERS, "incidents in one message")
+        for data in orders.incidents:
+            self._mirror(data)
         if orders.attempt:
             attempt = _parsed(Attempt, orders.attempt)
             require(is_sound(attempt), "the lead's account of the job is malformed")
@@ -237,22 +226,13 @@ class Reporter:
             for receive in receivers.values():
                 receive(stacks)
 
-    def _take_screening(self, orders: peer.SummarizeResponse) -> None:
-        require(
-            0 <= orders.screening_seconds <= 60 and 0 <= orders.cut_seconds <= 60, "a time is out of range"
-        )
-        if orders.examined and not self._orders.examined:
-            self._positions = {}
-        self._orders = orders
-
     def _add_timings(self, summary: peer.Summary, now: float) -> None:
         """They wait until the lead has said how many it takes."""
         seconds, self._summarised_at = now - self._summarised_at, now
-        if self._orders.screening_seconds:
-            self._timings.clear()
-        elif per_second := self._timings_per_second:
+        if per_second := self._orders.timings_per_second:
             self._sampler.write(summary.timings, self._timings, self._ids, seconds, per_second, now)
             self._sent_timings += self._timings
+        if per_second or self._orders.heartbeat_seconds:
             self._timings.clear()
 
     def _add_progress(self, summary: peer.Summary, now: float) -> None:
@@ -262,23 +242,22 @@ class Reporter:
             self._progress, self._progress_at = None, now
         if (
             self.operations
-            and not self._is_screened_out
+            and not self._orders.screened_out
             and (self.status.has_ended or now - self._operations_at >= 20 * self.interval)
         ):
             summary.operations = self.operations.SerializeToString()
             self.operations, self._operations_at = None, now
 
-    def _take_ranges(self, asked: peer.Stretches) -> None:
-        versions = itertools.chain(asked.digest_versions, itertools.repeat(0))
-        for number, after, until, parts, version in zip(
-            asked.channels, asked.after, asked.until, asked.parts, versions, strict=False
+    def _take_ranges(self, of_round: int, asked: peer.Ranges) -> None:
+        self._round, self._ranges = of_round, []
+        within(len(asked.channels), len(self._channels), "ranges in one message")
+        for number, after, until, parts in zip(
+            asked.channels, asked.after, asked.until, asked.parts, strict=False
         ):
-            channel = self._channel(number)
-            require(
-                0 < parts <= MAX_PARTS and 0 < until - after <= agreement.MAX_COMPARED, "a range is malformed"
-            )
-            self._ranges[number] = after, until, parts, version
-            if not self._orders.screening_seconds:
+            channel, fits = self._channel(number), 0 < parts <= until - after <= agreement.MAX_COMPARED
+            require(fits and parts <= digests.MAX_PARTS, "a range is malformed")
+            self._ranges.append((channel, digests.bounds(after, until, parts)))
+            if not self._orders.heartbeat_seconds:
                 channel.started_everywhere = max(channel.started_everywhere, until)
                 channel.confirmed = min(after, self._focuses.get(channel, until) - 1)
 
@@ -292,15 +271,15 @@ class Reporter:
             len(members) > len(here) or not all(member in here for member in members)
         )
 
-    def _add_channel(self, summary: peer.Summary, channel: Channel, with_position: bool) -> None:
+    def _add_channel(self, summary: peer.Summary, channel: Channel) -> None:
         if channel not in self._ids:
             self._ids[channel] = len(self._channels)
             self._channels.append(channel)
             summary.channels.append(define_channel(self._ids[channel], channel))
         if channel.disagreed_since is not None and channel.aligned:
             summary.disagreements.add(channel=self._ids[channel], sequence=channel.disagreed_at)
-        tracks = agreement.watched_tracks(channel) if with_position else []
-        if tracks and self._spans_hosts(channel) and all(t.counted and t.base_is_exact for t in tracks):
+        tracks = [] if self._orders.screened_out else digests.comparable_tracks(channel)
+        if tracks and self._spans_hosts(channel):
             position = len(tracks), min(map(agreement.settled, tracks))
             if self._positions.get(channel) != position:
                 self._positions[channel] = position
@@ -308,22 +287,16 @@ class Reporter:
                 summary.moved_members.append(position[0])
                 summary.moved_sequences.append(max(position[1], 0))
 
-    def _add_digests(self, digests: peer.Digests) -> None:
-        asked, self._ranges, answered = self._ranges, {}, digests.stretches
-        for number, (after, until, parts, version) in asked.items():
-            answered.channels.append(number)
-            answered.after.append(after)
-            answered.until.append(until)
-            answered.parts.append(parts)
-            for value, balance in digest(self._channels[number], after, until, parts, version):
-                digests.values.append(value)
-                digests.balances.append(balance)
+    def _add_digests(self, summary: peer.Summary) -> None:
+        asked, summary.round, self._ranges, self._round = self._ranges, self._round, [], 0
+        for channel, edges in asked:
+            for part in itertools.pairwise(edges):
+                if found := digests.digest(channel, *part):
+                    key = digests.range_key(digests.channel_key(channel), *part)
+                    digests.write_digest(summary.asked_digests, channel, key, found)
 
     def _add_details(self, summary: peer.Summary) -> None:
-        summary.epoch, writer = (
-            self._epoch,
-            DetailWriter(summary, self._ids, self._focuses, self._brief_details),
-        )
+        summary.epoch, writer = self._orders.epoch, DetailWriter(summary, self._ids, self._focuses)
         for number, feed in self.run.feeds.items():
             rank = feed.rank
             version = feed, feed.changes, rank.failed, RANK.encode(rank)
@@ -348,9 +321,6 @@ class Reporter:
 
 
 def _parsed(kind: type[_Message], data: bytes) -> _Message:
-    try:
-        message = kind.FromString(data)
-    except DecodeError:
-        raise Malformed(f"the lead sent something that is no {kind.__name__.lower()}") from None
+    message = parsed(kind, data)
     make_printable(message, MAX_TEXT_CHARS)
     return message

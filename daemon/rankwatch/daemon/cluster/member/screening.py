@@ -1,4 +1,4 @@
-"""What a host tells a lead that screens its job: what its ranks wait in, and digests at round numbers."""
+"""What a host tells a lead that cannot examine all ranks: what they wait in, and digests of round ranges."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ import itertools
 import math
 import random
 import zlib
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from rankwatch.daemon.cluster.digests import value_of
-from rankwatch.daemon.cluster.keys import channel_key, cut_key, point_key
+from rankwatch.daemon.cluster import digests
+from rankwatch.daemon.cluster.digests import Digest, point_key
 from rankwatch.diagnosis.checks.clusters import long_waits
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.waits import Certainty, is_unreached
@@ -21,36 +20,45 @@ from rankwatch.diagnosis.model.snapshot import NEVER, Channel, ChannelKind, Job,
 from rankwatch.proto.ring import pack_ranks
 from rankwatch.proto.v1 import peer_pb2 as peer
 
-# A digest begins anew at each multiple of this, so that a gap in what a host knows passes.
-EPOCH = 4_096
-MAX_CUTS = 1_024  # in one summary
-MAX_CUTS_PER_CHANNEL = 8
+MAX_DIGESTS = 8_192  # in one summary
 MAX_WAITS = 1_024
-# In the hosts' intervals: half of one until the next cut, and one until every host has sent it.
-VOTE_LAG = 1.5
+# In heartbeats: the time over which hosts spread a change, and until all have spoken of an operation.
+SPREAD, VOTE_LAG = 0.75, 2.5
+_SIZES = [2**power for power in range(13)]
 _LOOK_SECONDS = 0.25
-_RATE_SECONDS = 30.0
+
+
+def round_ranges(after: int, position: int, per_heartbeat: float) -> Iterator[list[tuple[int, int]]]:
+    """Those that end after there, by their ends. A channel that has come to rest is covered to its end.
+
+    A host chooses the smallest size by its own rate, and adds all larger ones, so any two hosts share some.
+    """
+    while after < position:
+        most = per_heartbeat * 2 / 3 if per_heartbeat else position - after
+        size = max(each for each in _SIZES if each <= max(most, 1))
+        if (after := after // size * size + size) <= position:
+            yield [(after - each, after) for each in _SIZES if each >= size and after % each == 0]
 
 
 @dataclass
-class _Digest:
-    """Of one channel's operations since its epoch began."""
+class _Digested:
+    """One channel."""
 
-    key: int
-    position: int
-    began_at: float
-    value: int | None = None  # None if one of them is not known
-    rate: float = 0.0
-    cuts: deque[tuple[int, int]] = field(default_factory=lambda: deque(maxlen=MAX_CUTS_PER_CHANNEL))
+    position: int  # up to which this host's members have been compared with each other
+    written_position: int
+    until: int
+    # Running sums at the sequence numbers at which ranges still to come begin, unless a gap lies between.
+    sums: dict[int, Digest] = field(default_factory=dict)
 
 
 class Screening:
     def __init__(self, job: Job) -> None:
         self.due_at = math.inf  # when a change is to be sent
         self._job = job
-        self._digests: dict[Channel, _Digest] = {}
+        self._channels: dict[Channel, _Digested] = {}
         self._waits, self._sent_waits = b"", b""
-        self._looked_at = NEVER
+        self._looked_at = self._written_at = NEVER
+        self._heartbeat = 0.0
 
     def begin_stream(self) -> None:
         self._sent_waits = b""
@@ -58,63 +66,56 @@ class Screening:
     def look(
         self, spanning: Iterable[Channel], is_alarmed: bool, orders: peer.SummarizeResponse, now: float
     ) -> None:
-        if (seconds := now - self._looked_at) < _LOOK_SECONDS:
+        if now - self._looked_at < _LOOK_SECONDS:
             return
-        self._looked_at, self._job.vote_lag = now, VOTE_LAG * orders.cut_seconds
-        known, self._digests = self._digests, {}
+        self._looked_at, self._heartbeat = now, orders.heartbeat_seconds
+        self._job.vote_lag = VOTE_LAG * self._heartbeat
+        known, self._channels = self._channels, {}
         for channel in spanning:
-            if digest := _advanced(known.get(channel), channel, seconds, orders.cut_seconds, now):
-                self._digests[channel] = digest
+            if tracks := digests.comparable_tracks(channel):
+                position = max(min(map(agreement.settled, tracks)), 0)
+                # The lead may want to know where a difference began, long after.
+                channel.confirmed = max(position - agreement.MAX_COMPARED, 0)
+                each = self._channels[channel] = known.get(channel) or _Digested(0, position, 0)
+                channel.started_everywhere = each.position = position
         self._waits = _waits(self._job, is_alarmed, now).SerializeToString()
         if self._waits != self._sent_waits:
-            self.send_soon(0 if orders.examined else orders.screening_seconds, now)
+            self.send_soon(orders, now)
 
-    def send_soon(self, within: float, now: float) -> None:
+    def send_soon(self, orders: peer.SummarizeResponse, now: float) -> None:
         """At random, since all hosts of a job stall at once."""
         if self.due_at == math.inf:
-            self.due_at = now + random.uniform(0, within)
+            self.due_at = now + random.uniform(0, SPREAD * orders.heartbeat_seconds * orders.screened_out)
 
-    def write(self, summary: peer.Summary) -> None:
+    def write(self, summary: peer.Summary, now: float) -> None:
         self.due_at = math.inf
         if self._waits != self._sent_waits:
             summary.waits = self._sent_waits = self._waits
-        for digest in self._digests.values():
-            while digest.cuts and len(summary.cut_keys) < MAX_CUTS:
-                sequence, value = digest.cuts.popleft()
-                summary.cut_keys.append(cut_key(digest.key, sequence))
-                summary.cut_digests.append(value >> 32)
+        if (seconds := now - self._written_at) >= self._heartbeat / 2 > 0:
+            self._written_at = now
+            for channel, each in self._channels.items():
+                moved, each.written_position = each.position - each.written_position, each.position
+                _write_digests(summary.round_digests, channel, each, moved / seconds * self._heartbeat)
 
 
-def _advanced(
-    digest: _Digest | None, channel: Channel, seconds: float, cut_seconds: float, now: float
-) -> _Digest | None:
-    tracks = agreement.watched_tracks(channel)
-    if not tracks or not all(track.counted and track.base_is_exact for track in tracks):
-        return None
-    position = min(map(agreement.settled, tracks))
-    # The lead may want to know where a difference began, long after.
-    channel.confirmed, channel.started_everywhere = max(position - agreement.MAX_COMPARED, 0), position
-    if digest is None:
-        digest = _Digest(channel_key(channel), position // EPOCH * EPOCH, now)
-    else:
-        weight = seconds / min(now - digest.began_at, _RATE_SECONDS)
-        digest.rate += min(weight, 1) * ((position - digest.position) / seconds - digest.rate)
-    digest.position = max(digest.position, (position - agreement.MAX_COMPARED) // EPOCH * EPOCH)
-    # Powers of two, so that hosts which choose differently still share the coarser cuts.
-    apart = min(2 ** int(math.log2(max(digest.rate * cut_seconds / 2, 1))), EPOCH)
-    while digest.position < position:
-        until = min(digest.position // apart * apart + apart, position)
-        before = 0 if digest.position % EPOCH == 0 else digest.value
-        more = None if before is None else value_of(channel, tracks[0], range(digest.position + 1, until + 1))
-        digest.position, digest.value = (
-            until,
-            None if before is None or more is None else (before + more) % 2**64,
-        )
-        if channel.disagreed_since is not None and channel.disagreed_at <= until and until % apart == 0:
-            digest.cuts.append((until, random.getrandbits(64)))  # no other host's ranks did as these did
-        elif digest.value is not None and until % apart == 0:
-            digest.cuts.append((until, digest.value))
-    return digest
+def _write_digests(told: peer.Digests, channel: Channel, each: _Digested, per_heartbeat: float) -> None:
+    if each.until < (oldest := each.position - agreement.MAX_COMPARED):
+        each.until, each.sums = oldest, {}
+    for ranges in round_ranges(each.until, each.position, per_heartbeat):
+        if len(told.keys) + len(ranges) > MAX_DIGESTS:
+            return
+        after, each.until = each.until, ranges[0][1]
+        if (more := digests.digest(channel, after, each.until)) is None:
+            each.sums = {}
+            continue
+        if channel.disagreed_since is not None and after < channel.disagreed_at <= each.until:
+            more = more.plus(Digest(random.getrandbits(64)))  # no other host's ranks did as these did
+        total = each.sums[each.until] = each.sums.setdefault(after, Digest()).plus(more)
+        for begin, end in ranges:
+            if begin in each.sums:
+                key = digests.range_key(digests.channel_key(channel), begin, end)
+                digests.write_digest(told, channel, key, total.minus(each.sums[begin]))
+        each.sums = {at: each.sums[at] for at in {each.until // n * n for n in _SIZES} if at in each.sums}
 
 
 def _waits(job: Job, is_alarmed: bool, now: float) -> peer.Waits:

@@ -8,8 +8,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from rankwatch.daemon.sources.relay.definitions import MAX_MEMBERSHIPS_PER_JOB, joint_from, short
-from rankwatch.daemon.sources.validation import require, require_ranks, within
+from rankwatch.daemon.sources.decoding import joint_from, short
+from rankwatch.daemon.sources.validation import MAX_MEMBERSHIPS_PER_JOB, require, require_ranks, within
 from rankwatch.diagnosis.model.prune import remove_channels
 from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group, Job
 from rankwatch.proto import ring as layout

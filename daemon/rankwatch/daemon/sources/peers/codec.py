@@ -21,7 +21,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from rankwatch.common.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS, MAX_WORLD_SIZE
 from rankwatch.common.text import printable
 from rankwatch.daemon.sources.validation import Malformed, within
-from rankwatch.diagnosis.model.snapshot import Interval
+from rankwatch.diagnosis.model.activity import Interval
 
 TIME_WORDS = frozenset({"at", "since", "until", "before"})
 # Of a longer collection the last are sent. One of integers may have an item for each rank.

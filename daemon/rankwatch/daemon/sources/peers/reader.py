@@ -11,7 +11,6 @@ from rankwatch.daemon.sources.peers import writer
 from rankwatch.daemon.sources.peers.channels import Channels
 from rankwatch.daemon.sources.validation import Malformed, require, within
 from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN, Signature
-from rankwatch.diagnosis.model.divergences import MAX_DIVERGENCES
 from rankwatch.diagnosis.model.snapshot import Channel, Divergence, Job, Operation, Rank, State
 from rankwatch.proto.v1 import peer_pb2 as peer
 
@@ -77,7 +76,7 @@ class DetailReader:
             if each.HasField("batch_at"):
                 operation.batch = batches.setdefault(each.batch_at, operation)
         if told.divergences:
-            channel.divergences = list(map(self._divergence, told.divergences[:MAX_DIVERGENCES]))
+            channel.divergences = [self._divergence(told.divergences[0])]
 
     def _divergence(self, data: bytes) -> Divergence:
         divergence = writer.DIVERGENCE.decode(data)

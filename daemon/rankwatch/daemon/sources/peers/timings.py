@@ -8,7 +8,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from rankwatch.daemon.sources.relay.definitions import OP_NAMES
+from rankwatch.daemon.sources.decoding import OP_NAMES
 from rankwatch.daemon.sources.validation import require, within
 from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN, Signature
 from rankwatch.diagnosis.model.snapshot import Channel

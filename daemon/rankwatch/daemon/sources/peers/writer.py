@@ -29,12 +29,11 @@ SIGNATURE, HISTORY, DIVERGENCE = Codec(Signature), Codec(CallHistory), Codec(Div
 
 class DetailWriter:
     def __init__(
-        self, summary: peer.Summary, ids: Mapping[Channel, int], focuses: Mapping[Channel, int], brief: bool
+        self, summary: peer.Summary, ids: Mapping[Channel, int], focuses: Mapping[Channel, int]
     ) -> None:
         self._summary = summary
         self._ids = ids
         self._focuses = focuses
-        self._recent = 0 if brief else RECENT_SENT
         self._signatures: dict[Signature, int] = {}
 
     def add(self, rank: Rank) -> None:
@@ -71,7 +70,7 @@ class DetailWriter:
         if failed and failed.track is track:
             chosen.append(failed)
         before = first.sequence if first else track.started + 1
-        wanted = list(range(before - self._recent, before))
+        wanted = list(range(before - RECENT_SENT, before))
         if (focus := self._focuses.get(track.channel)) is not None:
             wanted += range(focus - FOCUS_CONTEXT, focus + 1)
         if track.last_end_unobserved or track.first_not_started_everywhere:

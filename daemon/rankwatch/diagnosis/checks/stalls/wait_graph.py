@@ -8,11 +8,10 @@ operation has a point of its own, which leads nowhere.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-
-import networkx
 
 from rankwatch.common.failures import FailureCode
 from rankwatch.diagnosis.checks.context import CheckContext
@@ -25,6 +24,7 @@ from rankwatch.diagnosis.checks.waits import (
     is_finished_by_a_peer,
     is_unreached,
 )
+from rankwatch.diagnosis.model import graph
 from rankwatch.diagnosis.model.classes import ranks_in, with_followers
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Operation, State
 
@@ -76,7 +76,9 @@ class WaitGraph:
     def __init__(self, context: CheckContext, waits: dict[int, list[Wait]]) -> None:
         self._moment = context
         self.waits = waits
-        self.graph: networkx.DiGraph[Node] = networkx.DiGraph()
+        # Each node's neighbours, as ordered sets.
+        self._awaited: defaultdict[Node, dict[Node, None]] = defaultdict(dict)
+        self._awaiting: defaultdict[Node, dict[Node, None]] = defaultdict(dict)
         points: dict[object, WaitPoint] = {}
         self._not_waited_in: set[Wait] = set()
         self._point_of: dict[Operation, WaitPoint] = {}
@@ -89,11 +91,11 @@ class WaitGraph:
                     rank if on_the_gpu else key, WaitPoint(operation, is_on_the_gpu=on_the_gpu)
                 )
                 point.waits[rank] = wait
-                self.graph.add_edge(rank, point)
+                self._add(rank, [point])
         for point in (each for each in points.values() if not each.is_on_the_gpu):
             gave_up_at = min(math.inf if wait.until is None else wait.until for wait in point.waits.values())
             point.attendance = attendance(context.job, point.operation, gave_up_at)
-            self.graph.add_edges_from((point, member) for member in self._holding_up(point))
+            self._add(point, self._holding_up(point))
         for rank, own in waits.items():
             self._narrow_batch(rank, [wait for wait in own if wait.operation.batch])
 
@@ -105,37 +107,31 @@ class WaitGraph:
         return self._point_of[wait.operation]
 
     def awaited(self, point: WaitPoint) -> Ranks:
-        return ranks_among(self.graph.successors(point))
+        return ranks_among(self._awaited[point])
 
     def awaiting(self, rank: int) -> list[WaitPoint]:
-        return points_among(self.graph.predecessors(rank))
+        return points_among(self._awaiting[rank])
 
     def downstream(self, sources: Iterable[Node], exact_only: bool = False) -> list[Node]:
         """The sources and all that they wait for, nearest first."""
-        graph = self.graph
-        if exact_only:
-            graph = networkx.subgraph_view(graph, filter_edge=_is_sure)
-        return [node for layer in networkx.bfs_layers(graph, list(sources)) for node in layer]
+        return graph.reached(sources, self._sure_edges if exact_only else self._awaited)
+
+    @cached_property
+    def _sure_edges(self) -> dict[Node, dict[Node, None]]:
+        return {node: {n: None for n in each if _is_sure(node, n)} for node, each in self._awaited.items()}
 
     def upstream(self, targets: Iterable[Node]) -> set[Node]:
         """The targets and all that wait for them."""
-        layers = networkx.bfs_layers(self.graph.reverse(copy=False), list(targets))
-        return {node for layer in layers for node in layer}
+        return set(graph.reached(targets, self._awaiting))
 
     def ends(self, sources: Iterable[Node]) -> list[set[Node]]:
         """Where the waits from these nodes lead: each a single node, or a cycle with no way out."""
-        reached = self.downstream(sources)
-        sinks: list[set[Node]] = [{node} for node in reached if not self.graph.succ[node]]
-        # Whatever leads to a sink is in no cycle, which leaves little to search in a large job.
-        rest = set(reached) - self.upstream(node for sink in sinks for node in sink)
-        return sinks + list(
-            networkx.attracting_components(self.graph.subgraph(n for n in reached if n in rest))
-        )
+        return list(graph.ends(self.downstream(sources), self._awaited, self._awaiting))
 
     def chain(self, targets: Iterable[Node]) -> tuple[WaitLink, ...]:
         """The waits nearest to the targets, farthest first."""
         layers, links = [], 0
-        for layer in networkx.bfs_layers(self.graph.reverse(copy=False), list(targets)):
+        for layer in graph.layers(targets, self._awaiting):
             layers.append(layer)
             if (links := links + len(points_among(layer))) >= MAX_LINKS:
                 break
@@ -146,13 +142,17 @@ class WaitGraph:
             if not point.is_on_the_gpu
         )
 
+    def _add(self, waiter: Node, awaited: Iterable[Node]) -> None:
+        for node in awaited:
+            self._awaited[waiter][node] = self._awaiting[node][waiter] = None
+
     def _narrow_batch(self, rank: int, batch: list[Wait]) -> None:
         """A batch ends as one, so its parts that nobody holds up are not what the rank waits in."""
         points = {self.point_of(wait) for wait in batch}
-        free = {m for m in points if not self.graph.out_degree(m) and not m.attendance.unheard}
+        free = {m for m in points if not self._awaited[m] and not m.attendance.unheard}
         if free != points:
             for point in free:
-                self.graph.remove_edge(rank, point)
+                del self._awaited[rank][point], self._awaiting[point][rank]
                 self._not_waited_in.update(w for w in batch if self.point_of(w) is point)
 
     def is_waited_in(self, wait: Wait) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rankwatch.common import limits
@@ -19,6 +20,7 @@ from rankwatch.proto.v1 import process_pb2 as process
 OP_NAMES: dict[int, str] = {number: name.removeprefix("OP_").lower() for name, number in ingest.Op.items()}
 KINDS_BY_NAME = {kind.value: kind for kind in HardwareKind}
 
+_NO_PATH = CallPath()
 _FAILURE_CODES = {int(code): code for code in FailureCode}
 
 
@@ -56,20 +58,28 @@ def path_of(message: ingest.CallPath) -> CallPath:
     return CallPath(own, installed)
 
 
-def signature_of(message: ingest.Signature, paths: Mapping[int, CallPath]) -> Signature:
-    """Each field of the message goes to the model's field of that name, except for these four."""
-    facts = {field.name: _plain(value) for field, value in message.ListFields()}
-    facts.pop("id", None)
-    facts["op"] = OP_NAMES.get(message.op, "unspecified")
-    facts["path"] = paths.get(message.path) or CallPath()
-    return Signature(flow=BACKGROUND if facts.pop("background", False) else MAIN, **facts)
-
-
-def _plain(value: Any) -> Any:
-    """Text, a number, or a list of numbers."""
+def _reader_of(default: object) -> Callable[[Any], Any]:
+    """For text, a number, or a list of numbers."""
     return (
-        short(value) if isinstance(value, str) else value if isinstance(value, (int, float)) else tuple(value)
+        short if isinstance(default, str) else type(default) if isinstance(default, (int, float)) else tuple
     )
+
+
+# Each of these goes to the model's field of its own name.
+_SIGNATURE_FIELDS = {
+    field: (sys.intern(field.name), _reader_of(getattr(ingest.Signature(), field.name)))
+    for field in ingest.Signature.DESCRIPTOR.fields
+    if field.name not in ("id", "op", "background", "path")
+}
+
+
+def signature_of(message: ingest.Signature, paths: Mapping[int, CallPath]) -> Signature:
+    facts = {}
+    for field, value in message.ListFields():
+        if known := _SIGNATURE_FIELDS.get(field):
+            facts[known[0]] = known[1](value)
+    op, flow = OP_NAMES.get(message.op, "unspecified"), BACKGROUND if message.background else MAIN
+    return Signature(op, flow=flow, path=paths.get(message.path) or _NO_PATH, **facts)
 
 
 def raised_exception(told: process.RaisedException) -> RaisedException:

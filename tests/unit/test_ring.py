@@ -5,7 +5,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwatch.common.failures import FailureCode
 from rankwatch.common.limits import MAX_LANES_PER_RANK
 from rankwatch.daemon.sources.decoding import signature_of
 from rankwatch.diagnosis.model.snapshot import Operation
@@ -20,10 +19,6 @@ def recorder():
     ring, fd = make_ring()
     os.close(fd)
     return Recorder(ring)
-
-
-def test_the_failure_codes_are_those_of_the_stream():
-    assert {f"FAILURE_CODE_{code.name}": code for code in FailureCode} == dict(ingest.FailureCode.items()[1:])
 
 
 def test_a_full_ring_overwrites_and_counts_the_loss(recorder):

@@ -4,7 +4,7 @@ import pytest
 
 from rankwatch.daemon.sources import runs
 from rankwatch.daemon.sources.relay.definitions import MAX_DEFINITION_BYTES
-from rankwatch.daemon.sources.validation import PastLimit
+from rankwatch.daemon.sources.validation import Malformed, PastLimit
 from rankwatch.diagnosis.model.snapshot import Job
 from support.sim import Host, Relay, Sim
 
@@ -176,4 +176,30 @@ def test_a_long_job_with_sizes_that_never_repeat_leaves_little_behind():
         sim.advance(0.1)
     feed = sim[0].feed
     assert len(list(feed.rank.tracks[0].operations())) <= 128 and sim.incidents == []
-    assert len(sim.host.sidecar.sources[0].definitions.signatures) <= MAX_DEFINITION_BYTES / 128
+    assert len(sim[0].stream.definitions.signatures) <= MAX_DEFINITION_BYTES / 128
+
+
+def test_a_second_live_source_writes_to_a_rank_until_it_is_done_or_refused():
+    class Source:
+        def __init__(self, feed, refusal=None):
+            self.feed, self._refusal = feed, refusal
+
+        def look(self, now):
+            if self._refusal and self.feed.rank.watched:
+                raise self._refusal
+            self.feed.rank.blind_spots.append("seen by another source")
+            return False
+
+    sim = Sim(2).together()
+    sim.host.sidecar.sources += Source(sim[0].feed), Source(sim[1].feed, PastLimit("too much"))
+    assert sim.advance(1)[0].feed.rank.blind_spots == ["seen by another source"]
+    assert not sim[1].feed.rank.watched and sim.host.sidecar.sources == [sim[0].stream]
+    sim[0].finish()
+    assert sim.advance(0.1).host.sidecar.sources == []
+
+
+def test_a_hardware_event_of_no_known_kind_is_refused():
+    sim = Sim(1)
+    sim[0].batch.hardware.events.add(kind="unheard of")
+    with pytest.raises(Malformed, match="no known kind"):
+        sim.advance(0.1)

@@ -9,7 +9,6 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from rankwatch.common import limits
 from rankwatch.daemon.cluster.lead.host import Host
@@ -33,7 +32,7 @@ from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.incidents.tracker import close
 from rankwatch.history.job_report import find_report
 from rankwatch.history.owners import Caller, is_known, owner_key
-from rankwatch.proto.v1.ingest_pb2 import Batch, Hello
+from rankwatch.proto.v1.ingest_pb2 import Hello
 from rankwatch.proto.v1.peer_pb2 import SummarizeResponse, Summary
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport
@@ -70,7 +69,6 @@ class Sidecar:
         self.checked = now
         self._retention = RetentionClock(now)
         self._members: dict[HostRun, Member] = {}
-        self._streams: dict[Feed, Any] = {}
         self._forgotten = ForgottenJobs()
         self._with_errors: weakref.WeakSet[HostRun | LedJob] = weakref.WeakSet()
 
@@ -90,7 +88,6 @@ class Sidecar:
         carryover = self._claim_earlier_run(hello, caller)
         name, owner = job_of(carryover) if carryover else ("", None)
         run, feed = self.runs.join(hello, caller, now, name)
-        vars(feed)["hello"] = hello
         if run not in self._members:
             member = self._members[run] = Member(run, self.registry, self._joints, self.leadership.sidecar_id)
             if run.is_resumed:
@@ -122,17 +119,6 @@ class Sidecar:
         """A live source has taken a message in."""
         self.used_at = now
         self.health.events += count
-
-    def take_batch(self, run: HostRun, feed: Feed, batch: Batch, now: float) -> None:
-        from rankwatch.daemon.sources.relay.stream import RelayStream
-
-        if feed not in self._streams:
-            self._streams[feed] = RelayStream(run, feed, vars(feed)["hello"])
-            self.sources.append(self._streams[feed])
-        self._streams[feed].take(batch, now)
-        if feed.ended:
-            del self._streams[feed]
-        self.note_events(len(batch.events.kinds), now)
 
     def take_inspection(self, run: HostRun, inspection: Inspection) -> None:
         _clean(inspection, run.job.world_size, self.checked.wall)

@@ -7,7 +7,7 @@ import re
 
 
 class FailureCode(enum.IntEnum):
-    """The values of `FailureCode` in ingest.proto."""
+    """The class of an error."""
 
     TIMEOUT = 1
     PEER_LOST = 2
@@ -18,9 +18,9 @@ class FailureCode(enum.IntEnum):
     INVALID_USE = 7
     STORE = 8
     ABORTED = 9
-    REMOTE = 10
+    REMOTE = 10  # another rank's error, handed on to this one
     OTHER = 11
-    COMMUNICATION = 12
+    COMMUNICATION = 12  # NCCL reported an error in communication and no more, so its cause may be anywhere
 
     @property
     def label(self) -> str:

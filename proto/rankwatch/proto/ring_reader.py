@@ -73,7 +73,7 @@ class RingReader:
         if type_name and not end.still_running:
             end.exception.type = printable(type_name, MAX_NAME_CHARS)
             end.exception.text = printable(text, MAX_TEXT_CHARS)
-            end.code = int(classify_exception(type_name, text))  # type: ignore[assignment]
+            end.code = classify_exception(type_name, text)
 
     def _add(self, batch: Batch, kind: str, fields: dict[str, Any]) -> None:
         if "members" in fields:

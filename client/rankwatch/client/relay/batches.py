@@ -61,7 +61,7 @@ class BatchReader:
         batch.stop_signal_ns = self._stop_signal_ns = self._trainer.stop_signal_ns
         if now - self._usage_ns >= _USAGE_EVERY_NS and not end and (usage := self._trainer.usage()):
             self._usage_ns = now
-            batch.usage.CopyFrom(ProcessUsage(**usage._asdict()))
+            batch.usage.CopyFrom(ProcessUsage(**usage))
         if end and batch.complete_until_ns:
             batch.end.CopyFrom(ProcessEnd(**dataclasses.asdict(end)))
             self._reader.add_abort_message(batch.end)

@@ -8,7 +8,7 @@ import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import psutil
 
@@ -27,16 +27,6 @@ from rankwatch.proto.ring import Ring
 LINGER_SECONDS = 2.5
 
 _LOOK_SECONDS_WITHOUT_PIDFD = 0.02
-
-
-class Usage(NamedTuple):
-    cpu_seconds: float
-    resident_bytes: int
-    stopped: bool
-    cgroup_bytes: int
-    cgroup_limit_bytes: int
-    worked_ns: int
-    peers_starting_ns: int
 
 
 @dataclass(frozen=True)
@@ -75,17 +65,21 @@ class Trainer:
     def oom_kills(self) -> int:
         return max(0, self._cgroup.oom_kills() - self._oom_kills_before)
 
-    def usage(self) -> Usage | None:
+    def usage(self) -> dict[str, Any]:
+        """The fields of ProcessUsage. Empty once the process is gone."""
         if process := self._process:
             with contextlib.suppress(psutil.Error), process.oneshot():
-                use = (
-                    sum(process.cpu_times()[:2]),
-                    process.memory_info().rss,
-                    self._is_stopped(),
-                    *self._cgroup.memory(),
-                )
-                return Usage(*use, self._work.worked_ns(), self._siblings.last_seen_ns())
-        return None
+                used, limit = self._cgroup.memory()
+                return {
+                    "cpu_seconds": sum(process.cpu_times()[:2]),
+                    "resident_bytes": process.memory_info().rss,
+                    "stopped": self._is_stopped(),
+                    "cgroup_bytes": used,
+                    "cgroup_limit_bytes": limit,
+                    "worked_ns": self._work.worked_ns(),
+                    "peers_starting_ns": self._siblings.last_seen_ns(),
+                }
+        return {}
 
     def watch_for_suspensions(self) -> None:
         """To be called after the relay's slow imports, which would look like one."""

@@ -22,7 +22,7 @@ from rankwatch.daemon.serve.stacks import NoStacks, take_stacks
 from rankwatch.daemon.serve.token import Token
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.decoding import short
-from rankwatch.daemon.sources.validation import MAX_RANKS, Refusal
+from rankwatch.daemon.sources.validation import MAX_RANKS
 from rankwatch.history.clock import read_clock
 from rankwatch.history.job_report import no_such_job, summaries
 from rankwatch.history.owners import Caller
@@ -84,10 +84,6 @@ async def _identify(proxy: SocketProxy, token: Token, context: Context) -> Calle
         container=secret and hashlib.sha256(secret.encode()).hexdigest()[:32],
         sees_all=caller.sees_all or bool(offered),
     )
-
-
-def status_of(refusal: Refusal) -> grpc.StatusCode:
-    return grpc.StatusCode[refusal.STATUS]
 
 
 class _Queries:

@@ -145,7 +145,7 @@ def collective_channels(run: HostRun) -> list[Channel]:
 def oldest_pending_seconds(tracks: Iterable[Track], now: float) -> float:
     """Leaves out what may be over, and messages that nobody waits for yet."""
     ages = (
-        track.rank.running_seconds(operation.started_at, min(now, track.rank.heard_until))
+        track.rank.activity.running_seconds(operation.started_at, min(now, track.rank.heard_until))
         for track in tracks
         if track.rank.watched and track.rank.departure is None
         for operation in track.pending.values()

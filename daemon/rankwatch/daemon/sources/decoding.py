@@ -12,13 +12,11 @@ from rankwatch.common.text import printable
 from rankwatch.daemon.sources.validation import require
 from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN, CallPath, Signature
 from rankwatch.diagnosis.model.snapshot import Failure, Frame, Joint, Placement, RaisedException
-from rankwatch.proto.hardware import HardwareKind
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1 import process_pb2 as process
 
 OP_NAMES: dict[int, str] = {number: name.removeprefix("OP_").lower() for name, number in ingest.Op.items()}
-KINDS_BY_NAME = {kind.value: kind for kind in HardwareKind}
 
 _NO_PATH = CallPath()
 _FAILURE_CODES = {int(code): code for code in FailureCode}

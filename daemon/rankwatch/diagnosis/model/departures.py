@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import signal
 
+from rankwatch.common.limits import RELAY_LOOK_SECONDS
 from rankwatch.diagnosis.model.snapshot import Departure, Rank
 
 # Relays time signals and deaths when they wake up, so those times are only this good.
-RELAY_LAG = 0.1
+RELAY_LAG = RELAY_LOOK_SECONDS
 # Signals, errors and departures that have one cause come within this time of the first. A verdict that the
 # rest of them could change waits that long.
 SETTLING_SECONDS = 2.0

@@ -754,7 +754,7 @@ class CheckpointStep(google.protobuf.message.Message):
     """At the end: all of it is done. Staging alone is not."""
     failed_in: builtins.str
     """At the end: the phase in which this rank's own planner or storage raised, and what it raised."""
-    code: global___FailureCode.ValueType
+    code: builtins.int
     @property
     def exception(self) -> rankwatch.proto.v1.process_pb2.RaisedException: ...
     def __init__(
@@ -771,7 +771,7 @@ class CheckpointStep(google.protobuf.message.Message):
         succeeded: builtins.bool = ...,
         failed_in: builtins.str = ...,
         exception: rankwatch.proto.v1.process_pb2.RaisedException | None = ...,
-        code: global___FailureCode.ValueType = ...,
+        code: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exception", b"exception"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["code", b"code", "exception", b"exception", "failed_in", b"failed_in", "moved_bytes", b"moved_bytes", "operation", b"operation", "phase", b"phase", "planned_bytes", b"planned_bytes", "planned_items", b"planned_items", "planner", b"planner", "succeeded", b"succeeded", "thread", b"thread", "time_ns", b"time_ns"]) -> None: ...
@@ -1091,7 +1091,9 @@ global___CallPath = CallPath
 
 @typing.final
 class Failure(google.protobuf.message.Message):
-    """The error that ended an operation. Shares its ids with Signature."""
+    """The error that ended an operation. Shares its ids with Signature. Here and elsewhere, a `code` is a
+    FailureCode of rankwatch.common.failures, or 0.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1099,14 +1101,14 @@ class Failure(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     TEXT_FIELD_NUMBER: builtins.int
     id: builtins.int
-    code: global___FailureCode.ValueType
+    code: builtins.int
     text: builtins.str
     """torch's text."""
     def __init__(
         self,
         *,
         id: builtins.int = ...,
-        code: global___FailureCode.ValueType = ...,
+        code: builtins.int = ...,
         text: builtins.str = ...,
     ) -> None: ...
     def ClearField(self, field_name: typing.Literal["code", b"code", "id", b"id", "text", b"text"]) -> None: ...
@@ -1188,7 +1190,7 @@ class Leaving(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     kind: global___LeavingKind.ValueType
     time_ns: builtins.int
-    code: global___FailureCode.ValueType
+    code: builtins.int
     """The class of that exception, or of one that led to it."""
     @property
     def exception(self) -> rankwatch.proto.v1.process_pb2.RaisedException:
@@ -1200,7 +1202,7 @@ class Leaving(google.protobuf.message.Message):
         kind: global___LeavingKind.ValueType = ...,
         time_ns: builtins.int = ...,
         exception: rankwatch.proto.v1.process_pb2.RaisedException | None = ...,
-        code: global___FailureCode.ValueType = ...,
+        code: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["exception", b"exception"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["code", b"code", "exception", b"exception", "kind", b"kind", "time_ns", b"time_ns"]) -> None: ...
@@ -1265,7 +1267,7 @@ class ProcessEnd(google.protobuf.message.Message):
     """The exit code, or minus the signal. Known only if the relay looked before the parent did."""
     oom_kills: builtins.int
     """Out-of-memory kills in the rank's cgroup since the rank joined."""
-    code: global___FailureCode.ValueType
+    code: builtins.int
     @property
     def exception(self) -> rankwatch.proto.v1.process_pb2.RaisedException:
         """The C++ exception that aborted the process, and its class. Only the native tap sees it."""
@@ -1278,7 +1280,7 @@ class ProcessEnd(google.protobuf.message.Message):
         exit_status: builtins.int | None = ...,
         oom_kills: builtins.int = ...,
         exception: rankwatch.proto.v1.process_pb2.RaisedException | None = ...,
-        code: global___FailureCode.ValueType = ...,
+        code: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exception", b"exception", "exit_status", b"exit_status"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "code", b"code", "exception", b"exception", "exit_status", b"exit_status", "oom_kills", b"oom_kills", "still_running", b"still_running", "time_ns", b"time_ns"]) -> None: ...

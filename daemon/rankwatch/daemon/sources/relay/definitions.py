@@ -9,12 +9,9 @@ from typing import NamedTuple
 
 from rankwatch.common import limits
 from rankwatch.daemon.sources.decoding import (
-    OP_NAMES,
-    failure_code,
     failure_of,
     joint_from,
     path_of,
-    placement_from,
     short,
     signature_of,
 )
@@ -33,19 +30,6 @@ from rankwatch.diagnosis.model.snapshot import (
     Track,
 )
 from rankwatch.proto.v1 import ingest_pb2 as ingest
-
-__all__ = [
-    "MAX_DEVICES_PER_RANK",
-    "MAX_MEMBERSHIPS_PER_JOB",
-    "OP_NAMES",
-    "failure_code",
-    "failure_of",
-    "joint_from",
-    "path_of",
-    "placement_from",
-    "short",
-    "signature_of",
-]
 
 # The hooks define a signature again before they have used up this much, so none in use is lost.
 MAX_DEFINITION_BYTES = 4 * 1024 * 1024

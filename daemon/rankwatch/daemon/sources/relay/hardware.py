@@ -5,29 +5,31 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from rankwatch.common.limits import MAX_HARDWARE_EVENTS
-from rankwatch.daemon.sources.decoding import KINDS_BY_NAME, short
+from rankwatch.daemon.sources.decoding import short
 from rankwatch.daemon.sources.totals import RankTotals
-from rankwatch.daemon.sources.validation import within
+from rankwatch.daemon.sources.validation import require, within
 from rankwatch.diagnosis.model.hardware import HardwareEvent
 from rankwatch.diagnosis.model.snapshot import Rank
+from rankwatch.proto.hardware import HardwareKind
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
-__all__ = ["KINDS_BY_NAME", "apply_hardware"]
+_KINDS = {kind.value for kind in HardwareKind}
 
 
 def apply_hardware(
     rank: Rank, totals: RankTotals, told: ingest.HardwareEvents, time_of: Callable[[int], float]
 ) -> None:
-    """Kinds of a later release are skipped."""
     within(len(told.events), MAX_HARDWARE_EVENTS, "hardware events of one rank")
-    known = [each for each in told.events if each.kind in KINDS_BY_NAME]
-    for each in known:
+    for each in told.events:
+        require(each.kind in _KINDS, "a hardware event has no known kind")
         totals.hardware_events[each.kind] += each.began_ns > totals.hardware_counted_until_ns
-    totals.hardware_counted_until_ns = max([totals.hardware_counted_until_ns, *(e.began_ns for e in known)])
+    totals.hardware_counted_until_ns = max(
+        [totals.hardware_counted_until_ns, *(e.began_ns for e in told.events)]
+    )
     # In place, since a joint view's copy of the rank shares the list.
     rank.hardware[:] = (
         HardwareEvent(
-            kind=KINDS_BY_NAME[each.kind],
+            kind=HardwareKind(each.kind),
             device=short(each.device),
             began_at=time_of(each.began_ns),
             last_at=time_of(each.last_ns),
@@ -38,5 +40,5 @@ def apply_hardware(
             count=each.count,
             unused=each.unused,
         )
-        for each in known
+        for each in told.events
     )

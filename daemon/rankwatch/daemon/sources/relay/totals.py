@@ -1,5 +1,0 @@
-"""These have moved."""
-
-from rankwatch.daemon.sources.totals import RankTotals
-
-__all__ = ["RankTotals"]

@@ -14,7 +14,6 @@ import click
 from rankwatch.common.addresses import default_state_dir, find_socket
 from rankwatch.common.text import parse_duration
 from rankwatch.daemon.settings import AUTO, split_address
-from rankwatch.diagnosis.checks.kinds import KINDS
 from rankwatch.proto.membership import is_address
 
 if TYPE_CHECKING:
@@ -59,6 +58,8 @@ def _reachable(text: str) -> str:
 
 
 def _kinds(text: str) -> frozenset[str]:
+    from rankwatch.diagnosis.checks.kinds import KINDS
+
     kinds = frozenset(kind.strip() for kind in text.split(","))
     if unknown := kinds - {*KINDS, "any"}:
         raise ValueError(f"{min(unknown)!r} is not one of {', '.join(KINDS)} or any")

@@ -11,7 +11,6 @@ from typing import Protocol, TypeVar
 
 from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.common.text import printable
-from rankwatch.present.names import full_name as full_name
 from rankwatch.present.names import owner_name
 from rankwatch.proto.v1.owner_pb2 import Owner
 

@@ -54,7 +54,7 @@ networkPolicy:
 
 resources:
   requests: {cpu: 100m, memory: 128Mi}
-  # The lead of the largest job takes over 2 GiB: see docs/performance.md.
+  # This leaves room for the lead of the largest job: see docs/performance.md.
   limits: {cpu: "1", memory: 3Gi}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

@@ -156,10 +156,9 @@ class SimulatedHost(asyncio.Protocol):
             turns = [half + self._delay * SPREAD * orders.heartbeat_seconds]
         if orders.screened_out and self._odd_channel:
             # The worst case: it reports just before the range with its fault ends, then a heartbeat later.
-            ranges = round_ranges(
-                plan.fault_sequence, 2**21, OPERATIONS_PER_SECOND * orders.heartbeat_seconds
-            )
-            too_early = plan.fault_at + (next(ranges)[0][1] - plan.fault_sequence - 5) / OPERATIONS_PER_SECOND
+            moved = OPERATIONS_PER_SECOND * orders.heartbeat_seconds
+            ranges = round_ranges(plan.fault_sequence, plan.fault_sequence + int(moved), moved)
+            too_early = plan.fault_at + (next(ranges)[1] - plan.fault_sequence - 5) / OPERATIONS_PER_SECOND
             usual = now + ((too_early - now - 0.5) % orders.interval_seconds + 0.5)
         return min([usual, *(at for at in turns if at > now)])
 
@@ -202,9 +201,9 @@ class SimulatedHost(asyncio.Protocol):
         if seconds >= heartbeat / 2:
             rate = (sequence - self._plan.sequence(now - min(seconds, 60))) / min(seconds, 60)
             self._digested, self._digested_at = self._digested or sequence, now
-            for ranges in round_ranges(self._digested, sequence, rate * heartbeat):
-                for after, self._digested in ranges:
-                    self._add_digests(told, self._spanning, after, self._digested)
+            for after, until in round_ranges(self._digested, sequence, rate * heartbeat):
+                self._add_digests(told, self._spanning, after, until)
+                self._digested = until
 
     def _add_digests(self, told: peer.Digests, channels: list[int], after: int, until: int) -> None:
         odd = self._odd_channel if after < self._plan.fault_sequence <= until else None

@@ -151,7 +151,8 @@ def tls(request, folder):
 
 def test_a_host_that_speaks_grpc_is_told_to_upgrade(cluster, tls):
     flags, credentials, _ = tls
-    lead, options = cluster.add(*flags), [("grpc.enable_http_proxy", 0)]
+    lead = cluster.add(*flags)
+    options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
     for _ in range(2):
         with (
             grpc.secure_channel(lead.peer_address, credentials, options)

@@ -46,8 +46,11 @@ class DigestTable:
 
     def unbalanced(self, told: Digests) -> list[int]:
         """The keys for which these were the last members, and the sum is wrong."""
-        found, columns = [], (told.balances, told.members_here, told.members, told.may_be_positive)
-        for key, balance, here, members, may_be_positive in zip(told.balance_keys, *columns, strict=False):
+        found, columns = (
+            [],
+            (told.balances[:], told.members_here[:], told.members[:], told.may_be_positive[:]),
+        )
+        for key, balance, here, members, may_be_positive in zip(told.balance_keys[:], *columns, strict=False):
             heard, total = self._balances.pop(key, self._older_balances.pop(key, (0, 0)))
             heard, total = heard + here, total + balance & MASK
             if heard < members:

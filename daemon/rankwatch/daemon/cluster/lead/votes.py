@@ -43,7 +43,7 @@ class Votes:
         self.open: dict[int, Vote] = {}  # by the channel's key
         self._table = DigestTable()
         self._aged_at = 0.0
-        self._sent: dict[Host, array[int]] = {}  # the latest keys
+        self._sent: dict[Host, bytes] = {}  # the latest keys, packed
         self._differed_at: dict[int, float] = {}
 
     def take(self, host: Host, told: Digests, now: float) -> bool:
@@ -53,15 +53,14 @@ class Votes:
             if (vote := self._vote_on(key, now)) and _bears_on(key, vote):
                 # All that came before agreed, or the range would have been taken up then.
                 wanted = array("Q", [key]).tobytes()
-                before = (each for each, sent in self._sent.items() if wanted in sent.tobytes())
+                before = (each for each, sent in self._sent.items() if wanted in sent)
                 vote.ranges[key] = defaultdict(dict, {first: dict.fromkeys(before)})
         for key in self._table.unbalanced(told) if told.balance_keys else ():
             if vote := self._vote_on(key, now):
                 vote.unbalanced_at, has_changed = host, True
         # More than come between two hosts' reports of one range.
-        self._sent[host] = (self._sent.get(host, array("Q")) + array("Q", keys))[
-            -min(4 * len(keys) + 256, MAX_KEYS_OF_A_HOST) :
-        ]
+        kept = min(4 * len(keys) + 256, MAX_KEYS_OF_A_HOST)
+        self._sent[host] = (self._sent.get(host, b"") + array("Q", keys).tobytes())[-8 * kept :]
         for vote in self.open.values():
             for key in vote.ranges.keys() & keys:
                 vote.ranges[key][values[keys.index(key)]][host], has_changed = None, True

@@ -23,21 +23,22 @@ from rankwatch.proto.v1 import peer_pb2 as peer
 MAX_DIGESTS = 8_192  # in one summary
 MAX_WAITS = 1_024
 # In heartbeats: the time over which hosts spread a change, and until all have spoken of an operation.
-SPREAD, VOTE_LAG = 0.75, 2.5
+SPREAD, VOTE_LAG = 0.6, 2.5
 _SIZES = [2**power for power in range(13)]
 _LOOK_SECONDS = 0.25
 
 
-def round_ranges(after: int, position: int, per_heartbeat: float) -> Iterator[list[tuple[int, int]]]:
-    """Those that end after there, by their ends. A channel that has come to rest is covered to its end.
+def round_ranges(after: int, position: int, per_heartbeat: float) -> Iterator[tuple[int, int]]:
+    """Some that end after there. Each is as long as the largest power of two that divides its end.
 
-    A host chooses the smallest size by its own rate, and adds all larger ones, so any two hosts share some.
+    A host spaces the ends by its own rate, in powers of two, so any two hosts share the wider-spaced ones.
+    A channel that has come to rest is covered to its end.
     """
     while after < position:
-        most = per_heartbeat * 2 / 3 if per_heartbeat else position - after
-        size = max(each for each in _SIZES if each <= max(most, 1))
-        if (after := after // size * size + size) <= position:
-            yield [(after - each, after) for each in _SIZES if each >= size and after % each == 0]
+        most = max(per_heartbeat * 2 / 3, (position - after) / 2, 1)
+        apart = min(2 ** int(math.log2(most)), _SIZES[-1])
+        if (after := after // apart * apart + apart) <= position:
+            yield after - min(after & -after, _SIZES[-1]), after
 
 
 @dataclass
@@ -101,21 +102,20 @@ class Screening:
 def _write_digests(told: peer.Digests, channel: Channel, each: _Digested, per_heartbeat: float) -> None:
     if each.until < (oldest := each.position - agreement.MAX_COMPARED):
         each.until, each.sums = oldest, {}
-    for ranges in round_ranges(each.until, each.position, per_heartbeat):
-        if len(told.keys) + len(ranges) > MAX_DIGESTS:
+    for begin, end in round_ranges(each.until, each.position, per_heartbeat):
+        if len(told.keys) == MAX_DIGESTS:
             return
-        after, each.until = each.until, ranges[0][1]
-        if (more := digests.digest(channel, after, each.until)) is None:
+        after, each.until = each.until, end
+        if (more := digests.digest(channel, after, end)) is None:
             each.sums = {}
             continue
-        if channel.disagreed_since is not None and after < channel.disagreed_at <= each.until:
+        if channel.disagreed_since is not None and after < channel.disagreed_at <= end:
             more = more.plus(Digest(random.getrandbits(64)))  # no other host's ranks did as these did
-        total = each.sums[each.until] = each.sums.setdefault(after, Digest()).plus(more)
-        for begin, end in ranges:
-            if begin in each.sums:
-                key = digests.range_key(digests.channel_key(channel), begin, end)
-                digests.write_digest(told, channel, key, total.minus(each.sums[begin]))
-        each.sums = {at: each.sums[at] for at in {each.until // n * n for n in _SIZES} if at in each.sums}
+        total = each.sums[end] = each.sums.setdefault(after, Digest()).plus(more)
+        if begin in each.sums:
+            key = digests.range_key(digests.channel_key(channel), begin, end)
+            digests.write_digest(told, channel, key, total.minus(each.sums[begin]))
+        each.sums = {at: each.sums[at] for at in {end // n * n for n in _SIZES} if at in each.sums}
 
 
 def _waits(job: Job, is_alarmed: bool, now: float) -> peer.Waits:

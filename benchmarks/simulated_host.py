@@ -165,8 +165,8 @@ class SimulatedHost(asyncio.Protocol):
     def _summary(self, now: float) -> peer.Summary:
         plan, orders, own_time = self._plan, self._orders, now + self._skew
         summary = peer.Summary(sent_at=own_time, ranks=self._ranks, epoch=orders.epoch)
-        summary.troubled = now >= plan.stalls_at + plan.stall_after / 2
-        summary.ripe = now >= plan.stalls_at + plan.stall_after + 0.1
+        waited = now - plan.stalls_at
+        summary.alarm = (waited >= plan.stall_after / 2) + (waited >= plan.stall_after + 0.1)
         summary.heard_until.extend([own_time - 0.05] * RANKS_PER_HOST)
         summary.polled_at.extend([own_time - 0.08] * RANKS_PER_HOST)
         sequence = plan.sequence(now)
@@ -176,7 +176,7 @@ class SimulatedHost(asyncio.Protocol):
         summary.progress.marked_at.append(summary.progress.progressed_at)
         if orders.heartbeat_seconds:
             self._add_round_digests(summary.round_digests, sequence, now)
-            if summary.troubled and self._waits:
+            if summary.alarm and self._waits:
                 summary.waits, self._waits = self._waits, b""
         if now < plan.stalls_at:
             self._add_timings(summary.timings, sequence)

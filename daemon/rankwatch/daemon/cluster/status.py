@@ -5,8 +5,6 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple
 
-from rankwatch.proto.v1.peer_pb2 import Summary
-
 
 class Alarm(enum.IntEnum):
     NONE = 0
@@ -19,11 +17,3 @@ class Alarm(enum.IntEnum):
 class HostStatus(NamedTuple):
     alarm: Alarm = Alarm.NONE
     has_ended: bool = False  # all its ranks have
-
-    @classmethod
-    def of(cls, summary: Summary) -> HostStatus:
-        return cls(Alarm.FAULT if summary.ripe else Alarm(summary.troubled), summary.done)
-
-    def write(self, summary: Summary) -> None:
-        summary.troubled, summary.ripe = self.alarm >= Alarm.EARLY, self.alarm is Alarm.FAULT
-        summary.done = self.has_ended

@@ -55,12 +55,23 @@ class PeerServer:
         try:
             for _ in range(_ACCEPTED_AT_ONCE):
                 within(len(self._connections) + 1, MAX_CONNECTIONS, "connections")
-                _Connection.begin(self._sidecar, self._listener.accept()[0], self._tls, self._connections)
+                self._begin(self._listener.accept()[0])
         except BlockingIOError:
             pass
         except (OSError, Refusal):  # out of descriptors, or the like
             self._loop.remove_reader(self._listener)
             self._loop.call_later(0.5, self._listen)
+
+    def _begin(self, own: socket.socket) -> None:
+        try:
+            own.setblocking(False)
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            if self._tls:  # the first reads then make the handshake
+                own = self._tls.wrap_socket(own, server_side=True, do_handshake_on_connect=False)
+            _Connection(self._sidecar, own, self._connections)
+        except OSError:  # it has gone already
+            own.close()
 
 
 class _Connection:
@@ -74,21 +85,6 @@ class _Connection:
         self._deadline: asyncio.Handle | None = self._loop.call_later(_INTRODUCTION_SECONDS, self.close)
         others.add(self)
         self._loop.add_reader(own, self._read)
-
-    @classmethod
-    def begin(
-        cls, sidecar: Sidecar, own: socket.socket, tls: ssl.SSLContext | None, others: set[_Connection]
-    ) -> None:
-        try:
-            own.setblocking(False)
-            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            if tls:  # the first reads then make the handshake
-                own = tls.wrap_socket(own, server_side=True, do_handshake_on_connect=False)
-        except OSError:  # it has gone already
-            own.close()
-        else:
-            cls(sidecar, own, others)
 
     def close(self) -> None:
         if self in self._others:

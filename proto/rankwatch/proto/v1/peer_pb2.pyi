@@ -98,14 +98,13 @@ class Summary(google.protobuf.message.Message):
     ASKED_DIGESTS_FIELD_NUMBER: builtins.int
     ROUND_FIELD_NUMBER: builtins.int
     DISAGREEMENTS_FIELD_NUMBER: builtins.int
-    TROUBLED_FIELD_NUMBER: builtins.int
+    ALARM_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
     SIGNATURES_FIELD_NUMBER: builtins.int
     DETAILS_FIELD_NUMBER: builtins.int
     INSPECTIONS_FIELD_NUMBER: builtins.int
     TIMINGS_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
-    RIPE_FIELD_NUMBER: builtins.int
     RETIRED_CHANNELS_FIELD_NUMBER: builtins.int
     HISTORIES_FIELD_NUMBER: builtins.int
     WANTS_STACKS_FIELD_NUMBER: builtins.int
@@ -116,14 +115,12 @@ class Summary(google.protobuf.message.Message):
     ROUND_DIGESTS_FIELD_NUMBER: builtins.int
     sent_at: builtins.float
     round: builtins.int
-    troubled: builtins.bool
-    """Something here waits long, has failed or has left, so the lead should ask all hosts for details."""
+    alarm: builtins.int
+    """As in cluster/status.py. Above 0, the lead should ask for details."""
     epoch: builtins.int
-    """The Orders.epoch that the details answer. With the earlier ones of that epoch, they are now current."""
+    """The SummarizeResponse.epoch that the details answer. With the earlier ones of that epoch, they are now current."""
     done: builtins.bool
     """All ranks here have ended."""
-    ripe: builtins.bool
-    """The trouble has gone far enough to be an incident."""
     wants_stacks: builtins.bool
     """Someone on this host has asked for the whole job's stacks."""
     operations: builtins.bytes
@@ -209,14 +206,13 @@ class Summary(google.protobuf.message.Message):
         asked_digests: global___Digests | None = ...,
         round: builtins.int = ...,
         disagreements: collections.abc.Iterable[global___Focus] | None = ...,
-        troubled: builtins.bool = ...,
+        alarm: builtins.int = ...,
         epoch: builtins.int = ...,
         signatures: collections.abc.Iterable[builtins.bytes] | None = ...,
         details: collections.abc.Iterable[global___RankDetail] | None = ...,
         inspections: collections.abc.Iterable[rankwatch.proto.v1.process_pb2.Inspection] | None = ...,
         timings: global___Timings | None = ...,
         done: builtins.bool = ...,
-        ripe: builtins.bool = ...,
         retired_channels: collections.abc.Iterable[builtins.int] | None = ...,
         histories: collections.abc.Iterable[global___CallHistory] | None = ...,
         wants_stacks: builtins.bool = ...,
@@ -227,7 +223,7 @@ class Summary(google.protobuf.message.Message):
         round_digests: global___Digests | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_waits", b"_waits", "asked_digests", b"asked_digests", "progress", b"progress", "round_digests", b"round_digests", "timings", b"timings", "waits", b"waits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_waits", b"_waits", "asked_digests", b"asked_digests", "channels", b"channels", "details", b"details", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "hardware", b"hardware", "heard_until", b"heard_until", "histories", b"histories", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "operations", b"operations", "placements", b"placements", "polled_at", b"polled_at", "progress", b"progress", "ranks", b"ranks", "retired_channels", b"retired_channels", "ripe", b"ripe", "round", b"round", "round_digests", b"round_digests", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "troubled", b"troubled", "waits", b"waits", "wants_stacks", b"wants_stacks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_waits", b"_waits", "alarm", b"alarm", "asked_digests", b"asked_digests", "channels", b"channels", "details", b"details", "disagreements", b"disagreements", "done", b"done", "epoch", b"epoch", "hardware", b"hardware", "heard_until", b"heard_until", "histories", b"histories", "inspections", b"inspections", "moved_channels", b"moved_channels", "moved_members", b"moved_members", "moved_sequences", b"moved_sequences", "operations", b"operations", "placements", b"placements", "polled_at", b"polled_at", "progress", b"progress", "ranks", b"ranks", "retired_channels", b"retired_channels", "round", b"round", "round_digests", b"round_digests", "sent_at", b"sent_at", "signatures", b"signatures", "timings", b"timings", "waits", b"waits", "wants_stacks", b"wants_stacks"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_waits", b"_waits"]) -> typing.Literal["waits"] | None: ...
 
 global___Summary = Summary

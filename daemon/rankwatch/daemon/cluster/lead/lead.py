@@ -45,7 +45,7 @@ class Lead:
             led.attribution.hold(led.job.first_heard_at + HOLD_SECONDS)
         self._machine = led.machine
         self._check_at = self._recheck_at = NEVER
-        self._details_taken = 0
+        self._changes_taken = 0
         self._found_at: float | None = None
         self._histories_asked_at: dict[tuple[Channel, int, int], float] = {}
         self._undecided = Diagnosis.of(led.job, UNDECIDED)
@@ -60,7 +60,7 @@ class Lead:
         self.evaluator.note_suspension(at)
         self._compare(at)
         self._advance(at)
-        if at >= self._check_at and (at >= self._recheck_at or self._details_taken != led.details_received):
+        if at >= self._check_at and (at >= self._recheck_at or self._changes_taken != led.changes):
             self._evaluate(now)
             self._end_if_over(now)
         elif self._machine.state.wants_details:
@@ -118,11 +118,12 @@ class Lead:
         led, state = self.led, self._machine.state
         if state is LeadState.COLLECTING or not self._is_ready(now):
             return self._undecided
-        if state.wants_details and not led.screen.stand_in(led.focuses, led.heartbeat, now):
-            return self._undecided
-        if state.wants_details and self._details_taken != led.details_received:
-            self._details_taken = led.details_received
+        if state.wants_details and self._changes_taken != led.changes:
+            self._changes_taken = led.changes
+            led.screen.stand_in(led.heartbeat)
             self.evaluator.take_details(led.focuses, now)
+        if not led.screen.count_votes(led.focuses, now):
+            return self._undecided
         if state is LeadState.REFRESHING:
             self._ask_stale_hosts(now)
             return self._undecided

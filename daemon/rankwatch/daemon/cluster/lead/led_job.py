@@ -23,7 +23,7 @@ from rankwatch.daemon.cluster.member.reporter import (
     MAX_INCIDENTS_IN_ORDERS,
     connecting_seconds,
 )
-from rankwatch.daemon.cluster.status import HostStatus
+from rankwatch.daemon.cluster.status import Alarm, HostStatus
 from rankwatch.daemon.sources.decoding import placement_from, short
 from rankwatch.daemon.sources.peers.channels import Channels
 from rankwatch.daemon.sources.peers.reader import DetailReader, forget_tracks, read_hardware
@@ -67,7 +67,8 @@ class LedJob:
         self.attribution = WaitAttribution(told.stall_after_seconds)
         self.hosts: dict[str, Host] = {}
         self.examined: dict[str, Host] = {}
-        self.details_received = self.watched_ranks = 0
+        self.watched_ranks = 0
+        self.changes = 0  # of the details, or of whom they stand for
         self.focuses: dict[Channel, int] = {}
         self.machine = LeadStateMachine(self.job, self.examined)
         self.publisher = Publisher(self.hosts)
@@ -144,7 +145,7 @@ class LedJob:
             host.epoch = next(self._epochs)
         host.offset = min(host.offset, offset)
         self._note_silence(host, now)
-        host.heard_at, host.status = now, HostStatus.of(summary)
+        host.heard_at, host.status = now, HostStatus(Alarm(min(summary.alarm, Alarm.FAULT)), summary.done)
         for told in summary.placements:
             self._place(host, told.rank, placement_from(told), now)
         if summary.channels or summary.retired_channels:
@@ -274,10 +275,10 @@ class LedJob:
         return True
 
     def _examine_only(self, wanted: set[int], now: float) -> None:
+        self.changes += 1
         for number in self.job.ranks.keys() - wanted:
             forget_tracks(self.job.ranks.pop(number))
             self._owners[number].ranks.discard(number)
-            self.details_received += 1
         for number in sorted(wanted - self.job.ranks.keys()):
             self._examine(number, now)
         for host in [host for host in self.examined.values() if not host.ranks]:
@@ -334,7 +335,7 @@ class LedJob:
 
     def _take_details(self, host: Host, summary: peer.Summary) -> None:
         if summary.details or summary.histories:
-            self.details_received += 1
+            self.changes += 1
             reader = DetailReader(self.job, self._channels, host.channels, summary, host.offset)
             for detail in summary.details:
                 if rank := self._examined_rank(host, detail.rank):

@@ -123,20 +123,21 @@ class Screen:
         """Waits that keep changing hold a verdict back only so long."""
         return self._unsettled_since is None or now - self._unsettled_since >= 2 * SPREAD * heartbeat + 1
 
-    def stand_in(self, focuses: Mapping[Channel, int], heartbeat: float, now: float) -> bool:
-        """Tells the checks whom each examined rank stands for. False while a majority may still change."""
-        if self.takes_all:
-            return True
-        job = self._job
-        job.followers, job.vote_lag = self._choice.followers, VOTE_LAG * heartbeat
-        for channel in {track.channel for rank in job.ranks.values() for track in rank.tracks}:
-            channel.sample = self._sample(channel)
+    def stand_in(self, heartbeat: float) -> None:
+        """Tells the checks whom each examined rank stands for."""
+        if not self.takes_all:
+            self._job.followers, self._job.vote_lag = self._choice.followers, VOTE_LAG * heartbeat
+            for channel in {track.channel for rank in self._job.ranks.values() for track in rank.tracks}:
+                channel.sample = self._sample(channel)
+
+    def count_votes(self, focuses: Mapping[Channel, int], now: float) -> bool:
+        """Adds those who voted alike to that. False while a majority may still change."""
         is_decided = True
         for channel, sequence in focuses.items():
             if channel.sample and (vote := self._votes.open.get(channel_key(channel))):
                 vote.has_been_traced = True
                 has_majority = self._count(vote, channel, channel.sample, sequence)
-                is_decided &= has_majority or now - vote.began_at > job.vote_lag
+                is_decided &= has_majority or now - vote.began_at > self._job.vote_lag
         return is_decided
 
     def _choose(self) -> Sliced[Choice]:

@@ -157,7 +157,7 @@ class Reporter:
     def summary(self, now: float) -> peer.Summary:
         job, summary = self.run.job, peer.Summary(sent_at=now, retired_channels=self._retired)
         self._retired = []
-        self.status.write(summary)
+        summary.alarm, summary.done = self.status
         summary.wants_stacks, self._wants_stacks = self._wants_stacks, False
         for number, rank in job.ranks.items():
             summary.ranks.append(number)

@@ -77,6 +77,9 @@ class Account:
         self._attribution.count_from(at)
         self._has_start_up = earlier.split.training > 0
 
+    def go_on_from_stored(self, earlier: Attempt, now: Now) -> None:
+        self.go_on_from(earlier, min(earlier.until - now.offset, now.monotonic))
+
     def take(self, told: Progress, host: object = None, offset: float = 0.0) -> None:
         """`offset` turns the host's clock into ours."""
 

@@ -361,9 +361,6 @@ class Rank:
     exclusive_gpus: dict[str, str] = field(default_factory=dict)  # UUIDs by device
     hardware: list[HardwareEvent] = field(default_factory=list)  # of its GPUs, and of its host's ports
 
-    def running_seconds(self, since: float, until: float) -> float:
-        return self.activity.running_seconds(since, until)
-
     @property
     def has_unseen_kernels(self) -> bool:
         """Those of a library, which can wait for other GPUs."""

@@ -72,7 +72,7 @@ class LeadAccounting:
         if not (has_ended or self._led.has_all_hosts(now.monotonic)):
             return False
         if not self._account.is_resumed:
-            self._account.go_on_from(earlier, min(earlier.until - now.offset, now.monotonic))
+            self._account.go_on_from_stored(earlier, now)
         return True
 
     def _read_operations(self, now: Now) -> Iterator[HostOperations]:

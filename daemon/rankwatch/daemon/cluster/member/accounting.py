@@ -71,7 +71,7 @@ class Accounting:
             if (earlier := self._attempts.stored(self._key)) and (
                 run.membership or not self._account.is_resumed
             ):
-                self._account.go_on_from(earlier, min(earlier.until - now.offset, now.monotonic))
+                self._account.go_on_from_stored(earlier, now)
         attempt = Attempt()
         attempt.CopyFrom(leads or self._account.attempt(now, run.ended_at is not None))
         # The lead's wall clock may be behind this host's.

@@ -91,12 +91,12 @@ async def measure(ranks: int, kind: str, lead: Lead, longest_pause: Any) -> Resu
     hosts = [SimulatedHost(plan, index) for index in range(count)]
     address, loop = split_address(client.sidecar().peer_address), asyncio.get_running_loop()
     plan.began_at, steady_seconds = time.monotonic(), max(15, count / 800)
-    steady_from = plan.began_at + 8 + 1.5 * connecting_seconds(ranks)
+    steady_from = plan.began_at + 8 + 2 * connecting_seconds(ranks)
     fault_at = plan.fault_at = steady_from + steady_seconds
 
     async def connect(host: SimulatedHost) -> None:
         await asyncio.sleep(random.uniform(0, connecting_seconds(ranks)))
-        await loop.create_connection(lambda: host, *address, ssl=lead.tls)
+        await loop.create_connection(lambda: host, *address, ssl=lead.tls, ssl_handshake_timeout=300)
 
     await asyncio.gather(*map(connect, hosts))
 

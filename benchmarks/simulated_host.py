@@ -17,6 +17,7 @@ from typing import Any
 
 from rankwatch.daemon.cluster import wire
 from rankwatch.daemon.cluster.digests import bounds, channel_key, range_key
+from rankwatch.daemon.cluster.member.reporter import connecting_seconds
 from rankwatch.daemon.cluster.member.screening import SPREAD, round_ranges
 from rankwatch.daemon.sources.peers.writer import OPERATION, RANK, SIGNATURE, TRACK
 from rankwatch.diagnosis.model.calls import Signature
@@ -100,7 +101,8 @@ class SimulatedHost(asyncio.Protocol):
                 _DATA if plan.fault == "mismatch" else _EXPERT
             ) + plan.culprit % RANKS_PER_HOST
         self._waits = self._stalled_waits(first).SerializeToString()
-        self._orders, self._asked = peer.SummarizeResponse(interval_seconds=0.5), peer.SummarizeResponse()
+        self._orders = peer.SummarizeResponse(interval_seconds=max(connecting_seconds(plan.ranks), 0.1))
+        self._asked = peer.SummarizeResponse()
         self._inspect: list[int] = []
         self._received, self._to_skip = b"", len(wire.GREETING)
         self._delay = random.random()  # as a share of the time over which hosts spread a change
@@ -128,10 +130,11 @@ class SimulatedHost(asyncio.Protocol):
     def _take(self, orders: peer.SummarizeResponse) -> None:
         if self._orders.screened_out:
             self._reported_sequence = 0
+        is_sooner = orders.interval_seconds < self._orders.interval_seconds / 2
         self._orders, self._asked = orders, orders if orders.round else self._asked
         self._inspect += orders.inspect
         self.has_verdict, self.problem = self.has_verdict or bool(orders.incidents), orders.refusal
-        if orders.urgent or orders.inspect:
+        if orders.urgent or orders.inspect or is_sooner:
             self._timer.cancel()
             self._timer = self._loop.call_soon(self._speak)
 

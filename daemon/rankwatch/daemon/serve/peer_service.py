@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import select
 import socket
 import ssl
 import time
+from collections.abc import Callable
 
 from rankwatch.common.limits import MAX_MESSAGE_BYTES
 from rankwatch.daemon.cluster import wire
@@ -21,8 +23,9 @@ from rankwatch.proto.v1 import peer_pb2 as peer
 MAX_CONNECTIONS = 40_000
 MAX_INTRODUCTION_BYTES = 16 * 1024
 
-# Handshakes are slow, and the sidecar must answer between them.
-_ACCEPTED_AT_ONCE = 8
+# The sidecar must answer in between, however many hosts are waiting to be heard.
+_ACCEPTED_AT_ONCE, _READ_AT_ONCE = 32, 128
+_BEHIND_SECONDS = 1.0
 _READ_BYTES = 64 * 1024
 _INTRODUCTION_SECONDS = 30.0
 # A socket that is closed with unread data is reset, which can lose what was last sent on it.
@@ -35,8 +38,10 @@ log = logging.getLogger(__name__)
 class PeerServer:
     def __init__(self, sidecar: Sidecar, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         self._sidecar, self._listener, self._tls = sidecar, listener, tls
-        self._connections: set[_Connection] = set()
-        self._loop = asyncio.get_running_loop()
+        self._connections: dict[int, _Connection] = {}  # by descriptor
+        self._loop, self._poll = asyncio.get_running_loop(), select.epoll()
+        self._behind_since: float | None = None
+        self._loop.add_reader(self._poll, self._read)
         listener.listen(MAX_CONNECTIONS)
         listener.setblocking(False)
         self._listen()
@@ -44,8 +49,23 @@ class PeerServer:
     def close(self) -> None:
         self._loop.remove_reader(self._listener)
         self._listener.close()
-        for connection in list(self._connections):
+        for connection in list(self._connections.values()):
             connection.close()
+        self._loop.remove_reader(self._poll)
+        self._poll.close()
+
+    def _forget(self, descriptor: int) -> None:
+        self._poll.unregister(descriptor)
+        del self._connections[descriptor]
+
+    def _read(self) -> None:
+        ready, now = self._poll.poll(0, _READ_AT_ONCE), time.monotonic()
+        self._behind_since = (self._behind_since or now) if len(ready) == _READ_AT_ONCE else None
+        if self._behind_since and now - self._behind_since > _BEHIND_SECONDS:
+            self._sidecar.was_paused(now)  # so hosts that seem silent may only be waiting for their turn
+        for descriptor, _ in ready:
+            if connection := self._connections.get(descriptor):
+                connection.read()
 
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:
@@ -69,27 +89,25 @@ class PeerServer:
             own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             if self._tls:  # the first reads then make the handshake
                 own = self._tls.wrap_socket(own, server_side=True, do_handshake_on_connect=False)
-            _Connection(self._sidecar, own, self._connections)
+            self._poll.register(own, select.EPOLLIN)
+            self._connections[own.fileno()] = _Connection(self._sidecar, own, self._forget)
         except OSError:  # it has gone already
             own.close()
 
 
 class _Connection:
-    def __init__(self, sidecar: Sidecar, own: socket.socket, others: set[_Connection]) -> None:
-        self._sidecar, self._socket, self._others = sidecar, own, others
+    def __init__(self, sidecar: Sidecar, own: socket.socket, forget: Callable[[int], None]) -> None:
+        self._sidecar, self._socket, self._forget = sidecar, own, forget
         self._loop = asyncio.get_running_loop()
         self._received, self._unsent = bytearray(), bytearray()
         self._grpc_answer = b""
         self._stream: tuple[LedJob, Host] | None = None
         self._is_greeted = self._is_refused = self._is_woken = self._awaits_room = False
         self._deadline: asyncio.Handle | None = self._loop.call_later(_INTRODUCTION_SECONDS, self.close)
-        others.add(self)
-        self._loop.add_reader(own, self._read)
 
     def close(self) -> None:
-        if self in self._others:
-            self._others.remove(self)
-            self._loop.remove_reader(self._socket)
+        if self._socket.fileno() >= 0:
+            self._forget(self._socket.fileno())
             self._loop.remove_writer(self._socket)
             self._socket.close()
             self._end_stream()
@@ -101,7 +119,7 @@ class _Connection:
             self._stream[1].connected = False
         self._stream, self._deadline, self._received = None, None, bytearray()
 
-    def _read(self) -> None:
+    def read(self) -> None:
         try:
             data = self._socket.recv(_READ_BYTES)
         except _NOT_NOW:
@@ -134,7 +152,7 @@ class _Connection:
             self._send(wire.GREETING)
             if (release := wire.release_in(_taken(received, 0, len(wire.GREETING)))) != RELEASE:
                 raise OtherRelease(mismatch(lead=RELEASE, host=release))
-        while len(received) >= wire.LENGTH_BYTES and self in self._others:
+        while len(received) >= wire.LENGTH_BYTES and self._socket.fileno() >= 0:
             length = int.from_bytes(received[: wire.LENGTH_BYTES], "big")
             within(
                 length, MAX_MESSAGE_BYTES if self._stream else MAX_INTRODUCTION_BYTES, "bytes in a message"

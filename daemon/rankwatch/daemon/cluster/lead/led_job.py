@@ -84,16 +84,18 @@ class LedJob:
         # A large job's first host must not be told to be silent for long, while its ranks are still joining.
         self._most_ranks_on_a_host = 1 if self.screen.takes_all else 4
         self._counted_at = NEVER
-        self._set_pace()
+        self._set_pace(now)
 
-    def _set_pace(self) -> None:
+    def _set_pace(self, now: float) -> None:
         """From the first host on, so that those that come early leave the lead time to admit the rest."""
         takes_all, hosts = self.screen.takes_all, self.job.world_size // self._most_ranks_on_a_host
         hosts = self._expected_hosts = max(len(self.hosts), hosts if self._owners or not takes_all else 1)
         summarising = (hosts if takes_all else len(self.examined)) / _SUMMARIES_PER_SECOND
+        # Admitting hosts takes as much time as hearing them.
+        heartbeats = HEARTBEATS_PER_SECOND / (1 if self.has_all_hosts(now) else 2)
         # Between the summaries of a host that is examined, and of one that is not.
         self.interval = max(summarising, _SHORTEST_INTERVAL)
-        self.heartbeat = 0.0 if takes_all else max(hosts / HEARTBEATS_PER_SECOND, _SHORTEST_HEARTBEAT)
+        self.heartbeat = 0.0 if takes_all else max(hosts / heartbeats, _SHORTEST_HEARTBEAT)
         self.job.silent_after = SILENT_AFTER + 2 * summarising + self.heartbeat
 
     def connect(self, told: peer.Introduction, is_own: bool, now: float) -> Host:
@@ -128,7 +130,7 @@ class LedJob:
 
     def review(self, now: float) -> None:
         """Counts the hosts that are heard, and examines the ranks that the screen wants."""
-        self._set_pace()
+        self._set_pace(now)
         if now - self._counted_at >= self.heartbeat / 2:
             self._counted_at, patience = now, self.job.silent_after + 2 * self.heartbeat
             silent = {h for h in self.hosts.values() if not (h.is_live(now, patience) or h.status.has_ended)}
@@ -258,7 +260,7 @@ class LedJob:
         host.all_ranks.add(number)
         if len(host.all_ranks) > self._most_ranks_on_a_host or len(self._owners) == 1:
             self._most_ranks_on_a_host = max(self._most_ranks_on_a_host, len(host.all_ranks))
-            self._set_pace()
+            self._set_pace(now)
         if self.screen.takes_all or number in self.job.ranks:
             self._examine(number, now).placement = placement
 

@@ -100,8 +100,9 @@ async def _read_orders(reader: asyncio.StreamReader, reporter: Reporter, due: as
         )
         if orders.refusal:
             raise (NotAllowed if orders.refusal_reason == NotAllowed.REASON else Malformed)(orders.refusal)
+        before = reporter.interval
         reporter.take_orders(orders, time.monotonic())
-        if orders.urgent:
+        if orders.urgent or reporter.interval < before / 2:
             due.set()
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from rankwatch.client.relay.batches import BatchReader
 from rankwatch.client.relay.trainer import Trainer
+from rankwatch.common.handover import Descriptors
 from rankwatch.hooks.ring.recorder import Recorder
 from rankwatch.hooks.ring.relay_process import make_ring
 from rankwatch.proto import ring as layout
-from rankwatch.proto.handover import Descriptors
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ import pytest
 
 from rankwatch.client.relay import trainer as trainer_module
 from rankwatch.client.relay.trainer import Trainer
+from rankwatch.common.handover import Descriptors
 from rankwatch.diagnosis.model.departures import RELAY_LAG
 from rankwatch.hooks.ring.recorder import Recorder
 from rankwatch.hooks.ring.relay_process import make_ring
 from rankwatch.proto import ring as layout
-from rankwatch.proto.handover import Descriptors
 
 
 class Watched:

@@ -3,13 +3,13 @@
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
+from rankwatch.common import credentials
 from rankwatch.daemon.serve.metrics import SidecarCollector
 from rankwatch.history import attempts
 from rankwatch.history.host_ranking import rank_hosts
 from rankwatch.history.incidents import registry
 from rankwatch.history.job_report import stories
 from rankwatch.history.owners import Caller
-from rankwatch.proto import credentials
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.pace import steps

@@ -8,8 +8,8 @@ import types
 import pytest
 
 from rankwatch.client.relay.libraries import MappedLibraries
+from rankwatch.common.libraries import Library
 from rankwatch.hooks.taps.unseen_libraries import imported_libraries
-from rankwatch.proto.libraries import Library
 from rankwatch.proto.ring import NOT_REACHED, REACHED
 from rankwatch.proto.v1.ingest_pb2 import Batch
 from support.fleet import Fleet

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import grpc
 
 from rankwatch.common.addresses import find_socket, grpc_target, socket_problem
+from rankwatch.common.credentials import TOKEN_KEY, TOKEN_VARIABLE, own_metadata
 from rankwatch.common.limits import MAX_ANSWER_BYTES, STACKS_SECONDS
-from rankwatch.proto.credentials import TOKEN_KEY, TOKEN_VARIABLE, own_metadata
 from rankwatch.proto.v1 import query_pb2 as query
 from rankwatch.proto.v1.query_pb2_grpc import QueryServiceStub
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from rankwatch.proto.credentials import kubernetes_namespace
+from rankwatch.common.credentials import kubernetes_namespace
 from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident
 

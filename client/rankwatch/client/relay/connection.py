@@ -18,9 +18,9 @@ from rankwatch.client.relay.inspection import Inspector
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.common.addresses import socket_problem
+from rankwatch.common.credentials import own_metadata
+from rankwatch.common.handover import hand_over
 from rankwatch.common.limits import FLOWING_BATCH_SECONDS, RELAY_LOOK_SECONDS
-from rankwatch.proto.credentials import own_metadata
-from rankwatch.proto.handover import hand_over
 from rankwatch.proto.release import RELEASE, RELEASE_KEY, UPGRADE_BOTH, mismatch
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.ring_reader import Restarted

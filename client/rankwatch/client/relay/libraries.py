@@ -6,7 +6,7 @@ import contextlib
 import math
 
 from rankwatch.client.relay.threads import start_thread
-from rankwatch.proto.libraries import Library
+from rankwatch.common.libraries import Library
 from rankwatch.proto.v1.ingest_pb2 import Batch
 
 # torch links NVSHMEM itself into every job, but only its initialisation loads one of these plugins.

@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from rankwatch.client.relay.threads import name_this_thread
+from rankwatch.common.handover import Descriptors
 from rankwatch.common.process_state import STOP_SIGNALS
 from rankwatch.proto import ring as layout
-from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.ring import Ring
 
 

@@ -17,10 +17,10 @@ from rankwatch.client.relay.siblings import StartingSiblings
 from rankwatch.client.relay.suspensions import Suspension, SuspensionWatcher
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.work import WorkMeter
+from rankwatch.common.handover import Descriptors
 from rankwatch.common.limits import HEARTBEAT_SECONDS, RELAY_LOOK_SECONDS
 from rankwatch.common.process_state import STOP_SIGNALS, exit_status, is_readable, tells_of_a_stop
 from rankwatch.proto import ring as layout
-from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.ring import Ring
 
 # However the delivery of the last batch goes, the relay is gone this long after its trainer.

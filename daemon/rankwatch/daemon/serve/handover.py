@@ -9,10 +9,10 @@ import os
 import socket
 from collections.abc import Iterator
 
+from rankwatch.common.handover import Descriptors, handover_path
 from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.daemon.sidecar import Sidecar
 from rankwatch.daemon.sources.relay.stream import RelayStream
-from rankwatch.proto.handover import Descriptors, handover_path
 
 log = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from rankwatch.common.credentials import CONTAINER_KEY, NAMESPACE_KEY, TOKEN_KEY
 from rankwatch.common.limits import MAX_MESSAGE_BYTES
 from rankwatch.daemon.serve import status
 from rankwatch.daemon.serve.ingest import Ingest
@@ -26,7 +27,6 @@ from rankwatch.daemon.sources.validation import MAX_RANKS
 from rankwatch.history.clock import read_clock
 from rankwatch.history.job_report import no_such_job, summaries
 from rankwatch.history.owners import Caller
-from rankwatch.proto.credentials import CONTAINER_KEY, NAMESPACE_KEY, TOKEN_KEY
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import query_pb2 as query
 from rankwatch.proto.v1.query_pb2_grpc import add_QueryServiceServicer_to_server

@@ -12,12 +12,12 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rankwatch.common.failures import FailureCode
+from rankwatch.common.libraries import LIBRARY_BLIND_SPOTS
 from rankwatch.diagnosis.model.activity import Activity, Interval
 from rankwatch.diagnosis.model.calls import MAIN, CallHistory, Signature
 from rankwatch.diagnosis.model.coverage import Coverage
 from rankwatch.diagnosis.model.hardware import HardwareEvent
 from rankwatch.diagnosis.model.pace import Lateness, Pausing, Slowing
-from rankwatch.proto.libraries import LIBRARY_BLIND_SPOTS
 from rankwatch.proto.ring import SETUP_BACKEND
 
 NEVER = -math.inf

@@ -6,13 +6,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from rankwatch.common.libraries import LIBRARY_BLIND_SPOTS
 from rankwatch.diagnosis.checks.finding import Finding
 from rankwatch.diagnosis.model.coverage import Source
 from rankwatch.diagnosis.model.foreign_ranks import ForeignRank
 from rankwatch.diagnosis.model.snapshot import Job
 from rankwatch.present.text import name_ranks, sentence
 from rankwatch.present.wording.phrases import call_site, subject
-from rankwatch.proto.libraries import LIBRARY_BLIND_SPOTS
 
 _MAX_BLIND_SPOTS_TOLD = 16
 _NO_STACKS = (

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from rankwatch.common.libraries import Library
 from rankwatch.hooks.compat import torch_internals
 from rankwatch.hooks.compat.after_import import AfterImport
 from rankwatch.hooks.compat.patches import Function, Patches
-from rankwatch.proto.libraries import Library
 
 if TYPE_CHECKING:
     from rankwatch.hooks.taps.run import TrainerRun

@@ -9,11 +9,11 @@ import select
 import stat
 from collections.abc import Callable, Iterable, Iterator
 
+from rankwatch.common.handover import Descriptors
 from rankwatch.common.process_state import STOP_SIGNALS, exit_status, is_readable, tells_of_a_stop
 from rankwatch.daemon.sources.live import Feed
 from rankwatch.daemon.sources.validation import Malformed, Refusal
 from rankwatch.proto import ring as layout
-from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.ring import Ring
 from rankwatch.proto.ring_reader import RingReader
 from rankwatch.proto.v1.ingest_pb2 import Batch, ProcessEnd, RingPosition

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from rankwatch.common.handover import Descriptors
 from rankwatch.daemon.sources.decoding import short
 from rankwatch.daemon.sources.live import Feed
 from rankwatch.daemon.sources.relay import departures, events
@@ -14,7 +15,6 @@ from rankwatch.daemon.sources.relay.recovery import Recovery, are_plausible
 from rankwatch.daemon.sources.runs import HostRun
 from rankwatch.daemon.sources.validation import MAX_BLIND_SPOTS, require, validate_batch, within
 from rankwatch.diagnosis.model.reconcile import forget_old
-from rankwatch.proto.handover import Descriptors
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 
 MAX_PENDING_PER_RANK = 65_536

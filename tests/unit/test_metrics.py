@@ -10,7 +10,9 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from rankwatch.daemon.serve import metrics
-from support.sim import TIMEOUT_TEXT, Sim
+from rankwatch.proto.membership import run_of
+from rankwatch.proto.v1.peer_pb2 import Introduction
+from support.sim import TIMEOUT_TEXT, Host, Sim
 
 ROOT = Path(__file__).parents[2]
 GOLDEN = ROOT / "tests" / "data" / "metrics.txt"
@@ -85,3 +87,13 @@ def test_of_many_ended_jobs_only_the_last_keep_the_series_of_their_ranks():
 
     assert jobs_in("job_running") == {"running", "j0", "j1", "j2"}
     assert jobs_in("rank_info") == jobs_in("collectives_total") == {"running", "j0", "j1"}
+
+
+def test_a_dedicated_lead_tells_apart_two_owners_jobs_of_one_name():
+    sim = Sim(1, host=Host(peer_tls="mutual"), name="other")
+    for uid, user in enumerate(["ml", "search"], 1):
+        job = {"job": "train", "world_size": 2, "stall_after_seconds": 2, "member": user}
+        told = Introduction(secret=user, run=run_of(user), owner={"uid": uid, "user": user}, **job)
+        sim.host.sidecar.leadership.admit(told, sim.host.now)
+    labels = re.findall(r'rankwatch_lead_watched_ranks{training_job="(.*?)"', scrape(sim))
+    assert labels == ["train", "train@search"]

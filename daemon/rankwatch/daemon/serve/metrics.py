@@ -24,6 +24,7 @@ from rankwatch.diagnosis.checks.kinds import KINDS
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Track
 from rankwatch.history.incidents.evidence import placement_of
 from rankwatch.history.job_report import stories, summary_of
+from rankwatch.present.names import full_name
 from rankwatch.proto.release import RELEASE
 from rankwatch.proto.v1.attempt_pb2 import Attempt, TimeSplit
 from rankwatch.proto.v1.query_pb2 import Incident
@@ -146,7 +147,7 @@ class SidecarCollector(Collector):
                 samples.put("waited_seconds_total", waited, run.label, str(number))
                 samples.put("caused_wait_seconds_total", caused, run.label, str(number))
         for lead in self._sidecar.leadership.running():
-            _sample_led_job(samples, lead.led, labels_by_run.get(lead.led.id, lead.led.name))
+            _sample_led_job(samples, lead.led, labels_by_run[lead.led.id])
         _sample_pace(samples, self._sidecar, labels_by_run)
         _sample_incidents(samples, self._sidecar, labels_by_run)
         _sample_sidecar(samples, self._sidecar)
@@ -165,7 +166,13 @@ def _exported(sidecar: Sidecar) -> list[HostRun]:
 
 
 def _job_labels(sidecar: Sidecar) -> dict[str, str]:
-    return {key: run.label for run in sidecar.runs for key in (run.id, run.incident_key)}
+    """By run. A job that is only led here is labelled by the same rule as those with ranks here."""
+    labels = {key: run.label for run in sidecar.runs for key in (run.id, run.incident_key)}
+    owners = {run.label: run.owner for run in sidecar.runs if run.ended_at is None}
+    for led in (lead.led for lead in sidecar.leadership.running() if lead.led.id not in labels):
+        is_first = owners.setdefault(led.name, led.owner) == led.owner
+        labels[led.id] = led.name if is_first else full_name(led.name, led.owner)
+    return labels
 
 
 def _with_rank_series(runs: list[HostRun]) -> Iterator[HostRun]:

@@ -26,7 +26,7 @@ def own_record(folder, began):
     return seconds
 
 
-@pytest.mark.measures_time
+@pytest.mark.alone  # on a busy machine each step has a real wait, which the job does not record
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_the_parts_add_up_and_each_is_within_a_tenth(folder, hosts):
     sidecars = [SidecarProcess(folder / f"host{index}") for index in range(hosts)]

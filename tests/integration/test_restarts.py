@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from rankwatch.daemon.evaluate.carrying import SAVE_SECONDS
 from support.sidecar import verdict
 from support.waiting import until
 
@@ -59,7 +60,8 @@ def test_seven_kills_leave_hangs_their_one_cost_and_the_job_its_goodput(cluster,
     cluster.stall_after = "4s"
     ranks = cluster.start("recorded.steps", host_of)
     lead = cluster[0]
-    later(lead, 2)
+    lead.job(lambda job: job["steps"])
+    later(lead, SAVE_SECONDS + 1)  # a kill loses what came since the last save, which must not be every step
     started_at = lead.report()["started_at"]
 
     def hangs(count):

@@ -1,6 +1,7 @@
 """A torchrun job with pauses of known length and one restart. Rank 0 logs when each part began and ended."""
 
 import contextlib
+import gc
 import json
 import os
 import time
@@ -49,6 +50,7 @@ def wait_for_rank_1(seconds):
 dist.init_process_group("gloo")
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
 optimizers = [torch.optim.SGD([each], lr=0.01) for each in model.parameters()]
+gc.freeze()  # or the failed rank takes so long to exit that the other waits for it
 train(40)
 if IS_RESTART:
     with part("expected_waits"):

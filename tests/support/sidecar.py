@@ -66,6 +66,8 @@ class SidecarProcess:
                 self.process = ForkedProcess(_fork_server(_next_server()), **request)
         described = until(lambda: describe(self.socket), lambda: f"the sidecar:\n{self.log}")
         self.http, self.peer_address = described.http, described.peer_address
+        token_file = self.state_dir / "http-token"
+        self._token = token_file.read_text().strip() if token_file.is_file() else ""
         return self
 
     def stop(self, number=signal.SIGTERM):
@@ -81,16 +83,22 @@ class SidecarProcess:
     def log(self):
         return self.log_file.read_text() if self.log_file.exists() else ""
 
-    def get(self, path):
+    def get(self, path, **headers):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://{self.http}{path}", timeout=30) as reply:
+        with opener.open(
+            urllib.request.Request(f"http://{self.http}{path}", None, headers), timeout=30
+        ) as reply:
             return reply.read().decode()
 
+    def _poll(self, path):
+        """Without the token, the sidecar searches all the machine's TCP sockets for the caller's."""
+        return json.loads(self.get(path, **{"Authorization": f"Bearer {self._token}"} if self._token else {}))
+
     def incidents(self):
-        return json.loads(self.get("/api/v1/incidents"))["incidents"]
+        return self._poll("/api/v1/incidents")["incidents"]
 
     def jobs(self):
-        return json.loads(self.get("/api/v1/jobs"))["jobs"]
+        return self._poll("/api/v1/jobs")["jobs"]
 
     def job(self, ready=lambda job: True):
         """The one job, once all its ranks have been heard."""
@@ -101,7 +109,7 @@ class SidecarProcess:
         return until(whole, lambda: f"a job: {self.jobs()}\n{self.log}")
 
     def report(self):
-        return json.loads(self.get("/api/v1/report"))
+        return self._poll("/api/v1/report")
 
     def samples(self, name):
         lines = [line for line in self.get("/metrics").split("\n") if line.startswith(f"rankwatch_{name}")]

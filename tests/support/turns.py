@@ -5,6 +5,7 @@ first, beside each other and one worker's unit tests, which leaves them a core.
 """
 
 import fcntl
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,8 @@ import pytest
 TESTS = Path(__file__).parents[1]
 LOCKS = TESTS.parent / ".tools" / "turns"
 UNIT, MEASURES_TIME, ALONE, ORDINARY = range(4)  # in the order in which they run
-# Within its kind a long test goes early, or the other workers would wait for it at the end.
-LONGEST_FIRST = "report", "prometheus", "restarts", "namespaces", "soak", "cuda_calls", "run", "hooks"
+# Within their kind these go first, or the other workers would wait for them at the end.
+LONG = "test_property", "test_prometheus", "test_restarts", "test_soak", "remaking_groups"
 
 
 def _kind(item):
@@ -24,9 +25,16 @@ def _kind(item):
     return MEASURES_TIME if item.get_closest_marker("measures_time") else ORDINARY
 
 
-def _place(item):
-    name = item.path.stem.removeprefix("test_")
-    return _kind(item), LONGEST_FIRST.index(name) if name in LONGEST_FIRST else len(LONGEST_FIRST)
+def _in_order(items):
+    """Each file's tests are spread over the run, so that those that compute meet those that wait."""
+    counts, seen = Counter(item.path for item in items), Counter()
+
+    def place(item):
+        seen[item.path] += 1
+        is_long = any(name in item.nodeid for name in LONG)
+        return _kind(item), 0 if is_long else seen[item.path] / (counts[item.path] + 1)
+
+    return sorted(items, key=place)
 
 
 class Turns:
@@ -43,9 +51,9 @@ class Turns:
             if _kind(item) == UNIT and spare_a_core:
                 item.add_marker(pytest.mark.xdist_group("unit"))
             elif item.path.parent.name in ("unit", "operators"):  # a module's tests share its servers
-                item.add_marker(pytest.mark.xdist_group(item.path.stem))
+                item.add_marker(pytest.mark.xdist_group(f"{item.path.stem}-{_kind(item)}"))
         result = yield
-        items.sort(key=_place)
+        items[:] = _in_order(items)
         return result
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)  # so that waiting is no part of a test's time limit

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from support.evidence import named
 from support.sidecar import verdict
 from support.waiting import until
 
@@ -99,8 +100,8 @@ def test_a_trainer_that_has_used_asyncio_is_heard_to_be_told_to_stop(
     ranks.signal(signal.SIGTERM, signalled[::-1])
     assert 0 not in ranks.wait()
     sidecar.ended_jobs()
-    told = [each["summary"].startswith("Rank 0 was told to stop") for each in sidecar.incidents()]
-    assert told == ([True] if signalled == [0] else []), sidecar.incidents()
+    told = [(each["culprits"], "told to stop" in named(each)["departure"]) for each in sidecar.incidents()]
+    assert told == ([([0], True)] if signalled == [0] else []), sidecar.incidents()
 
 
 def states(sidecar):

@@ -61,7 +61,7 @@ def test_a_stall_says_in_which_phase_and_planner(sidecar, start):
     start("checkpoints.planner_blocks")
     incident = sidecar.incident()
     assert verdict(incident) == ("absent", [1], [])
-    assert incident["summary"].startswith("During a checkpoint save (phase local_plan), rank 1 has not come")
+    assert incident["evidence"]["checkpoint_phase"] == "save:local_plan"
     assert incident["evidence"]["sides"][1]["call"]["checkpoint_phase"] == "save:global_plan"
     assert "is in phase local_plan of a checkpoint save (Planner)" in rankwatch("explain").stdout
 

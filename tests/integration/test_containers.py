@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from support.containers import CONTAINER, needs_containers
+from support.evidence import named
 from support.ports import reserve_port
 from support.ranks import PROGRAMS, QUIET_TORCH
 from support.sidecar import verdict
@@ -78,7 +79,7 @@ def final_incident(sidecar):
     """It has had one verdict only."""
     incident = sidecar.incident(lambda found: not found["open"])
     assert sidecar.log.count(f"incident {incident['id']}") == 1, sidecar.log
-    assert incident["closed_because"] == "the job ended" and incident["points_at"] != "hardware"
+    assert incident["close_reason"] == "job_ended" and incident["points_at"] != "hardware"
     return incident
 
 
@@ -98,7 +99,9 @@ def test_ranks_that_a_crash_takes_with_their_container_are_not_blamed(sidecar, c
     containers.start("crashes", layout)
     containers.once_watched(sidecar).allow()
     incident = final_incident(sidecar)
-    assert verdict(incident) == ("exited", [1], []) and "was killed by SIGSEGV" in incident["summary"]
+    assert (
+        verdict(incident) == ("exited", [1], []) and "was killed by SIGSEGV" in named(incident)["departure"]
+    )
 
 
 def test_the_last_calls_in_the_ring_outlive_the_relay(sidecar, containers):

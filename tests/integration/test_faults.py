@@ -4,32 +4,49 @@ import json
 
 import pytest
 
+from support.evidence import call_of, named, waits
 from support.ranks import PTRACE_DENIED
 from support.sidecar import verdict
 from support.waiting import until
 
 
+def calls(incident):
+    return [f"{call['op']} {call['arguments']}" for call in (call_of(incident, 1), call_of(incident, 0))]
+
+
+def departure(incident):
+    return named(incident)["departure"]
+
+
+def headline(incident):
+    return incident["summary"]
+
+
+USUAL = "all_reduce float32[8] op=sum"
+
+
 @pytest.mark.parametrize(
-    ("program", "kind", "said"),
+    ("program", "kind", "fact", "holds"),
     [
-        ("broadcasts", "mismatch", "Rank 1 called broadcast where 2 other ranks called all_reduce."),
-        ("sends_too_much", "mismatch", "float32[5000]"),
-        ("wrong_reduction", "mismatch", "op=max"),
-        ("other_members", "mismatch", "new_group with ranks=[1-2]"),
-        ("sigkill", "exited", "Rank 1 "),
-        ("sigabrt", "exited", "Rank 1 "),
-        ("raises", "exited", "Rank 1 raised ValueError: bad batch ?[31m<b>7</b>"),
-        ("exits_early", "exited", "Rank 1 exited"),
-        ("destroys_one_group", "exited", "Rank 1 destroyed group 1"),
-        ("reorders_groups", "deadlock", "Rank 1 waits for ranks 0,2 in all_reduce on group 2"),
+        ("broadcasts", "mismatch", calls, ["broadcast int64[1] root=0", USUAL]),
+        ("sends_too_much", "mismatch", calls, ["all_reduce float32[5000] op=sum"]),
+        ("wrong_reduction", "mismatch", calls, ["all_reduce float32[8] op=max", USUAL]),
+        ("other_members", "mismatch", calls, ["new_group ranks=[1-2]"]),
+        ("sigkill", "exited", departure, []),
+        ("sigabrt", "exited", departure, []),
+        ("raises", "exited", headline, ["Rank 1 raised ValueError: bad batch ?[31m<b>7</b>"]),
+        ("exits_early", "exited", departure, ["exited"]),
+        ("destroys_one_group", "exited", headline, ["Rank 1 destroyed group 1"]),
+        ("reorders_groups", "deadlock", waits, [([1], [0, 2], "all_reduce", "2")]),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_rank_and_the_cause_are_named(sidecar, start, program, kind, said):
+def test_the_rank_and_the_cause_are_named(sidecar, start, program, kind, fact, holds):
     ranks = start(f"faults.{program}")
     incident = sidecar.incident(lambda found: found["culprits"] and found["kind"] == kind)
     assert verdict(incident) == (kind, [1], [])
-    assert said in incident["summary"]
-    assert incident["evidence"]["ranks"][0]["placement"]["pid"] == ranks.pids[1]
+    assert fact(incident) and all(each in fact(incident) for each in holds), fact(incident)
+    assert named(incident)["placement"]["pid"] == ranks.pids[1]
     ranks.close()
     sidecar.ended_jobs()
     assert verdict(sidecar.incident()) == (kind, [1], [])
@@ -95,7 +112,7 @@ def test_the_incident_closes_when_the_rank_arrives(sidecar, start):
     assert sidecar.by_rank("sequence_lag") == {0: 0, 1: 1, 2: 0}
     assert sidecar.by_rank("oldest_pending_seconds")[0] >= 2
     ranks.allow("late")
-    assert sidecar.incident(lambda found: not found["open"])["closed_because"] == "the job moved on"
+    assert sidecar.incident(lambda found: not found["open"])["close_reason"] == "job_moved_on"
     assert sidecar.samples("open_incidents") == []
 
 
@@ -112,7 +129,7 @@ def test_only_the_rank_where_the_wait_began_is_named(sidecar, start):
     start("faults.spreads", size=4)
     incident = sidecar.incident(lambda found: len(found["waiting"]) == 3)
     assert verdict(incident) == ("absent", [1], [])
-    assert incident["evidence"]["chain"][0]["text"] == "2 waits for 0 in all_reduce on group 3"
+    assert waits(incident)[0] == ([2], [0], "all_reduce", "3")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import time
 import pytest
 from google.protobuf.json_format import MessageToDict
 
+from rankwatch.common.failures import FailureCode
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from support.sidecar import verdict
 from support.waiting import until
@@ -71,7 +72,7 @@ def test_every_operation_gives_a_start_with_its_arguments_and_an_end(wiretap, st
 def test_a_failure_arrives_with_its_code_and_text(wiretap, start):
     start("hooked.catches_a_timeout", size=2).succeed()
     (operation,) = wiretap.operations(0)
-    assert (operation.ending, operation.failure.code) == ("FAILED", ingest.FAILURE_CODE_TIMEOUT)
+    assert (operation.ending, operation.failure.code) == ("FAILED", FailureCode.TIMEOUT)
     assert "Timed out waiting 2000ms" in operation.failure.text
 
 

@@ -158,7 +158,7 @@ def test_reports_are_final_although_the_sidecar_is_gone(run, sidecar, folder):
     job.process.terminate()
     job.wait()
     (report,) = (folder / "reports").glob("*.json")
-    assert json.loads(report.read_text())["incident"]["closed_because"] == "the job ended"
+    assert json.loads(report.read_text())["incident"]["close_reason"] == "job_ended"
 
 
 def test_a_death_under_torchrun_is_told_in_the_jobs_log(run):

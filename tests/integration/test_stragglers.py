@@ -1,5 +1,7 @@
 """Waits are charged to the rank where they began."""
 
+import re
+
 import pytest
 
 from support.sidecar import verdict
@@ -30,9 +32,10 @@ def test_a_straggler_is_named_with_its_cost_and_let_go_when_it_stops(sidecar, st
     incident = sidecar.incident()
     assert (verdict(incident), incident["severity"]) == (("straggler", [1], []), "warning")
     assert incident["opened_at"] - sidecar.jobs()[0]["started_at"] < 30
-    assert 24 <= int(incident["summary"].split()[7]) <= 36 and "% of the job's time" in incident["summary"]
+    (delay_ms,) = re.findall(r"by (\d+) ms", incident["summary"])  # the headline is to give the cost
+    assert 24 <= int(delay_ms) <= 36 and "% of the job's time" in incident["summary"]
     ranks.allow("recovery")
-    assert sidecar.incident(lambda found: not found["open"])["closed_because"] == "the job moved on"
+    assert sidecar.incident(lambda found: not found["open"])["close_reason"] == "job_moved_on"
 
 
 def test_ranks_that_take_turns_show_in_the_metrics_and_are_not_accused(sidecar, start):

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
+from rankwatch.common.failures import FailureCode
 from rankwatch.proto import ring as layout
-from rankwatch.proto.v1 import ingest_pb2 as ingest
 from support.conformance import ROUNDS, calls_in_python, endings
 from support.gpus import needs_a_late_abort
 from support.waiting import until
@@ -146,4 +146,4 @@ def test_a_known_call_fails(on_both, program, code, handle):
     calls = 2 if handle == "_in_a_batch" else 1
     assert endings(seen) == {"END": calls * (ROUNDS - 1), "FAILED": calls}
     failure = seen["native"][-1].failure
-    assert ingest.FailureCode.Name(failure.code).endswith(code) and f"SeqNum={ROUNDS}" in failure.text
+    assert FailureCode(failure.code).name == code and f"SeqNum={ROUNDS}" in failure.text

@@ -58,7 +58,7 @@ def test_collectives_that_catch_up_with_a_messages_number_are_not_ended_by_it(si
     assert verdict(sidecar.incident()) == ("absent", [1], [])
     assert (positions(sidecar, "started", backend)[0], positions(sidecar, "finished", backend)[0]) == (13, 3)
     ranks.allow("arrive")
-    assert sidecar.incident(lambda found: not found["open"])["closed_because"] == "the job moved on"
+    assert sidecar.incident(lambda found: not found["open"])["close_reason"] == "job_moved_on"
 
 
 @needs_null_works

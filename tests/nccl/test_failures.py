@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 
+from support.evidence import named
 from support.gpus import needs_a_late_abort, needs_real_nccl, positions, sole_incident
 from support.sidecar import verdict
 from support.waiting import until
@@ -56,7 +57,9 @@ def test_a_ranks_own_timeout_is_not_taken_for_its_peers(sidecar, start, with_a_w
 def test_a_communication_error_blames_nobody(sidecar, start):
     start("nccl_faults.network_breaks", TORCH_NCCL_ASYNC_ERROR_HANDLING="0")
     incident = sidecar.incident()
-    assert verdict(incident) == ("failed", [], []) and "communication error (SeqNum=4)" in incident["summary"]
+    (failure,) = incident["evidence"]["consequences"]
+    assert (verdict(incident), failure["code"]) == (("failed", [], []), "communication")
+    assert "communication error (SeqNum=4)" in failure["text"]
 
 
 def test_a_killed_rank_is_named(sidecar, start):
@@ -90,9 +93,8 @@ def test_the_native_tap_gets_out_the_error_for_which_the_watchdog_aborts(
     ranks = start("nccl_faults.gpu_fails_with_work_pending", CUDA_ERROR=error)
     incident = sidecar.incident()
     if tap == "native":
-        assert (incident["culprits"], incident["points_at"]) == ([1], points_at) and text in incident[
-            "summary"
-        ]
+        assert (incident["culprits"], incident["points_at"]) == ([1], points_at)
+        assert text in named(incident)["exception"]["text"]
     else:
         assert incident["culprits"] in ([1], *([[]] if backend == "nccl2" else []))
     if backend == "nccl":

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from support.evidence import call_of, place
 from support.gpus import finish, positions, sole_incident
 
 needs_accelerator_graphs = pytest.mark.skipif(
@@ -30,12 +31,12 @@ def test_a_rank_that_stops_replaying_is_absent(unstarted_sidecar, start, graph):
     # Compiling takes each rank its own time.
     sidecar = unstarted_sidecar.start(**{"stall_after": "10s"} if graph == "compile" else {})
     start("graphs.stops_replaying", GRAPH=graph).reach("captured")
-    assert "all_reduce" in sole_incident(sidecar, ("absent", [1], []))["summary"]
+    assert place(sole_incident(sidecar, ("absent", [1], []))) == ("all_reduce", "0")
 
 
 def test_another_graph_is_a_mismatch(sidecar, start):
     start("graphs.replays_another")
-    assert "float32[9]" in sole_incident(sidecar, ("mismatch", [1], []))["summary"]
+    assert call_of(sole_incident(sidecar, ("mismatch", [1], [])), 1)["arguments"] == "float32[9] op=sum"
 
 
 @pytest.mark.only("nccl")

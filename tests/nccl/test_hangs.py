@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from support.evidence import call_of, place
 from support.gpus import REAL_NCCL, STALL_SECONDS, needs_real_nccl, positions, sole_incident
 from support.ports import reserve_port
 from support.ranks import PROGRAMS
@@ -19,32 +20,43 @@ needs_shrink = pytest.mark.skipif(not hasattr(dist, "shrink_group"), reason="nee
 
 
 @pytest.mark.parametrize(
-    ("program", "expected", "says"),
+    ("program", "op", "group"),
     [
-        pytest.param("hangs", ABSENT, "all_reduce", marks=essential),
-        pytest.param("absent_at_destroy", ABSENT, "all_reduce"),
-        pytest.param("absent_from_new_group", ABSENT, "also those outside the group", marks=essential),
-        pytest.param("absent_from_split_group", ABSENT, "the split_group on default_pg"),
-        pytest.param(
-            "absent_from_shrink_group", ABSENT, "the shrink_group on default_pg", marks=needs_shrink
-        ),
-        pytest.param("absent_before_a_new_group", ABSENT, "all_reduce on default_pg"),
+        pytest.param("hangs", "all_reduce", "1", marks=essential),
+        ("absent_at_destroy", "all_reduce", "0"),
+        pytest.param("absent_from_new_group", "new_group", "", marks=essential),
+        ("absent_from_split_group", "split_group", "0"),
+        pytest.param("absent_from_shrink_group", "shrink_group", "0", marks=needs_shrink),
+        ("absent_before_a_new_group", "all_reduce", "0"),
         # NCCL buffers rank 0's small send, so that rank gets on to the next call.
-        pytest.param(
-            "absent_from_a_ring", ABSENT, "all_reduce on default_pg" if REAL_NCCL else "send on default_pg"
-        ),
-        pytest.param("absent_from_a_new_ring", ABSENT, "send on default_pg"),
-        pytest.param("absent_from_first_collective", ABSENT, "all_reduce on default_pg"),
-        pytest.param("mismatches", ("mismatch", [1], []), "float32[9]"),
-        pytest.param("hangs_inside_a_kernel", ("stuck", [1], []), "that ranks 0,2 finished", marks=fake_gpu),
-        pytest.param("nothing_finishes", ("stuck", [], []), "All GPUs are inside", marks=fake_gpu),
-        pytest.param("one_gpu_never_arrives", ("stuck", [1], []), "has not reached", marks=essential),
+        ("absent_from_a_ring", "all_reduce" if REAL_NCCL else "send", "0"),
+        ("absent_from_a_new_ring", "send", "0"),
+        ("absent_from_first_collective", "all_reduce", "0"),
     ],
 )
-def test_a_hang_is_diagnosed(sidecar, start, program, expected, says):
+def test_an_absent_rank_is_named_with_the_call_that_lacks_it(sidecar, start, program, op, group):
     start(f"nccl_faults.{program}")
-    incident = sole_incident(sidecar, expected)
-    assert says in incident["summary"] + incident["advice"]
+    incident = sole_incident(sidecar, ABSENT)
+    assert place(incident) == (op, group)
+    assert op != "new_group" or "also those outside the group" in incident["advice"]
+
+
+def test_a_mismatch_is_shown_with_its_sizes(sidecar, start):
+    start("nccl_faults.mismatches")
+    assert call_of(sole_incident(sidecar, ("mismatch", [1], [])), 1)["arguments"] == "float32[9] op=sum"
+
+
+@pytest.mark.parametrize(
+    ("program", "culprits", "says"),
+    [
+        pytest.param("hangs_inside_a_kernel", [1], "that ranks 0,2 finished", marks=fake_gpu),
+        pytest.param("nothing_finishes", [], "All GPUs are inside", marks=fake_gpu),
+        pytest.param("one_gpu_never_arrives", [1], "has not reached", marks=essential),
+    ],
+)
+def test_the_headline_says_how_far_a_stuck_gpu_got(sidecar, start, program, culprits, says):
+    start(f"nccl_faults.{program}")
+    assert says in sole_incident(sidecar, ("stuck", culprits, []))["summary"]
 
 
 @fake_gpu
@@ -74,7 +86,7 @@ def test_a_groups_first_batch_waits_for_the_whole_group(sidecar, start, backend)
 )
 def test_a_synchronous_coalesced_call_that_lacks_a_rank(sidecar, start, backend, program, call, op):
     start(f"nccl_faults.{program}", CALL=call)
-    assert f"the {op} on default_pg" in sole_incident(sidecar, ABSENT)["summary"]
+    assert place(sole_incident(sidecar, ABSENT)) == (op, "0")
     finished = positions(sidecar, "finished", backend)
     # NCCL2 launches the broadcasts one by one, and NCCL buffers what the first one's root sends.
     may_end = REAL_NCCL and (backend, op) == ("nccl2", "broadcast")

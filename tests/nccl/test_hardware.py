@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support.evidence import named
 from support.ranks import PROGRAMS
 from support.sidecar import verdict
 from support.sysfs import DOWN, FakePort
@@ -43,7 +44,7 @@ def test_an_xid_that_kills_a_rank_comes_with_its_last_batch(sidecar, start, fold
     start_listening(start, "hardware.killed_by_an_xid", folder).allow("listening")
     incident = sidecar.incident()
     assert (verdict(incident), incident["points_at"]) == (("exited", [1], []), "hardware")
-    assert ", GPU 1) logged Xid 79, fallen off the bus" in incident["summary"]
+    assert [(each["xid"], each["gpu_index"]) for each in incident["evidence"]["hardware"]] == [(79, 1)]
     assert sidecar.by_rank("hardware_events_total") == {1: 1}
 
 
@@ -75,7 +76,7 @@ def test_cuda_error_226_makes_a_suspect(sidecar, start, tap):
     """Only the native tap gets out the text of an abort."""
     start(f"nccl_faults.gpu_fails{'_with_work_pending' * (tap == 'native')}", CUDA_ERROR="226")
     incident = sidecar.incident()
-    assert verdict(incident)[1:] == ([], [1]) and "peer GPU memory" in incident["summary"]
+    assert verdict(incident)[1:] == ([], [1]) and "peer GPU memory" in named(incident)["exception"]["text"]
 
 
 def test_a_blackwells_recovery_action_and_link_fields_are_read(gpu_environment, tmp_path, tap):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.evidence import named
 from support.sidecar import verdict
 
 pytestmark = [pytest.mark.fake_gpu, pytest.mark.only("nccl2")]
@@ -16,4 +17,4 @@ def test_the_error_of_an_abort_names_the_rank_whose_operation_had_failed_already
     start("device_events.aborts_late", ABORT_SECONDS=seconds)
     incident = sidecar.incident(lambda found: found["culprits"])
     assert (verdict(incident), incident["points_at"]) == (("exited", [1], []), "neither")
-    assert "an illegal memory access" in incident["summary"]
+    assert "an illegal memory access" in named(incident)["exception"]["text"]

@@ -79,8 +79,7 @@ def test_a_known_call_fails_with_its_code_and_text(on_both, where):
     seen, jobs = on_both(f"conformance.times_out_in_{where}")
     assert endings(seen) == {"END": ROUNDS - 1, "FAILED": 1} and calls_in_python(jobs)["native"] == 0
     assert (
-        seen["native"][-1].failure.code == FailureCode.TIMEOUT
-        and "3000" in seen["native"][-1].failure.text
+        seen["native"][-1].failure.code == FailureCode.TIMEOUT and "3000" in seen["native"][-1].failure.text
     )
 
 

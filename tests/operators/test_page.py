@@ -290,6 +290,7 @@ def test_a_job_that_is_forgotten_keeps_a_link_to_its_report():
         assert json.loads(fetch(f"{root}api/v1/report?job=yesterday")[0])["steps"] == 1234
 
 
+@pytest.mark.measures_time
 def test_started_survives_a_restart_of_the_sidecar(sidecar, start):
     start("healthy.trains", size=2).reach("warm")
 

@@ -101,50 +101,6 @@ OP_INIT_COMMUNICATOR: Op.ValueType  # 17
 """The first use of a group whose NCCL communicator is made only then."""
 global___Op = Op
 
-class _FailureCode:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
-
-class _FailureCodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_FailureCode.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
-    FAILURE_CODE_UNSPECIFIED: _FailureCode.ValueType  # 0
-    FAILURE_CODE_TIMEOUT: _FailureCode.ValueType  # 1
-    FAILURE_CODE_PEER_LOST: _FailureCode.ValueType  # 2
-    FAILURE_CODE_NETWORK: _FailureCode.ValueType  # 3
-    FAILURE_CODE_SYSTEM: _FailureCode.ValueType  # 4
-    FAILURE_CODE_DEVICE: _FailureCode.ValueType  # 5
-    FAILURE_CODE_OUT_OF_MEMORY: _FailureCode.ValueType  # 6
-    FAILURE_CODE_INVALID_USE: _FailureCode.ValueType  # 7
-    FAILURE_CODE_STORE: _FailureCode.ValueType  # 8
-    FAILURE_CODE_ABORTED: _FailureCode.ValueType  # 9
-    FAILURE_CODE_REMOTE: _FailureCode.ValueType  # 10
-    """Another rank's error, handed on to this one."""
-    FAILURE_CODE_OTHER: _FailureCode.ValueType  # 11
-    """None of the classes above."""
-    FAILURE_CODE_COMMUNICATION: _FailureCode.ValueType  # 12
-    """NCCL reported an error in communication and no more, so its cause may be anywhere."""
-
-class FailureCode(_FailureCode, metaclass=_FailureCodeEnumTypeWrapper):
-    """The class of an error."""
-
-FAILURE_CODE_UNSPECIFIED: FailureCode.ValueType  # 0
-FAILURE_CODE_TIMEOUT: FailureCode.ValueType  # 1
-FAILURE_CODE_PEER_LOST: FailureCode.ValueType  # 2
-FAILURE_CODE_NETWORK: FailureCode.ValueType  # 3
-FAILURE_CODE_SYSTEM: FailureCode.ValueType  # 4
-FAILURE_CODE_DEVICE: FailureCode.ValueType  # 5
-FAILURE_CODE_OUT_OF_MEMORY: FailureCode.ValueType  # 6
-FAILURE_CODE_INVALID_USE: FailureCode.ValueType  # 7
-FAILURE_CODE_STORE: FailureCode.ValueType  # 8
-FAILURE_CODE_ABORTED: FailureCode.ValueType  # 9
-FAILURE_CODE_REMOTE: FailureCode.ValueType  # 10
-"""Another rank's error, handed on to this one."""
-FAILURE_CODE_OTHER: FailureCode.ValueType  # 11
-"""None of the classes above."""
-FAILURE_CODE_COMMUNICATION: FailureCode.ValueType  # 12
-"""NCCL reported an error in communication and no more, so its cause may be anywhere."""
-global___FailureCode = FailureCode
-
 class _LeavingKind:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType

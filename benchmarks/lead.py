@@ -90,15 +90,21 @@ async def measure(ranks: int, kind: str, lead: Lead, longest_pause: Any) -> Resu
     plan = Plan(count, min(16, max(count // 4, 1)), culprit, STALL_AFTER, kind)
     hosts = [SimulatedHost(plan, index) for index in range(count)]
     address, loop = split_address(client.sidecar().peer_address), asyncio.get_running_loop()
-    plan.began_at, steady_seconds = time.monotonic(), max(15, count / 800)
-    steady_from = plan.began_at + 8 + 2 * connecting_seconds(ranks)
-    fault_at = plan.fault_at = steady_from + steady_seconds
+    plan.began_at = time.monotonic()
 
     async def connect(host: SimulatedHost) -> None:
         await asyncio.sleep(random.uniform(0, connecting_seconds(ranks)))
         await loop.create_connection(lambda: host, *address, ssl=lead.tls, ssl_handshake_timeout=300)
 
     await asyncio.gather(*map(connect, hosts))
+    connected_at = time.monotonic()
+    while [job.watched_ranks for job in await asyncio.to_thread(client.jobs)] != [ranks]:
+        if time.monotonic() > connected_at + GIVE_UP_SECONDS:
+            raise SystemExit(f"the lead does not hear all {ranks} ranks: {max(h.problem for h in hosts)}")
+        await asyncio.sleep(0.5)
+    steady_from = time.monotonic() + 5 + count / 1_600  # until all hosts report at their full rate
+    plan.strike_after(steady_from + 15)
+    fault_at, steady_seconds = plan.fault_at, plan.fault_at - steady_from
 
     async def sample_at(when: float) -> tuple[float, int]:
         await asyncio.sleep(when - time.monotonic())
@@ -107,8 +113,7 @@ async def measure(ranks: int, kind: str, lead: Lead, longest_pause: Any) -> Resu
     (cpu_0, bytes_0), (cpu_1, bytes_1) = await sample_at(steady_from), await sample_at(fault_at)
     (job,) = await asyncio.to_thread(client.jobs)
     if job.watched_ranks != ranks:
-        problems = {host.problem for host in hosts}
-        raise SystemExit(f"the lead hears only {job.watched_ranks} of {ranks} ranks: {problems}")
+        raise SystemExit(f"the lead hears only {job.watched_ranks} of {ranks} ranks")
     while not (incidents := await asyncio.to_thread(client.incidents)):
         if time.monotonic() > fault_at + GIVE_UP_SECONDS:
             raise SystemExit(f"no verdict at {ranks} ranks")

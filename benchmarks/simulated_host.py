@@ -32,6 +32,7 @@ OPERATIONS_PER_SECOND = 100  # on each of a rank's channels
 MOST_EXPERTS = 64
 
 _WORLD, _TENSOR, _DATA, _EXPERT = 0, 1, 2, 10  # channel ids; the last two take eight each
+_FIRST_SEQUENCE = 10_000
 _EXPERTS = range(_EXPERT, _EXPERT + RANKS_PER_HOST)
 _ANY_CHANNEL = Channel(ChannelKind.COLLECTIVE, None, "nccl", ())
 _CALLS: dict[str, dict[str, Any]] = {
@@ -56,8 +57,12 @@ class Plan:
     fault: str  # "absent", "mismatch" or "splits"
     began_at: float = math.inf
     fault_at: float = math.inf
-    # Just after a round range has ended, so that the next one takes longest to.
-    fault_sequence = 2**20 + 1
+    fault_sequence: int = 2**40
+
+    def strike_after(self, at: float) -> None:
+        """Just after a round range has ended, so that the next one takes longest to."""
+        self.fault_sequence = self.sequence(at) // 512 * 512 + 513
+        self.fault_at = self.began_at + (self.fault_sequence - _FIRST_SEQUENCE) / OPERATIONS_PER_SECOND
 
     @property
     def ranks(self) -> int:
@@ -79,8 +84,9 @@ class Plan:
         return rank // RANKS_PER_HOST // self.hosts_per_stage
 
     def sequence(self, now: float) -> int:
-        seconds = min(now, self.stalls_at) - self.fault_at
-        return self.fault_sequence + math.floor(seconds * OPERATIONS_PER_SECOND)
+        if now >= self.stalls_at:
+            return self.fault_sequence
+        return _FIRST_SEQUENCE + math.floor((now - self.began_at) * OPERATIONS_PER_SECOND)
 
 
 class SimulatedHost(asyncio.Protocol):
@@ -157,7 +163,7 @@ class SimulatedHost(asyncio.Protocol):
         turns = [half, half + plan.stall_after / 2]
         if orders.screened_out:
             turns = [half + self._delay * SPREAD * orders.heartbeat_seconds]
-        if orders.screened_out and self._odd_channel:
+        if orders.screened_out and self._odd_channel and plan.fault_at < math.inf:
             # The worst case: it reports just before the range with its fault ends, then a heartbeat later.
             moved = OPERATIONS_PER_SECOND * orders.heartbeat_seconds
             ranges = round_ranges(plan.fault_sequence, plan.fault_sequence + int(moved), moved)
@@ -180,7 +186,10 @@ class SimulatedHost(asyncio.Protocol):
         if orders.heartbeat_seconds:
             self._add_round_digests(summary.round_digests, sequence, now)
             if summary.alarm and self._waits:
-                summary.waits, self._waits = self._waits, b""
+                waits, self._waits = peer.Waits.FromString(self._waits), b""
+                for each in waits.classes:
+                    each.point |= range_key(0, 0, sequence + 1)
+                summary.waits = waits.SerializeToString()
         if now < plan.stalls_at:
             self._add_timings(summary.timings, sequence)
         if not orders.screened_out and sequence != self._reported_sequence:
@@ -233,7 +242,7 @@ class SimulatedHost(asyncio.Protocol):
                 waits.pair_ranks.append(rank)
                 waits.pair_peers.append(channel.pair[0])
             else:
-                point = self._keys[number] | range_key(0, 0, self._plan.fault_sequence + 1)
+                point = self._keys[number]  # and later the sequence number
                 waits.classes.add(point=point, call=1, ranks=[rank], member_runs=channel.member_runs)
         return waits
 

@@ -24,7 +24,7 @@ MAX_CONNECTIONS = 40_000
 MAX_INTRODUCTION_BYTES = 16 * 1024
 
 # The sidecar must answer in between, however many hosts are waiting to be heard.
-_ACCEPTED_AT_ONCE, _READ_AT_ONCE = 32, 128
+_ACCEPTED_AT_ONCE, _READ_AT_ONCE = 8, 32
 _BEHIND_SECONDS = 1.0
 _READ_BYTES = 64 * 1024
 _INTRODUCTION_SECONDS = 30.0

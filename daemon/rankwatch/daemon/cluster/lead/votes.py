@@ -18,6 +18,8 @@ MAX_RANGES_IN_A_VOTE = 16
 MAX_CHANNELS_REMEMBERED = 4_096
 # In heartbeats.
 _AGE, _VOTE_KEPT = 1.5, 4
+# Tracing a difference takes several rounds, which are slow on a busy lead.
+_LEAST_KEPT_SECONDS = 30.0
 # A channel that has differed is not voted on again for this long.
 _QUIET_SECONDS = 600.0
 
@@ -77,7 +79,8 @@ class Votes:
         if now - self._aged_at >= _AGE * heartbeat:
             self._aged_at = now
             self._table.age()
-        over = [key for key, vote in self.open.items() if now - vote.began_at > _VOTE_KEPT * heartbeat]
+        kept = max(_VOTE_KEPT * heartbeat, _LEAST_KEPT_SECONDS)
+        over = [key for key, vote in self.open.items() if now - vote.began_at > kept]
         return list(map(self.open.pop, over))
 
     def _vote_on(self, key: int, now: float) -> Vote | None:

@@ -59,7 +59,7 @@ class Member:
         if reporter.is_released:
             return MemberState.RELEASED
         silence = now - max(reporter.lead_heard_at, job.listening_since)
-        patience = max(job.stall_after, 3 * reporter.interval, 2 * connecting_seconds(job.world_size))
+        patience = max(job.stall_after, 3 * reporter.interval, 1.5 * connecting_seconds(job.world_size))
         return MemberState.LED if silence < patience else MemberState.CUT_OFF
 
     def inspected(self, inspection: Inspection) -> None:

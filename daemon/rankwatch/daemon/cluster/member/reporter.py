@@ -35,7 +35,7 @@ from rankwatch.proto.v1.attempt_pb2 import Attempt, HostOperations
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident, Stacks
 
-_RANKS_ADMITTED_PER_SECOND = 4_096
+_RANKS_ADMITTED_PER_SECOND = 2_048  # a TLS handshake takes the lead about 2 ms
 _UNSAVED_SECONDS = LONGEST_SAVE_SECONDS + 1
 MAX_INSPECTIONS_WAITING = MAX_RANKS
 MAX_INSPECTIONS_PER_SUMMARY = 32

@@ -134,3 +134,11 @@ def test_stored_incidents_of_earlier_releases_show_whole_in_terminal_and_page(ca
         show(explain(incident, EVERYTHING))
         for output in (capsys.readouterr().out, html.unescape(incident_page(incident, served=False))):
             assert incidents and [text for text in texts if text not in output] == []
+
+
+@pytest.mark.parametrize(("text", "times"), [("short", 0), ("long " * 40, 1)])
+def test_a_page_repeats_an_error_only_to_give_the_rest_of_it(text, times):
+    sim = Sim(2).together()
+    sim.start([0])
+    sim[1].raise_and_exit(f"ValueError: {text}")
+    assert incident_page(sim.advance(1).incident, served=False).count("Its last error was") == times

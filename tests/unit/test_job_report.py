@@ -12,7 +12,7 @@ from rankwatch.history.report_format import ReportError, read_job_report, read_r
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from support.fleet import Fleet
 from support.pace import finish, report_of, step, steps
-from support.sim import Host, Sim
+from support.sim import PEER_LOST_TEXT, TIMEOUT_TEXT, Host, Sim
 
 
 @pytest.fixture(params=["one host", "two hosts"])
@@ -146,3 +146,16 @@ def test_a_host_that_has_lost_its_lead_keeps_its_own_account():
     fleet.cut_off.add(1)
     report = report_of(finish(steps(fleet, 30)))
     assert (report.steps, report.state) == (50, "finished") and "2 of 4 ranks" in report.notes[0]
+
+
+def test_what_follows_a_timeout_is_charged_alike_to_the_incident_and_its_culprit():
+    sim = Sim(2, timeout=5).train(3)
+    (waiting,) = sim.start([0])
+    sim.advance(5)
+    waiting.fail(TIMEOUT_TEXT)
+    sim.advance(1)
+    sim[1].start().fail(PEER_LOST_TEXT)
+    report = report_of(finish(sim.advance(10)))
+    assert sim.verdict == ("absent", [1], [])
+    assert [each.rank for each in report.lost_to_ranks] == [1]
+    assert sim.incident.lost_seconds == pytest.approx(report.lost_to_ranks[0].seconds, abs=0.1)

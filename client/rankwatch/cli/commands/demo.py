@@ -46,7 +46,9 @@ def run_demo(case: str, sidecar_socket: Path, state_dir: Path) -> str | None:
                 command=[*command, "-m", "rankwatch.cli.commands.demo_job", case, folder],
                 socket=sidecar_socket,
                 state_dir=state_dir,
-                peer_listen=os.environ.get("RANKWATCH_PEER_LISTEN", AUTO),  # later jobs may share its sidecar
+                # Later jobs may share its sidecar.
+                http=os.environ.get("RANKWATCH_HTTP", AUTO),
+                peer_listen=os.environ.get("RANKWATCH_PEER_LISTEN", AUTO),
                 job="demo",
                 stall_after=STALL_AFTER,
                 abort_on=frozenset({case}),

@@ -72,7 +72,6 @@ class _Fault:
     saved_cost: float = 0.0
     waited_at: float = NEVER  # when it was last found to hold ranks up
     hung_at: float = NEVER  # a time within its hang
-    due_to: set[int | None] = field(default_factory=set)  # whom that has been charged to
 
 
 class IncidentTracker:
@@ -209,9 +208,7 @@ class IncidentTracker:
     def _found(self, fault: _Fault, finding: Finding, job: Job, now: Now) -> None:
         old = fault.finding
         fault.waited_at = now.monotonic if finding.waited_seconds else fault.waited_at
-        if finding.holds_ranks_up:
-            fault.hung_at = self._noted_until
-            fault.due_to.update(finding.culprits[:MAX_CULPRITS] or (None, *finding.suspects[:MAX_CULPRITS]))
+        held_until = self._noted_until if finding.holds_ranks_up else NEVER
         is_silence = finding.kind == old.kind and policy_of(old.kind).is_silence
         if is_silence and 0 < now.monotonic - fault.waited_at < job.silent_after:
             finding = old
@@ -219,6 +216,7 @@ class IncidentTracker:
             if (finding.kind, finding.named, finding.critical) != (old.kind, old.named, old.critical):
                 fault.described_at = NEVER
             fault.finding, fault.job = finding, job if finding is not old else fault.job
+            fault.hung_at = max(fault.hung_at, held_until)
         elif (
             _stays_open(finding.kind)
             and finding.focus
@@ -250,7 +248,7 @@ class IncidentTracker:
                 self._just_closed = [*self._just_closed, fault][-MAX_OPEN:]
 
     def _cost(self, fault: _Fault) -> float:
-        if (hang := self._hangs.hang_at(fault.hung_at, fault.due_to)) and hang.is_whole:
+        if (hang := self._hangs.hang_at(fault.hung_at, _due_to(fault.finding))) and hang.is_whole:
             return hang.seconds
         return fault.finding.lost_seconds or fault.incident.evidence.waited_seconds
 
@@ -383,9 +381,7 @@ class IncidentTracker:
 
     def _close_inherited(self, incident: Incident, reason: CloseReason, now: Now) -> None:
         """A hang that ended while no sidecar ran has the end and the cost that the job's report has."""
-        hang = self._hangs.hang_at(
-            incident.opened_at - now.offset, {None, *incident.culprits, *incident.suspects}
-        )
+        hang = self._hangs.hang_at(incident.opened_at - now.offset, _due_to(incident))
         if hang and incident.evidence.waited_seconds and not _stays_open(incident.kind):
             seconds = max(hang.seconds, incident.evidence.waited_seconds)
             incident.lost_seconds = incident.evidence.waited_seconds = seconds
@@ -410,6 +406,11 @@ def _follow_the_clock(fault: _Fault, now: Now) -> None:
     if abs(step := now.offset - fault.wall_offset) >= 1:
         fault.incident.opened_at += step
         fault.wall_offset = now.offset
+
+
+def _due_to(verdict: Finding | Incident) -> set[int | None]:
+    """Whom its hang is charged to. Timings may show that of one of its suspects."""
+    return set(verdict.culprits[:MAX_CULPRITS]) or {None, *verdict.suspects[:MAX_CULPRITS]}
 
 
 def _gist(incident: Incident) -> object:

@@ -13,6 +13,7 @@ from rankwatch.present.names import full_name, hosts_of, job_name
 from rankwatch.present.text import count, duration, name_ranks, ranges, sentence
 from rankwatch.present.views.parts import Line, Table, When, given, more
 from rankwatch.present.views.stacks import Card, Cards, merged, process_stacks, stack
+from rankwatch.present.wording.phrases import MAX_QUOTED_CHARS
 from rankwatch.proto.v1.query_pb2 import Call, Consequence, HardwareEvidence, Incident, RankEvidence, Side
 
 _HOSTS_NAMED = 3
@@ -294,7 +295,7 @@ def _doings(rank: RankEvidence, detail: Detail, is_there: bool) -> Iterator[str]
     look, error = rank.inspection, rank.exception
     # A departure or an activity names its exception, but only with the start of its text.
     is_told = rank.departure or (rank.activity and is_there and error == look.handling)
-    if error.type and (detail.everything or not is_told):
+    if error.type and (not is_told or (detail.everything and len(error.text) > MAX_QUOTED_CHARS)):
         site = error.call_site and f", at {error.call_site}"
         yield f"Its last error was {error.type}: {printable(error.text, detail.error_chars)}{site}"
     if rank.activity and is_there:

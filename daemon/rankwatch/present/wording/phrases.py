@@ -12,7 +12,7 @@ from rankwatch.diagnosis.model.snapshot import Channel, ChannelKind, Group, Oper
 from rankwatch.present.text import name_ranks, ranges
 
 _MAX_SPLITS_SHOWN = 8
-_MAX_QUOTED_CHARS = 160
+MAX_QUOTED_CHARS = 160
 _WHY_ALL_MUST_COME = {
     "split_group": " Every member of the parent group must call split_group.",
     "init_communicator": " A group's first sends make its NCCL communicator, which takes every member:"
@@ -120,7 +120,7 @@ def subject(ranks: Iterable[int], singular: str, plural: str) -> str:
 
 def quote(text: str) -> str:
     """Without its full stop, since a clause may follow."""
-    return printable(" ".join(text.split()).removesuffix("."), _MAX_QUOTED_CHARS)
+    return printable(" ".join(text.split()).removesuffix("."), MAX_QUOTED_CHARS)
 
 
 def _members(members: Sequence[int]) -> str:

@@ -69,11 +69,12 @@ def _outside(finding: OutsideTheJob, job: Job) -> Words:
 def _unheard(finding: Unheard, job: Job) -> Words:
     if job.coverage.source is Source.LOGS:
         return Words(_absence(finding), look_at_the_silent(finding, job))
+    who = name_ranks(finding.suspects)
     return Words(
         _absence(finding),
-        "Those ranks do not report to this sidecar. Ask the sidecars of their hosts."
+        f"Nothing of {who} reaches this sidecar. Ask the sidecar there, and look in its log for why."
         if job.coverage.source is Source.LIVE
-        else "Nothing here shows how far those ranks had got in that group. Read their logs.",
+        else f"Nothing here shows how far {who} had got in that group. Read what was logged there.",
         ("Every watched member has arrived, so the cause is an unwatched rank or the network.",),
     )
 

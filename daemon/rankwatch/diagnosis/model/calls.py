@@ -73,7 +73,7 @@ class Signature:
         )
         alike = self.op != "all_to_all" or len({*self.send_splits, *self.receive_splits}) == 1
         self.likeness = hash((self.agreement, self.send_splits[:1])) if alike else None
-        if self.call_site and not self.path.own:  # the first release and dumps give no more
+        if self.call_site and not self.path.own:  # dumps give no more
             self.path = CallPath(tuple(filter(None, (self.call_site, self.caller))))
 
     @property

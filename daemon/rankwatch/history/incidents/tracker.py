@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import itertools
 import random
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from rankwatch.diagnosis.checks import Diagnosis, Finding
 from rankwatch.diagnosis.checks.kinds import policy_of
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.diagnosis.model.snapshot import NEVER, Job
 from rankwatch.diagnosis.model.suspensions import is_frozen
-from rankwatch.diagnosis.timing.timeline import MAX_CULPRITS, Hang
 from rankwatch.history.attempts import has_grown
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.closing import mark_closed, mark_open
+from rankwatch.history.incidents.costs import COST_SETTLES_SECONDS, Hangs, cost_of, hang_of
 from rankwatch.history.incidents.evidence import contrast_rank, describe
 from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.incidents.sameness import is_at, is_same_fault, names_alike, place_of, supersedes
@@ -42,16 +41,6 @@ _SAMPLE_SECONDS = 0.3, 0.9
 _SAVE_SECONDS = 30.0
 # How long it takes to find again what an earlier sidecar left open: a fault, and something about pace.
 _INHERITED_SECONDS = 5.0, 20.0
-# The timings that show when a hang really ended come in within this time.
-_COST_SETTLES_SECONDS = 15.0
-
-
-class Hangs(Protocol):
-    """The account from which a job's report is made. An incident's cost is read from there too."""
-
-    def note_hangs(self, findings: Iterable[Finding], now: float) -> float: ...
-
-    def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None: ...
 
 
 @dataclass(eq=False)
@@ -242,24 +231,19 @@ class IncidentTracker:
                 if policy_of(fault.finding.kind).is_about_pace:
                     self._describe(fault, now, is_over=True)
                 fault.incident.evidence.waited_seconds = fault.finding.waited_seconds
-                fault.incident.lost_seconds = self._cost(fault)
+                fault.incident.lost_seconds = cost_of(fault.finding, fault.hung_at, self._hangs)
                 _follow_the_clock(fault, now)
                 fault.incident = self._close(fault.incident, self._why_gone(fault), now)
                 self._just_closed = [*self._just_closed, fault][-MAX_OPEN:]
 
-    def _cost(self, fault: _Fault) -> float:
-        if (hang := self._hangs.hang_at(fault.hung_at, _due_to(fault.finding))) and hang.is_whole:
-            return hang.seconds
-        return fault.finding.lost_seconds or fault.incident.evidence.waited_seconds
-
     def _settle_costs(self, now: float) -> None:
-        self._just_closed = [
-            each for each in self._just_closed if now - each.found_at < _COST_SETTLES_SECONDS
-        ]
+        self._just_closed = [each for each in self._just_closed if now - each.found_at < COST_SETTLES_SECONDS]
         for fault in self._just_closed:
             if now - fault.described_at >= _REFRESH_SECONDS and fault.hung_at > NEVER:
                 fault.described_at = now
-                if (cost := self._cost(fault)) != fault.incident.lost_seconds:
+                if (
+                    cost := cost_of(fault.finding, fault.hung_at, self._hangs)
+                ) != fault.incident.lost_seconds:
                     fault.incident = _copy(fault.incident)
                     fault.incident.lost_seconds = cost
                     self._put(fault.incident)
@@ -345,7 +329,7 @@ class IncidentTracker:
         incident, before = fault.incident, _copy(fault.incident)
         samples = fault.samples.conclusion if fault.samples else ""
         describe(incident, fault.finding, fault.job, fault.inspections, fault.round.asked, samples, is_over)
-        incident.lost_seconds = self._cost(fault)
+        incident.lost_seconds = cost_of(fault.finding, fault.hung_at, self._hangs)
         recurrences = before.evidence.recurrences
         incident.evidence.recurrences.extend(recurrences)
         incident.evidence.notes.extend(before.evidence.notes[-len(recurrences) :] if recurrences else ())
@@ -381,7 +365,7 @@ class IncidentTracker:
 
     def _close_inherited(self, incident: Incident, reason: CloseReason, now: Now) -> None:
         """A hang that ended while no sidecar ran has the end and the cost that the job's report has."""
-        hang = self._hangs.hang_at(incident.opened_at - now.offset, _due_to(incident))
+        hang = hang_of(incident, incident.opened_at - now.offset, self._hangs)
         if hang and incident.evidence.waited_seconds and not _stays_open(incident.kind):
             seconds = max(hang.seconds, incident.evidence.waited_seconds)
             incident.lost_seconds = incident.evidence.waited_seconds = seconds
@@ -406,11 +390,6 @@ def _follow_the_clock(fault: _Fault, now: Now) -> None:
     if abs(step := now.offset - fault.wall_offset) >= 1:
         fault.incident.opened_at += step
         fault.wall_offset = now.offset
-
-
-def _due_to(verdict: Finding | Incident) -> set[int | None]:
-    """Whom its hang is charged to. Timings may show that of one of its suspects."""
-    return set(verdict.culprits[:MAX_CULPRITS]) or {None, *verdict.suspects[:MAX_CULPRITS]}
 
 
 def _gist(incident: Incident) -> object:

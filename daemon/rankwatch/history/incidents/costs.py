@@ -1,0 +1,32 @@
+"""Reads what an incident has cost from the account of its job, so that it and the report agree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Protocol
+
+from rankwatch.diagnosis.checks import Finding
+from rankwatch.diagnosis.timing.timeline import MAX_CULPRITS, Hang
+from rankwatch.proto.v1.query_pb2 import Incident
+
+# The timings that show when a hang really ended come in within this time.
+COST_SETTLES_SECONDS = 15.0
+
+
+class Hangs(Protocol):
+    def note_hangs(self, findings: Iterable[Finding], now: float) -> float: ...
+
+    def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None: ...
+
+
+def hang_of(verdict: Finding | Incident, at: float, hangs: Hangs) -> Hang | None:
+    """One without culprits is charged to nobody, unless timings show that it was due to a suspect."""
+    culprits = set[int | None](verdict.culprits[:MAX_CULPRITS])
+    return hangs.hang_at(at, culprits or {None, *verdict.suspects[:MAX_CULPRITS]})
+
+
+def cost_of(finding: Finding, hung_at: float, hangs: Hangs) -> float:
+    if (hang := hang_of(finding, hung_at, hangs)) and hang.is_whole:
+        return hang.seconds
+    return finding.lost_seconds or (finding.waited_seconds if math.isfinite(finding.waited_seconds) else 0)

@@ -175,7 +175,10 @@ def test_a_container_on_the_hosts_network_needs_the_token_on_loopback(shared, us
 
 def test_grpc_answers_nobody_who_goes_round_the_socket(sidecar):
     with open("/proc/net/unix") as sockets:
-        inodes = {os.readlink(fd.path) for fd in os.scandir(f"/proc/{sidecar.process.pid}/fd")}
+        inodes = set()
+        for fd in os.scandir(f"/proc/{sidecar.process.pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):  # a connection that has just closed
+                inodes.add(os.readlink(fd.path))
         (name,) = (
             row[7][1:]
             for row in map(str.split, sockets)

@@ -290,19 +290,19 @@ def test_a_job_that_is_forgotten_keeps_a_link_to_its_report():
         assert json.loads(fetch(f"{root}api/v1/report?job=yesterday")[0])["steps"] == 1234
 
 
-@pytest.mark.measures_time
 def test_started_survives_a_restart_of_the_sidecar(sidecar, start):
     start("healthy.trains", size=2).reach("warm")
 
     def started():
-        until(lambda: [job for job in sidecar.jobs() if job["last_progress_at"]], "progress")
+        """Once both ranks count, since either may have started first."""
+        until(lambda: [job["watched_ranks"] for job in sidecar.jobs()] == [2], "both ranks")
+        joined_at = time.time()
+        until(lambda: sidecar.jobs()[0]["last_progress_at"] > joined_at, "new progress")
         return sidecar.jobs()[0]["started_at"], re.search("Started (.*?) UTC", sidecar.get("/"))[1]
 
     before = started()
     sidecar.stop()
     sidecar.start()
-    restarted_at = time.time()
-    until(lambda: any(job["last_progress_at"] > restarted_at for job in sidecar.jobs()), "new progress")
     assert started() == (pytest.approx(before[0], abs=0.01), before[1])
 
 

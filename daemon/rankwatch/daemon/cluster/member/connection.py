@@ -79,9 +79,10 @@ async def _report(
         for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
             task.result()
     finally:
+        writer.transport.abort()
         for task in tasks:
             task.cancel()
-        writer.transport.abort()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _read_greeting(reader: asyncio.StreamReader) -> None:
@@ -113,7 +114,8 @@ async def _next_orders(reader: asyncio.StreamReader) -> SummarizeResponse:
 
 
 async def _write_summaries(writer: asyncio.StreamWriter, reporter: Reporter, due: asyncio.Event) -> None:
-    while True:
+    # Before Python 3.12, wait_for can swallow a cancellation, and summaries would go to a closed stream.
+    while not writer.is_closing():
         due.clear()
         writer.write(wire.framed(reporter.summary(time.monotonic())))
         with contextlib.suppress(OSError):  # the reading side learns why

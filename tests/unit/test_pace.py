@@ -122,3 +122,12 @@ def test_stack_samples_show_where_a_straggler_spends_its_extra_time(differs):
 def test_an_incident_has_its_step_and_its_hosts(sim):
     steps(sim, 12).start([0, 1, 2])
     assert (sim.advance(3).incident.step, sim.incident.hosts) == (12, ["node-0"])
+
+
+def test_a_straggler_that_then_hangs_keeps_its_own_cost():
+    sim = steps(steps(Sim(4), 20), 60, late={2: 0.1})
+    before = sim.incident.lost_seconds
+    sim.start([0, 1, 3])
+    costs = [{each.kind: each.lost_seconds for each in sim.advance(1).incidents} for _ in range(20)]
+    assert costs[-1]["absent"] == pytest.approx(20, abs=1.1)
+    assert [each["straggler"] for each in costs] == pytest.approx([before] * 20, abs=1)

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Protocol
 
 from rankwatch.diagnosis.checks import Finding
+from rankwatch.diagnosis.checks.kinds import policy_of
 from rankwatch.diagnosis.timing.timeline import MAX_CULPRITS, Hang
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -27,6 +28,8 @@ def hang_of(verdict: Finding | Incident, at: float, hangs: Hangs) -> Hang | None
 
 
 def cost_of(finding: Finding, hung_at: float, hangs: Hangs) -> float:
+    if policy_of(finding.kind).is_about_pace:  # a straggler's hang is another incident's
+        return finding.lost_seconds
     if (hang := hang_of(finding, hung_at, hangs)) and hang.is_whole:
         return hang.seconds
-    return finding.lost_seconds or (finding.waited_seconds if math.isfinite(finding.waited_seconds) else 0)
+    return finding.waited_seconds if math.isfinite(finding.waited_seconds) else 0

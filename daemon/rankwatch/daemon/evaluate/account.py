@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import heapq
-import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from rankwatch.common.limits import MAX_LOSSES
+from rankwatch.daemon.evaluate.step_points import step_points
+from rankwatch.daemon.evaluate.step_split import StepSplitAccount
 from rankwatch.daemon.sources.decoding import short
 from rankwatch.daemon.sources.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES, decode_intervals
 from rankwatch.daemon.sources.validation import MAX_BLIND_SPOTS
@@ -21,11 +22,11 @@ from rankwatch.diagnosis.model.snapshot import NEVER
 from rankwatch.diagnosis.model.suspensions import suspensions_of
 from rankwatch.diagnosis.timing.attribution import WaitAttribution
 from rankwatch.diagnosis.timing.steps import Mark, StepTimes
-from rankwatch.diagnosis.timing.timeline import MAX_CULPRITS, Cause, Hang, Stretch
+from rankwatch.diagnosis.timing.timeline import HANGS, MAX_CULPRITS, Cause, Hang, Stretch
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.stacks import Subject
 from rankwatch.history.job_report import add_attempts
-from rankwatch.proto.v1.attempt_pb2 import Attempt, HostLoss, RankLoss, StepTime, TimeSplit
+from rankwatch.proto.v1.attempt_pb2 import Attempt, HostLoss, RankLoss, TimeSplit
 from rankwatch.proto.v1.peer_pb2 import Progress
 
 _OF_SPELLS = {each.name: each for each in (Phase.EXPECTED, Phase.CHECKPOINT, Phase.BACKGROUND_CHECKPOINT)}
@@ -36,7 +37,7 @@ _MARKS_SECONDS = 60.0
 _NOBODY = object()
 _CARRIED = (
     "_timeline", "_step_times", "_started_at", "_communicated_at", "_progressed_at", "_counted_from",
-    "_hosts", "_has_start_up", "_marks",
+    "_hosts", "_has_start_up", "_marks", "_step_split",
 )  # fmt: skip
 
 
@@ -46,6 +47,7 @@ class Account:
         self._attribution = attribution
         self._timeline = attribution.timeline
         self._step_times = StepTimes(attribution.timeline)
+        self._step_split = StepSplitAccount()
         self._marked_by: object = _NOBODY
         self._marks: deque[Mark] = deque(maxlen=MAX_MARKS)
         self._started_at = self._communicated_at = self._left_at = math.inf
@@ -106,6 +108,7 @@ class Account:
         )
         if told.marked_steps:
             self._take_marks(told, host, offset)
+        self._step_split.take(told, host, offset)
 
     def note_suspensions(self, hosts: Iterable[object], now: float) -> None:
         """One that lasts is not final: its relays may turn out to have been stopped without their ranks."""
@@ -177,13 +180,14 @@ class Account:
             split=split,
             suspended=self._suspended_since < math.inf and not has_ended,
             expecting="" if has_ended else self._timeline.label_since(now.monotonic - _REPORTED_SECONDS),
-            step_times=self._points(to_wall),
+            step_times=step_points(self._step_times, self._counted_from, to_wall),
             measurement_gaps=sorted(gaps)[:MAX_BLIND_SPOTS],
         )
         for cause, seconds in by_cause.items():
             if cause.phase is Phase.EXPECTED:
                 attempt.expected.add(label=cause.label, seconds=seconds)
         self._add_losses(attempt, waits, by_cause)
+        self._step_split.fill(attempt, job, self._attribution)
         if earlier := self._earlier:
             add_attempts(attempt, [earlier, attempt])
             attempt.started_at, attempt.step_seconds = (
@@ -237,15 +241,6 @@ class Account:
         if has_ended:
             yield Stretch(max(self._left_at, self._progressed_at), until, Cause(Phase.SHUTDOWN))
 
-    def _points(self, to_wall: float) -> Iterator[StepTime]:
-        marks = self._step_times.marks.items
-        for before, mark in itertools.pairwise(
-            dict.fromkeys([*marks, *filter(None, [self._step_times.last])])
-        ):
-            seconds = (mark.at - before.at) / (mark.steps - before.steps)
-            if mark.at > self._counted_from:
-                yield StepTime(at=mark.at + to_wall, step=mark.steps, seconds=seconds)
-
     def _add_losses(self, attempt: Attempt, waits: dict[int, float], by_cause: dict[Cause, float]) -> None:
         ranks, hung = self._subject.job.ranks, defaultdict[int, float](float)
         for cause, seconds in by_cause.items():
@@ -286,7 +281,8 @@ def _split(
         checkpoints=totals[Phase.CHECKPOINT],
         expected_waits=totals[Phase.EXPECTED],
         waits=min(waited, left),
-        hangs=totals[Phase.HANG],
+        hangs=sum(totals[phase] for phase in HANGS),
+        pauses=totals[Phase.PAUSE],
         shutdown=totals[Phase.SHUTDOWN],
         suspended=totals[Phase.SUSPENDED],
     )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from rankwatch.daemon.evaluate import account
+from rankwatch.daemon.evaluate import account, step_split
 from rankwatch.daemon.evaluate import evaluator as evaluators
 from rankwatch.daemon.evaluate.evaluator import Evaluator
 from rankwatch.diagnosis.model import activity, pace
@@ -19,8 +19,8 @@ from rankwatch.history.incidents.stacks import Subject
 from rankwatch.proto.v1.owner_pb2 import Owner
 
 CARRIED_MODULES = (
-    sys.modules[__name__], account, activity, attribution, evaluators, pace, pauses, stack_samples, steps,
-    timeline,
+    sys.modules[__name__], account, activity, attribution, evaluators, pace, pauses, stack_samples,
+    step_split, steps, timeline,
 )  # fmt: skip
 SAVE_SECONDS = 2.0
 LONGEST_SAVE_SECONDS = 8.0

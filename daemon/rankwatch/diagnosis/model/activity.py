@@ -29,6 +29,8 @@ class Phase(enum.IntEnum):
     EXPECTED = enum.auto()
     HANG = enum.auto()
     CHECKPOINT = enum.auto()
+    PAUSE = enum.auto()  # training stands still for something else that a rank does
+    LONG_WAIT = enum.auto()  # a hang, unless it turns out to be a pause
     START_UP = enum.auto()
     SHUTDOWN = enum.auto()
     BACKGROUND_CHECKPOINT = enum.auto()  # training goes on beside it

@@ -249,7 +249,7 @@ class WaitAttribution:
         most, longest = max(charges, key=charges.__getitem__), max(waits.values())
         if longest >= self._hang_seconds:
             self.timeline.add(
-                Cause(Phase.HANG, culprits=(most,)), self.timeline.earlier(timed.at, longest), timed.at
+                Cause(Phase.LONG_WAIT, culprits=(most,)), self.timeline.earlier(timed.at, longest), timed.at
             )
             return
         if last.may_inherit:

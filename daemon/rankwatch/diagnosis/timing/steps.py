@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from rankwatch.diagnosis.model.activity import Phase
 from rankwatch.diagnosis.model.pace import ChannelName, Slowing
-from rankwatch.diagnosis.timing.timeline import Timeline
+from rankwatch.diagnosis.timing.timeline import NOT_STEPPING, Timeline
 
 SLOWER_TO_BEGIN, SLOWER_TO_STAY = 1.3, 1.15
 MAX_POINTS = 256
@@ -84,19 +84,14 @@ class StepTimes:
         if last is None:
             self._first_transfers = dict(transfers)
         else:
-            seconds = (
-                mark.at
-                - last.at
-                - self._timeline.covered(
-                    last.at, mark.at, (Phase.CHECKPOINT, Phase.EXPECTED, Phase.HANG, Phase.SUSPENDED)
-                )
-            )
+            seconds = mark.at - last.at - self._timeline.covered(last.at, mark.at, NOT_STEPPING)
             self._add_stretch(last, mark, max(seconds, 0.0) / (mark.steps - last.steps))
         self._transfers = dict(transfers)
 
     def slowing(self) -> Slowing | None:
         run, first = self._run, self.marks.items[:1]
-        if run is None or self.last is None:
+        # A pause that nothing has explained makes one slow stretch, however long it is.
+        if run is None or self.last is None or len(run.step_seconds) < _FEWEST_STRETCHES:
             return None
         steps_before, steps_since = run.since_step - first[0].steps, self.last.steps - run.since_step
         rises = {

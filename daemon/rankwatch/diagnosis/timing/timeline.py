@@ -16,6 +16,8 @@ MAX_LABELS = 32
 MAX_CULPRITS = 64  # of one hang
 OTHER_LABELS = "(others)"
 MAX_SUSPENSIONS = 64
+HANGS = Phase.HANG, Phase.LONG_WAIT
+NOT_STEPPING = Phase.SUSPENDED, Phase.EXPECTED, Phase.CHECKPOINT, Phase.PAUSE, *HANGS
 _MERGED_WITH_LAST = 8
 _SHORTEST_SUSPENSION = 0.2
 # An incident opens a moment after the time as of which its ranks are judged.
@@ -75,7 +77,7 @@ class Timeline:
 
     def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None:
         """One that is charged to any of these ranks. None among them stands for nobody."""
-        hangs = (each for each in self._stretches if each.cause.phase is Phase.HANG)
+        hangs = (each for each in self._stretches if each.cause.phase in HANGS)
         own = (each for each in hangs if any(number in due_to for number in each.cause.culprits or [None]))
         since, until = math.inf, -math.inf
         for each in sorted(own):

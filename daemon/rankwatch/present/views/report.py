@@ -18,6 +18,7 @@ PART_NAMES = {
     "training": "training",
     "start_up": "start-up",
     "checkpoints": "checkpoints",
+    "pauses": "pauses",
     "expected_waits": "expected waits",
     "waits": "waits for late ranks",
     "hangs": "hangs",

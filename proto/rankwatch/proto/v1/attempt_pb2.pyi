@@ -12,6 +12,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import rankwatch.proto.v1.owner_pb2
+import rankwatch.proto.v1.step_split_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -48,6 +49,11 @@ class Attempt(google.protobuf.message.Message):
     MEASUREMENT_GAPS_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     SUSPENDED_FIELD_NUMBER: builtins.int
+    PAUSES_FIELD_NUMBER: builtins.int
+    PAUSE_FIELD_NUMBER: builtins.int
+    LEARNT_WAITS_FIELD_NUMBER: builtins.int
+    SERVING_FIELD_NUMBER: builtins.int
+    STEP_SPLIT_FIELD_NUMBER: builtins.int
     run: builtins.str
     """As in its incidents."""
     job: builtins.str
@@ -78,6 +84,8 @@ class Attempt(google.protobuf.message.Message):
     downtime_seconds: builtins.float
     suspended: builtins.bool
     """All its ranks are stopped or frozen now."""
+    serving: builtins.bool
+    """It is a server, which may wait for requests."""
     @property
     def split(self) -> global___TimeSplit: ...
     @property
@@ -104,6 +112,20 @@ class Attempt(google.protobuf.message.Message):
     def owner(self) -> rankwatch.proto.v1.owner_pb2.Owner:
         """Missing in what releases before 0.2 stored."""
 
+    @property
+    def pauses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PauseTotal]:
+        """The longest first."""
+
+    @property
+    def pause(self) -> global___CurrentPause:
+        """Set while training stands still for what a rank does, and no incident says that it hangs."""
+
+    @property
+    def learnt_waits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LearntWait]:
+        """The waits that this job has come back from, also in earlier runs."""
+
+    @property
+    def step_split(self) -> rankwatch.proto.v1.step_split_pb2.StepSplit: ...
     def __init__(
         self,
         *,
@@ -133,11 +155,120 @@ class Attempt(google.protobuf.message.Message):
         measurement_gaps: collections.abc.Iterable[builtins.str] | None = ...,
         owner: rankwatch.proto.v1.owner_pb2.Owner | None = ...,
         suspended: builtins.bool = ...,
+        pauses: collections.abc.Iterable[global___PauseTotal] | None = ...,
+        pause: global___CurrentPause | None = ...,
+        learnt_waits: collections.abc.Iterable[global___LearntWait] | None = ...,
+        serving: builtins.bool = ...,
+        step_split: rankwatch.proto.v1.step_split_pb2.StepSplit | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["owner", b"owner", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["downtime_seconds", b"downtime_seconds", "expected", b"expected", "expecting", b"expecting", "job", b"job", "last_progress_at", b"last_progress_at", "launch", b"launch", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "measurement_gaps", b"measurement_gaps", "mirrored", b"mirrored", "number", b"number", "operations", b"operations", "owner", b"owner", "recent_step_seconds", b"recent_step_seconds", "run", b"run", "slurm_job", b"slurm_job", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_times", b"step_times", "steps", b"steps", "suspended", b"suspended", "until", b"until", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["owner", b"owner", "pause", b"pause", "split", b"split", "step_split", b"step_split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["downtime_seconds", b"downtime_seconds", "expected", b"expected", "expecting", b"expecting", "job", b"job", "last_progress_at", b"last_progress_at", "launch", b"launch", "learnt_waits", b"learnt_waits", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "measurement_gaps", b"measurement_gaps", "mirrored", b"mirrored", "number", b"number", "operations", b"operations", "owner", b"owner", "pause", b"pause", "pauses", b"pauses", "recent_step_seconds", b"recent_step_seconds", "run", b"run", "serving", b"serving", "slurm_job", b"slurm_job", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_split", b"step_split", "step_times", b"step_times", "steps", b"steps", "suspended", b"suspended", "until", b"until", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
 
 global___Attempt = Attempt
+
+@typing.final
+class Errand(google.protobuf.message.Message):
+    """What some ranks did while training stood still."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    RANK_COUNT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """A function's name, or words such as "compiling" or "waiting for requests"."""
+    line: builtins.str
+    """The user's line that led there, as "train.py:88". Empty when not known."""
+    rank_count: builtins.int
+    """How many they are in all."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The lowest 64 of those ranks."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        line: builtins.str = ...,
+        ranks: collections.abc.Iterable[builtins.int] | None = ...,
+        rank_count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["line", b"line", "name", b"name", "rank_count", b"rank_count", "ranks", b"ranks"]) -> None: ...
+
+global___Errand = Errand
+
+@typing.final
+class PauseTotal(google.protobuf.message.Message):
+    """The pauses that had one errand."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ERRAND_FIELD_NUMBER: builtins.int
+    TIMES_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    times: builtins.int
+    seconds: builtins.float
+    @property
+    def errand(self) -> global___Errand: ...
+    def __init__(
+        self,
+        *,
+        errand: global___Errand | None = ...,
+        times: builtins.int = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["errand", b"errand"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["errand", b"errand", "seconds", b"seconds", "times", b"times"]) -> None: ...
+
+global___PauseTotal = PauseTotal
+
+@typing.final
+class CurrentPause(google.protobuf.message.Message):
+    """A pause that is under way."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ERRAND_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    work: builtins.str
+    """"computing", "compiling", "moving_data", "checkpoint" or "requests". Empty if no work is seen."""
+    seconds: builtins.float
+    @property
+    def errand(self) -> global___Errand: ...
+    def __init__(
+        self,
+        *,
+        errand: global___Errand | None = ...,
+        work: builtins.str = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["errand", b"errand"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["errand", b"errand", "seconds", b"seconds", "work", b"work"]) -> None: ...
+
+global___CurrentPause = CurrentPause
+
+@typing.final
+class LearntWait(google.protobuf.message.Message):
+    """A place at which a wait has ended by itself."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PLACE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    place: builtins.str
+    """A hash, which has no meaning outside one job."""
+    seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        place: builtins.str = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["place", b"place", "seconds", b"seconds"]) -> None: ...
+
+global___LearntWait = LearntWait
 
 @typing.final
 class TimeSplit(google.protobuf.message.Message):
@@ -154,6 +285,7 @@ class TimeSplit(google.protobuf.message.Message):
     RESTARTS_FIELD_NUMBER: builtins.int
     SHUTDOWN_FIELD_NUMBER: builtins.int
     SUSPENDED_FIELD_NUMBER: builtins.int
+    PAUSES_FIELD_NUMBER: builtins.int
     training: builtins.float
     """What is left of the time once the rest is taken out."""
     start_up: builtins.float
@@ -165,12 +297,15 @@ class TimeSplit(google.protobuf.message.Message):
     waits: builtins.float
     """For late ranks, each shorter than the stall threshold."""
     hangs: builtins.float
+    """Long waits in which nobody was seen to work, and that the job was not known to come back from."""
     restarts: builtins.float
     """From the end of one attempt's work to the next one's training. 0 in an Attempt."""
     shutdown: builtins.float
     """From the last progress until the processes were gone."""
     suspended: builtins.float
     """All ranks were stopped or frozen, as by `scontrol suspend`."""
+    pauses: builtins.float
+    """Training stood still for something else that a rank did, such as evaluating."""
     def __init__(
         self,
         *,
@@ -183,8 +318,9 @@ class TimeSplit(google.protobuf.message.Message):
         restarts: builtins.float = ...,
         shutdown: builtins.float = ...,
         suspended: builtins.float = ...,
+        pauses: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "expected_waits", b"expected_waits", "hangs", b"hangs", "restarts", b"restarts", "shutdown", b"shutdown", "start_up", b"start_up", "suspended", b"suspended", "training", b"training", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["checkpoints", b"checkpoints", "expected_waits", b"expected_waits", "hangs", b"hangs", "pauses", b"pauses", "restarts", b"restarts", "shutdown", b"shutdown", "start_up", b"start_up", "suspended", b"suspended", "training", b"training", "waits", b"waits"]) -> None: ...
 
 global___TimeSplit = TimeSplit
 
@@ -225,17 +361,21 @@ class HostLoss(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     HANG_SECONDS_FIELD_NUMBER: builtins.int
+    RECOVERED_SECONDS_FIELD_NUMBER: builtins.int
     host: builtins.str
     seconds: builtins.float
     hang_seconds: builtins.float
+    recovered_seconds: builtins.float
+    """The part of those hangs that ended by themselves, which does not count against the host."""
     def __init__(
         self,
         *,
         host: builtins.str = ...,
         seconds: builtins.float = ...,
         hang_seconds: builtins.float = ...,
+        recovered_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["hang_seconds", b"hang_seconds", "host", b"host", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["hang_seconds", b"hang_seconds", "host", b"host", "recovered_seconds", b"recovered_seconds", "seconds", b"seconds"]) -> None: ...
 
 global___HostLoss = HostLoss
 

@@ -15,6 +15,7 @@ import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import rankwatch.proto.v1.process_pb2
+import rankwatch.proto.v1.step_split_pb2
 import sys
 import typing
 
@@ -376,6 +377,9 @@ class Batch(google.protobuf.message.Message):
     OPTIMIZER_STEPS_FIELD_NUMBER: builtins.int
     EXPECTATIONS_FIELD_NUMBER: builtins.int
     SUSPENSIONS_FIELD_NUMBER: builtins.int
+    LULL_FIELD_NUMBER: builtins.int
+    SERVES_FIELD_NUMBER: builtins.int
+    STEP_SAMPLES_FIELD_NUMBER: builtins.int
     number: builtins.int
     """Counts from 1 on each stream."""
     complete_until_ns: builtins.int
@@ -388,6 +392,8 @@ class Batch(google.protobuf.message.Message):
     """When the rank was last told to stop by SIGTERM, SIGINT or SIGHUP. 0 if never."""
     optimizer_steps: builtins.int
     """Up to `complete_until_ns`. 0 when not known."""
+    serves: builtins.bool
+    """The rank is part of a server, which may wait for requests."""
     @property
     def groups(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Group]:
         """Definitions come before the events that name them."""
@@ -446,6 +452,12 @@ class Batch(google.protobuf.message.Message):
     def suspensions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Suspension]:
         """The latest, oldest first. Sent when they have changed, and then replace those sent before."""
 
+    @property
+    def lull(self) -> global___Lull:
+        """Set when one has begun, has ended or has new samples."""
+
+    @property
+    def step_samples(self) -> rankwatch.proto.v1.step_split_pb2.StepSamples: ...
     def __init__(
         self,
         *,
@@ -476,11 +488,68 @@ class Batch(google.protobuf.message.Message):
         optimizer_steps: builtins.int = ...,
         expectations: collections.abc.Iterable[global___Expectation] | None = ...,
         suspensions: collections.abc.Iterable[global___Suspension] | None = ...,
+        lull: global___Lull | None = ...,
+        serves: builtins.bool = ...,
+        step_samples: rankwatch.proto.v1.step_split_pb2.StepSamples | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "hardware", b"hardware", "membership", b"membership", "position", b"position", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "expectations", b"expectations", "failures", b"failures", "graph_parts", b"graph_parts", "groups", b"groups", "hardware", b"hardware", "lanes", b"lanes", "leavings", b"leavings", "measurement_gaps", b"measurement_gaps", "membership", b"membership", "number", b"number", "optimizer_steps", b"optimizer_steps", "paths", b"paths", "polled_ns", b"polled_ns", "position", b"position", "signatures", b"signatures", "stop_signal_ns", b"stop_signal_ns", "suspensions", b"suspensions", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "events", b"events", "hardware", b"hardware", "lull", b"lull", "membership", b"membership", "position", b"position", "step_samples", b"step_samples", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "checkpoints", b"checkpoints", "closed_groups", b"closed_groups", "complete_until_ns", b"complete_until_ns", "counters", b"counters", "devices", b"devices", "dropped_events", b"dropped_events", "end", b"end", "events", b"events", "expectations", b"expectations", "failures", b"failures", "graph_parts", b"graph_parts", "groups", b"groups", "hardware", b"hardware", "lanes", b"lanes", "leavings", b"leavings", "lull", b"lull", "measurement_gaps", b"measurement_gaps", "membership", b"membership", "number", b"number", "optimizer_steps", b"optimizer_steps", "paths", b"paths", "polled_ns", b"polled_ns", "position", b"position", "serves", b"serves", "signatures", b"signatures", "step_samples", b"step_samples", "stop_signal_ns", b"stop_signal_ns", "suspensions", b"suspensions", "usage", b"usage"]) -> None: ...
 
 global___Batch = Batch
+
+@typing.final
+class Lull(google.protobuf.message.Message):
+    """A time in which the rank's training thread neither starts nor ends an operation, nor steps its optimizer."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_NS_FIELD_NUMBER: builtins.int
+    UNTIL_NS_FIELD_NUMBER: builtins.int
+    SAMPLES_FIELD_NUMBER: builtins.int
+    since_ns: builtins.int
+    until_ns: builtins.int
+    """0 while it lasts."""
+    @property
+    def samples(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StackSample]:
+        """Those that no earlier batch has had."""
+
+    def __init__(
+        self,
+        *,
+        since_ns: builtins.int = ...,
+        until_ns: builtins.int = ...,
+        samples: collections.abc.Iterable[global___StackSample] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["samples", b"samples", "since_ns", b"since_ns", "until_ns", b"until_ns"]) -> None: ...
+
+global___Lull = Lull
+
+@typing.final
+class StackSample(google.protobuf.message.Message):
+    """Where the training thread was at one moment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIME_NS_FIELD_NUMBER: builtins.int
+    FRAMES_FIELD_NUMBER: builtins.int
+    AWAITS_GPU_FIELD_NUMBER: builtins.int
+    time_ns: builtins.int
+    awaits_gpu: builtins.bool
+    """It spins in one call, as a wait for a GPU does."""
+    @property
+    def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.process_pb2.Frame]:
+        """Innermost first, without their source."""
+
+    def __init__(
+        self,
+        *,
+        time_ns: builtins.int = ...,
+        frames: collections.abc.Iterable[rankwatch.proto.v1.process_pb2.Frame] | None = ...,
+        awaits_gpu: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaits_gpu", b"awaits_gpu", "frames", b"frames", "time_ns", b"time_ns"]) -> None: ...
+
+global___StackSample = StackSample
 
 @typing.final
 class Suspension(google.protobuf.message.Message):
@@ -1178,6 +1247,7 @@ class ProcessUsage(google.protobuf.message.Message):
     CGROUP_LIMIT_BYTES_FIELD_NUMBER: builtins.int
     WORKED_NS_FIELD_NUMBER: builtins.int
     PEERS_STARTING_NS_FIELD_NUMBER: builtins.int
+    MOVES_DATA_FIELD_NUMBER: builtins.int
     cpu_seconds: builtins.float
     resident_bytes: builtins.int
     stopped: builtins.bool
@@ -1186,9 +1256,13 @@ class ProcessUsage(google.protobuf.message.Message):
     """Of the cgroup that limits its memory, less the cache that can be dropped. 0 where none does."""
     cgroup_limit_bytes: builtins.int
     worked_ns: builtins.int
-    """When it was last seen at work: stepping, moving through its code, or reading or writing. 0 when not known."""
+    """When it was last seen at work: stepping, moving through its code, or reading or writing. 0 when not known.
+    It goes back when what looked like computing turns out to be a spinning wait.
+    """
     peers_starting_ns: builtins.int
     """While it waits in init_process_group: when another rank of its host was last seen still starting."""
+    moves_data: builtins.bool
+    """That work was reading or writing."""
     def __init__(
         self,
         *,
@@ -1199,8 +1273,9 @@ class ProcessUsage(google.protobuf.message.Message):
         cgroup_limit_bytes: builtins.int = ...,
         worked_ns: builtins.int = ...,
         peers_starting_ns: builtins.int = ...,
+        moves_data: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cgroup_bytes", b"cgroup_bytes", "cgroup_limit_bytes", b"cgroup_limit_bytes", "cpu_seconds", b"cpu_seconds", "peers_starting_ns", b"peers_starting_ns", "resident_bytes", b"resident_bytes", "stopped", b"stopped", "worked_ns", b"worked_ns"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cgroup_bytes", b"cgroup_bytes", "cgroup_limit_bytes", b"cgroup_limit_bytes", "cpu_seconds", b"cpu_seconds", "moves_data", b"moves_data", "peers_starting_ns", b"peers_starting_ns", "resident_bytes", b"resident_bytes", "stopped", b"stopped", "worked_ns", b"worked_ns"]) -> None: ...
 
 global___ProcessUsage = ProcessUsage
 

@@ -17,9 +17,11 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import rankwatch.proto.v1.attempt_pb2
 import rankwatch.proto.v1.ingest_pb2
 import rankwatch.proto.v1.owner_pb2
 import rankwatch.proto.v1.process_pb2
+import rankwatch.proto.v1.step_split_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -314,6 +316,9 @@ class Progress(google.protobuf.message.Message):
     MARKED_AT_FIELD_NUMBER: builtins.int
     PAUSES_FIELD_NUMBER: builtins.int
     SUSPENSIONS_FIELD_NUMBER: builtins.int
+    LULLS_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    STEP_SHARES_FIELD_NUMBER: builtins.int
     started_at: builtins.float
     communicated_at: builtins.float
     """When an operation that moves data was first started."""
@@ -336,6 +341,12 @@ class Progress(google.protobuf.message.Message):
     def suspensions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Interval]:
         """The latest times in which none of its ranks ran. They replace those sent before."""
 
+    @property
+    def lulls(self) -> global___Lulls: ...
+    @property
+    def requests(self) -> global___RequestTimes: ...
+    @property
+    def step_shares(self) -> rankwatch.proto.v1.step_split_pb2.StepShares: ...
     def __init__(
         self,
         *,
@@ -350,9 +361,12 @@ class Progress(google.protobuf.message.Message):
         marked_at: collections.abc.Iterable[builtins.float] | None = ...,
         pauses: collections.abc.Iterable[global___Pause] | None = ...,
         suspensions: collections.abc.Iterable[global___Interval] | None = ...,
+        lulls: global___Lulls | None = ...,
+        requests: global___RequestTimes | None = ...,
+        step_shares: rankwatch.proto.v1.step_split_pb2.StepShares | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_communicated_at", b"_communicated_at", "_ended_at", b"_ended_at", "_left_at", b"_left_at", "_progressed_at", b"_progressed_at", "_started_at", b"_started_at", "communicated_at", b"communicated_at", "ended_at", b"ended_at", "left_at", b"left_at", "progressed_at", b"progressed_at", "started_at", b"started_at"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_communicated_at", b"_communicated_at", "_ended_at", b"_ended_at", "_left_at", b"_left_at", "_progressed_at", b"_progressed_at", "_started_at", b"_started_at", "communicated_at", b"communicated_at", "ended_at", b"ended_at", "left_at", b"left_at", "marked_at", b"marked_at", "marked_steps", b"marked_steps", "outcome", b"outcome", "pauses", b"pauses", "progressed_at", b"progressed_at", "started_at", b"started_at", "steps", b"steps", "suspensions", b"suspensions"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_communicated_at", b"_communicated_at", "_ended_at", b"_ended_at", "_left_at", b"_left_at", "_progressed_at", b"_progressed_at", "_started_at", b"_started_at", "communicated_at", b"communicated_at", "ended_at", b"ended_at", "left_at", b"left_at", "lulls", b"lulls", "progressed_at", b"progressed_at", "requests", b"requests", "started_at", b"started_at", "step_shares", b"step_shares"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_communicated_at", b"_communicated_at", "_ended_at", b"_ended_at", "_left_at", b"_left_at", "_progressed_at", b"_progressed_at", "_started_at", b"_started_at", "communicated_at", b"communicated_at", "ended_at", b"ended_at", "left_at", b"left_at", "lulls", b"lulls", "marked_at", b"marked_at", "marked_steps", b"marked_steps", "outcome", b"outcome", "pauses", b"pauses", "progressed_at", b"progressed_at", "requests", b"requests", "started_at", b"started_at", "step_shares", b"step_shares", "steps", b"steps", "suspensions", b"suspensions"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_communicated_at", b"_communicated_at"]) -> typing.Literal["communicated_at"] | None: ...
     @typing.overload
@@ -365,6 +379,104 @@ class Progress(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_started_at", b"_started_at"]) -> typing.Literal["started_at"] | None: ...
 
 global___Progress = Progress
+
+@typing.final
+class Lulls(google.protobuf.message.Message):
+    """Where a host's ranks were while they made no calls."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MOVED_AT_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    UNDER_WAY_FIELD_NUMBER: builtins.int
+    SERVING_FIELD_NUMBER: builtins.int
+    moved_at: builtins.float
+    """When a training thread last made a call or a step."""
+    serving: builtins.bool
+    @property
+    def ended(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ErrandTime]:
+        """Those that are new."""
+
+    @property
+    def under_way(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ErrandTime]:
+        """They replace those sent before."""
+
+    def __init__(
+        self,
+        *,
+        moved_at: builtins.float | None = ...,
+        ended: collections.abc.Iterable[global___ErrandTime] | None = ...,
+        under_way: collections.abc.Iterable[global___ErrandTime] | None = ...,
+        serving: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_moved_at", b"_moved_at", "moved_at", b"moved_at"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_moved_at", b"_moved_at", "ended", b"ended", "moved_at", b"moved_at", "serving", b"serving", "under_way", b"under_way"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_moved_at", b"_moved_at"]) -> typing.Literal["moved_at"] | None: ...
+
+global___Lulls = Lulls
+
+@typing.final
+class ErrandTime(google.protobuf.message.Message):
+    """A time that some ranks spent on one errand."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ERRAND_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
+    IS_PART_OF_A_STEP_FIELD_NUMBER: builtins.int
+    since: builtins.float
+    until: builtins.float
+    work: builtins.str
+    """As in a CurrentPause."""
+    is_part_of_a_step: builtins.bool
+    """It is no longer than the rank's steps are."""
+    @property
+    def errand(self) -> rankwatch.proto.v1.attempt_pb2.Errand: ...
+    def __init__(
+        self,
+        *,
+        errand: rankwatch.proto.v1.attempt_pb2.Errand | None = ...,
+        since: builtins.float = ...,
+        until: builtins.float = ...,
+        work: builtins.str = ...,
+        is_part_of_a_step: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["errand", b"errand"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["errand", b"errand", "is_part_of_a_step", b"is_part_of_a_step", "since", b"since", "until", b"until", "work", b"work"]) -> None: ...
+
+global___ErrandTime = ErrandTime
+
+@typing.final
+class RequestTimes(google.protobuf.message.Message):
+    """Columns, for the requests that one rank of a server has finished since the last time."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENDED_AT_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    OPERATIONS_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    @property
+    def ended_at(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def seconds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
+    @property
+    def operations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ended_at: collections.abc.Iterable[builtins.float] | None = ...,
+        seconds: collections.abc.Iterable[builtins.float] | None = ...,
+        operations: collections.abc.Iterable[builtins.int] | None = ...,
+        bytes: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "ended_at", b"ended_at", "operations", b"operations", "seconds", b"seconds"]) -> None: ...
+
+global___RequestTimes = RequestTimes
 
 @typing.final
 class Interval(google.protobuf.message.Message):

@@ -15,6 +15,7 @@ import google.protobuf.message
 import rankwatch.proto.v1.attempt_pb2
 import rankwatch.proto.v1.owner_pb2
 import rankwatch.proto.v1.process_pb2
+import rankwatch.proto.v1.step_split_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -127,6 +128,9 @@ class JobReport(google.protobuf.message.Message):
     OPERATIONS_FIELD_NUMBER: builtins.int
     NOTES_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
+    PAUSES_FIELD_NUMBER: builtins.int
+    STEP_SPLIT_FIELD_NUMBER: builtins.int
+    SERVING_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The run of its first attempt."""
     job: builtins.str
@@ -144,6 +148,7 @@ class JobReport(google.protobuf.message.Message):
     earlier_step_seconds: builtins.float
     """Of the previous job of this name. 0 if there is none."""
     incident_count: builtins.int
+    serving: builtins.bool
     @property
     def split(self) -> rankwatch.proto.v1.attempt_pb2.TimeSplit: ...
     @property
@@ -174,6 +179,10 @@ class JobReport(google.protobuf.message.Message):
     def owner(self) -> rankwatch.proto.v1.owner_pb2.Owner:
         """Missing in what releases before 0.2 stored."""
 
+    @property
+    def pauses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.attempt_pb2.PauseTotal]: ...
+    @property
+    def step_split(self) -> rankwatch.proto.v1.step_split_pb2.StepSplit: ...
     def __init__(
         self,
         *,
@@ -199,9 +208,12 @@ class JobReport(google.protobuf.message.Message):
         operations: collections.abc.Iterable[rankwatch.proto.v1.attempt_pb2.HostOperations] | None = ...,
         notes: collections.abc.Iterable[builtins.str] | None = ...,
         owner: rankwatch.proto.v1.owner_pb2.Owner | None = ...,
+        pauses: collections.abc.Iterable[rankwatch.proto.v1.attempt_pb2.PauseTotal] | None = ...,
+        step_split: rankwatch.proto.v1.step_split_pb2.StepSplit | None = ...,
+        serving: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["owner", b"owner", "split", b"split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "earlier_step_seconds", b"earlier_step_seconds", "expected", b"expected", "goodput", b"goodput", "id", b"id", "incident_count", b"incident_count", "incidents", b"incidents", "job", b"job", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "notes", b"notes", "operations", b"operations", "owner", b"owner", "seconds", b"seconds", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_times", b"step_times", "steps", b"steps", "until", b"until", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["owner", b"owner", "split", b"split", "step_split", b"step_split"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "earlier_step_seconds", b"earlier_step_seconds", "expected", b"expected", "goodput", b"goodput", "id", b"id", "incident_count", b"incident_count", "incidents", b"incidents", "job", b"job", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "notes", b"notes", "operations", b"operations", "owner", b"owner", "pauses", b"pauses", "seconds", b"seconds", "serving", b"serving", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_split", b"step_split", "step_times", b"step_times", "steps", b"steps", "until", b"until", "world_size", b"world_size"]) -> None: ...
 
 global___JobReport = JobReport
 
@@ -535,6 +547,8 @@ class Job(google.protobuf.message.Message):
     ENDED_AT_FIELD_NUMBER: builtins.int
     OWNER_FIELD_NUMBER: builtins.int
     SUSPENDED_FIELD_NUMBER: builtins.int
+    PAUSE_FIELD_NUMBER: builtins.int
+    SERVING_FIELD_NUMBER: builtins.int
     name: builtins.str
     run: builtins.str
     """New for each initialisation."""
@@ -557,6 +571,7 @@ class Job(google.protobuf.message.Message):
     """0 while it runs."""
     suspended: builtins.bool
     """All its ranks are stopped or frozen."""
+    serving: builtins.bool
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]:
         """The ranks that report to this sidecar."""
@@ -573,6 +588,10 @@ class Job(google.protobuf.message.Message):
 
     @property
     def owner(self) -> rankwatch.proto.v1.owner_pb2.Owner: ...
+    @property
+    def pause(self) -> rankwatch.proto.v1.attempt_pb2.CurrentPause:
+        """These two are as in its Attempt."""
+
     def __init__(
         self,
         *,
@@ -596,9 +615,11 @@ class Job(google.protobuf.message.Message):
         ended_at: builtins.float = ...,
         owner: rankwatch.proto.v1.owner_pb2.Owner | None = ...,
         suspended: builtins.bool = ...,
+        pause: rankwatch.proto.v1.attempt_pb2.CurrentPause | None = ...,
+        serving: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["owner", b"owner"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "ended_at", b"ended_at", "expecting", b"expecting", "groups", b"groups", "last_progress_at", b"last_progress_at", "lead", b"lead", "name", b"name", "open_incidents", b"open_incidents", "outcome", b"outcome", "owner", b"owner", "ranks", b"ranks", "run", b"run", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "steps", b"steps", "suspended", b"suspended", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["owner", b"owner", "pause", b"pause"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "ended_at", b"ended_at", "expecting", b"expecting", "groups", b"groups", "last_progress_at", b"last_progress_at", "lead", b"lead", "name", b"name", "open_incidents", b"open_incidents", "outcome", b"outcome", "owner", b"owner", "pause", b"pause", "ranks", b"ranks", "run", b"run", "serving", b"serving", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "steps", b"steps", "suspended", b"suspended", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
 
 global___Job = Job
 
@@ -850,6 +871,7 @@ class Evidence(google.protobuf.message.Message):
     RECURRENCES_FIELD_NUMBER: builtins.int
     STACKS_FIELD_NUMBER: builtins.int
     HARDWARE_FIELD_NUMBER: builtins.int
+    LEARNT_LIMIT_SECONDS_FIELD_NUMBER: builtins.int
     group: builtins.str
     """The group and operation where the fault shows."""
     group_description: builtins.str
@@ -862,6 +884,8 @@ class Evidence(google.protobuf.message.Message):
     """How long the longest wait had lasted at the last update."""
     checkpoint_phase: builtins.str
     """Such as "save:local_plan", if it happened during a checkpoint."""
+    learnt_limit_seconds: builtins.float
+    """Once the wait has ended by itself: how long it must last from now on to open another incident."""
     @property
     def sides(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Side]:
         """Who did what at that point."""
@@ -918,9 +942,10 @@ class Evidence(google.protobuf.message.Message):
         recurrences: collections.abc.Iterable[global___Place] | None = ...,
         stacks: global___Stacks | None = ...,
         hardware: collections.abc.Iterable[global___HardwareEvidence] | None = ...,
+        learnt_limit_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["stacks", b"stacks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["backend", b"backend", "chain", b"chain", "checkpoint_phase", b"checkpoint_phase", "consequences", b"consequences", "group", b"group", "group_description", b"group_description", "hardware", b"hardware", "notes", b"notes", "partings", b"partings", "position", b"position", "ranks", b"ranks", "recurrences", b"recurrences", "sequence", b"sequence", "sides", b"sides", "stacks", b"stacks", "timeout_seconds", b"timeout_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["backend", b"backend", "chain", b"chain", "checkpoint_phase", b"checkpoint_phase", "consequences", b"consequences", "group", b"group", "group_description", b"group_description", "hardware", b"hardware", "learnt_limit_seconds", b"learnt_limit_seconds", "notes", b"notes", "partings", b"partings", "position", b"position", "ranks", b"ranks", "recurrences", b"recurrences", "sequence", b"sequence", "sides", b"sides", "stacks", b"stacks", "timeout_seconds", b"timeout_seconds", "waited_seconds", b"waited_seconds"]) -> None: ...
 
 global___Evidence = Evidence
 

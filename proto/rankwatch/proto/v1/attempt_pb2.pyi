@@ -54,6 +54,7 @@ class Attempt(google.protobuf.message.Message):
     LEARNT_WAITS_FIELD_NUMBER: builtins.int
     SERVING_FIELD_NUMBER: builtins.int
     STEP_SPLIT_FIELD_NUMBER: builtins.int
+    CRASH_FIELD_NUMBER: builtins.int
     run: builtins.str
     """As in its incidents."""
     job: builtins.str
@@ -86,6 +87,8 @@ class Attempt(google.protobuf.message.Message):
     """All its ranks are stopped or frozen now."""
     serving: builtins.bool
     """It is a server, which may wait for requests."""
+    crash: builtins.str
+    """If it failed: the first rank to end by an error of its own, and how, in words. Empty when not known."""
     @property
     def split(self) -> global___TimeSplit: ...
     @property
@@ -98,7 +101,7 @@ class Attempt(google.protobuf.message.Message):
     def expected(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExpectedWait]: ...
     @property
     def step_times(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepTime]:
-        """Evenly spread over the attempt."""
+        """They cover all its steps, in finer detail where the pace changes."""
 
     @property
     def operations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HostOperations]:
@@ -160,9 +163,10 @@ class Attempt(google.protobuf.message.Message):
         learnt_waits: collections.abc.Iterable[global___LearntWait] | None = ...,
         serving: builtins.bool = ...,
         step_split: rankwatch.proto.v1.step_split_pb2.StepSplit | None = ...,
+        crash: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["owner", b"owner", "pause", b"pause", "split", b"split", "step_split", b"step_split"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["downtime_seconds", b"downtime_seconds", "expected", b"expected", "expecting", b"expecting", "job", b"job", "last_progress_at", b"last_progress_at", "launch", b"launch", "learnt_waits", b"learnt_waits", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "measurement_gaps", b"measurement_gaps", "mirrored", b"mirrored", "number", b"number", "operations", b"operations", "owner", b"owner", "pause", b"pause", "pauses", b"pauses", "recent_step_seconds", b"recent_step_seconds", "run", b"run", "serving", b"serving", "slurm_job", b"slurm_job", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_split", b"step_split", "step_times", b"step_times", "steps", b"steps", "suspended", b"suspended", "until", b"until", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["crash", b"crash", "downtime_seconds", b"downtime_seconds", "expected", b"expected", "expecting", b"expecting", "job", b"job", "last_progress_at", b"last_progress_at", "launch", b"launch", "learnt_waits", b"learnt_waits", "lost_to_hosts", b"lost_to_hosts", "lost_to_ranks", b"lost_to_ranks", "measurement_gaps", b"measurement_gaps", "mirrored", b"mirrored", "number", b"number", "operations", b"operations", "owner", b"owner", "pause", b"pause", "pauses", b"pauses", "recent_step_seconds", b"recent_step_seconds", "run", b"run", "serving", b"serving", "slurm_job", b"slurm_job", "split", b"split", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "step_split", b"step_split", "step_times", b"step_times", "steps", b"steps", "suspended", b"suspended", "until", b"until", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
 
 global___Attempt = Attempt
 
@@ -408,17 +412,25 @@ class StepTime(google.protobuf.message.Message):
     AT_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    LONGEST_SECONDS_FIELD_NUMBER: builtins.int
     at: builtins.float
     step: builtins.int
+    """The steps that were finished by then."""
     seconds: builtins.float
+    steps: builtins.int
+    """How many steps it stands for, and the longest of them. Both are 0 in what earlier releases stored."""
+    longest_seconds: builtins.float
     def __init__(
         self,
         *,
         at: builtins.float = ...,
         step: builtins.int = ...,
         seconds: builtins.float = ...,
+        steps: builtins.int = ...,
+        longest_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["at", b"at", "seconds", b"seconds", "step", b"step"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["at", b"at", "longest_seconds", b"longest_seconds", "seconds", b"seconds", "step", b"step", "steps", b"steps"]) -> None: ...
 
 global___StepTime = StepTime
 

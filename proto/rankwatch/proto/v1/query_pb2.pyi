@@ -142,13 +142,14 @@ class JobReport(google.protobuf.message.Message):
     seconds: builtins.float
     """Wall time, which `split` adds up to."""
     goodput: builtins.float
-    """The share of it that is training, from 0 to 1."""
+    """The share of it that is training, from 0 to 1. For a server, that of serving or waiting for requests."""
     steps: builtins.int
     step_seconds: builtins.float
     earlier_step_seconds: builtins.float
     """Of the previous job of this name. 0 if there is none."""
     incident_count: builtins.int
     serving: builtins.bool
+    """The last attempt's."""
     @property
     def split(self) -> rankwatch.proto.v1.attempt_pb2.TimeSplit: ...
     @property
@@ -180,7 +181,9 @@ class JobReport(google.protobuf.message.Message):
         """Missing in what releases before 0.2 stored."""
 
     @property
-    def pauses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.attempt_pb2.PauseTotal]: ...
+    def pauses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.attempt_pb2.PauseTotal]:
+        """The longest first."""
+
     @property
     def step_split(self) -> rankwatch.proto.v1.step_split_pb2.StepSplit: ...
     def __init__(
@@ -549,6 +552,8 @@ class Job(google.protobuf.message.Message):
     SUSPENDED_FIELD_NUMBER: builtins.int
     PAUSE_FIELD_NUMBER: builtins.int
     SERVING_FIELD_NUMBER: builtins.int
+    CRASH_FIELD_NUMBER: builtins.int
+    STARTING_FIELD_NUMBER: builtins.int
     name: builtins.str
     run: builtins.str
     """New for each initialisation."""
@@ -572,6 +577,9 @@ class Job(google.protobuf.message.Message):
     suspended: builtins.bool
     """All its ranks are stopped or frozen."""
     serving: builtins.bool
+    crash: builtins.str
+    starting: builtins.bool
+    """It runs, and has neither made a step nor moved any data yet."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]:
         """The ranks that report to this sidecar."""
@@ -590,7 +598,7 @@ class Job(google.protobuf.message.Message):
     def owner(self) -> rankwatch.proto.v1.owner_pb2.Owner: ...
     @property
     def pause(self) -> rankwatch.proto.v1.attempt_pb2.CurrentPause:
-        """These two are as in its Attempt."""
+        """These three are as in its Attempt."""
 
     def __init__(
         self,
@@ -617,9 +625,11 @@ class Job(google.protobuf.message.Message):
         suspended: builtins.bool = ...,
         pause: rankwatch.proto.v1.attempt_pb2.CurrentPause | None = ...,
         serving: builtins.bool = ...,
+        crash: builtins.str = ...,
+        starting: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["owner", b"owner", "pause", b"pause"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "ended_at", b"ended_at", "expecting", b"expecting", "groups", b"groups", "last_progress_at", b"last_progress_at", "lead", b"lead", "name", b"name", "open_incidents", b"open_incidents", "outcome", b"outcome", "owner", b"owner", "pause", b"pause", "ranks", b"ranks", "run", b"run", "serving", b"serving", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "state", b"state", "step_seconds", b"step_seconds", "steps", b"steps", "suspended", b"suspended", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blind_spots", b"blind_spots", "crash", b"crash", "ended_at", b"ended_at", "expecting", b"expecting", "groups", b"groups", "last_progress_at", b"last_progress_at", "lead", b"lead", "name", b"name", "open_incidents", b"open_incidents", "outcome", b"outcome", "owner", b"owner", "pause", b"pause", "ranks", b"ranks", "run", b"run", "serving", b"serving", "stall_after_seconds", b"stall_after_seconds", "started_at", b"started_at", "starting", b"starting", "state", b"state", "step_seconds", b"step_seconds", "steps", b"steps", "suspended", b"suspended", "watched_ranks", b"watched_ranks", "world_size", b"world_size"]) -> None: ...
 
 global___Job = Job
 

@@ -14,6 +14,7 @@ from rankwatch.client.queries import open_channel, unavailable_reason
 from rankwatch.client.relay.batches import BatchReader
 from rankwatch.client.relay.delivered import DeliveredEvents
 from rankwatch.client.relay.hardware.monitor import HardwareMonitor
+from rankwatch.client.relay.input_sampler import InputSampler
 from rankwatch.client.relay.inspection import Inspector
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
@@ -47,6 +48,7 @@ class SidecarConnection:
         trainer.watch_for_suspensions()
         self._delivered = DeliveredEvents(ring)
         rank = self._hello.placement.rank
+        self._input = InputSampler(trainer.pid, ring, rank, self._hello.local_ranks)
         if rank == min(self._hello.local_ranks, default=rank):  # the ports are the same for all of them
             self._hardware.watch_ports()
 
@@ -91,6 +93,7 @@ class SidecarConnection:
                     ):
                         if not reader.is_flowing() or _turn(time.monotonic()) != turn:
                             batch, turn = reader.next_batch(), _turn(time.monotonic())
+                            self._input.add_to(batch)
                             stream.outbox.put(ReportRequest(batch=batch))
                             self._delivered.note(batch, stream.acknowledged)
                             sent, ended = batch.number, batch.HasField("end")

@@ -6,20 +6,19 @@ import math
 from collections.abc import Sequence
 from operator import itemgetter
 
-from rankwatch.diagnosis.model.calls import Signature
 from rankwatch.diagnosis.model.snapshot import Channel, Track
 from rankwatch.diagnosis.timing.collector import Row, TimedBlock, Timing, TimingCollector
+from rankwatch.diagnosis.timing.rank_steps import HostEnd as HostEnd
+from rankwatch.diagnosis.timing.rank_steps import RankSteps
 from rankwatch.diagnosis.timing.untimed import UntimedTraffic
 from rankwatch.proto.ring import WAITED
 
 _RATE_SECONDS = 5.0
 
-# When it ended and began, its track, sequence number, step and signature, and its END's flags.
-HostEnd = tuple[float, float, Track, int, int, Signature, int]
-
 
 class RankTimes:
     def __init__(self, collector: TimingCollector) -> None:
+        self.steps = RankSteps()
         self._collector = collector
         self._started_at: dict[Track, float] = {}  # of the last operation that a pause might have excused
         self._busy = 0.0
@@ -31,12 +30,14 @@ class RankTimes:
 
     def forget(self, channels: set[Channel]) -> None:
         self._untimed.forget(channels)
+        self.steps.forget(channels)
         for by_track in (self._busy_at_last, self._recent, self._started_at):
             for track in [track for track in by_track if track.channel in channels]:
                 del by_track[track]
 
     def on_host(self, ends: Sequence[HostEnd], blocks: Sequence[TimedBlock]) -> None:
         """The ends of one batch."""
+        self.steps.on_host(ends, blocks)
         ended: list[float] = []
         began: list[float] = []
         tracks: list[Track] = []
@@ -98,6 +99,7 @@ class RankTimes:
         """Not all operations are timed, so the time spent elsewhere is an estimate from those that are."""
         if track.rank.activity.was_suspended(at, at + timing.seconds):
             return
+        self.steps.on_device(track, timing)
         spent, count, last_at = self._recent.get(track, (0.0, 0.0, at))
         fading = _decay(at - last_at)
         spent, count = spent * fading + timing.seconds * timing.weight, count * fading + timing.weight

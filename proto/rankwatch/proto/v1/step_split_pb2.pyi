@@ -3,7 +3,10 @@
 isort:skip_file
 What a training step's time goes to."""
 
+import builtins
+import collections.abc
 import google.protobuf.descriptor
+import google.protobuf.internal.containers
 import google.protobuf.message
 import typing
 
@@ -15,11 +18,51 @@ class StepSamples(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    TIMES_FIELD_NUMBER: builtins.int
+    HAS_LOADER_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    has_loader: builtins.bool
+    """The rank has been seen in a data loader, or has a loader's workers."""
+    problem: builtins.str
+    """Why the rank is not sampled."""
+    @property
+    def times(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SampledTime]:
+        """Oldest first."""
+
     def __init__(
         self,
+        *,
+        times: collections.abc.Iterable[global___SampledTime] | None = ...,
+        has_loader: builtins.bool = ...,
+        problem: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_loader", b"has_loader", "problem", b"problem", "times", b"times"]) -> None: ...
 
 global___StepSamples = StepSamples
+
+@typing.final
+class SampledTime(google.protobuf.message.Message):
+    """A time in which the training thread's stack was sampled."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SINCE_NS_FIELD_NUMBER: builtins.int
+    UNTIL_NS_FIELD_NUMBER: builtins.int
+    AWAITS_INPUT_FIELD_NUMBER: builtins.int
+    since_ns: builtins.int
+    until_ns: builtins.int
+    awaits_input: builtins.bool
+    """The thread was in a data loader."""
+    def __init__(
+        self,
+        *,
+        since_ns: builtins.int = ...,
+        until_ns: builtins.int = ...,
+        awaits_input: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaits_input", b"awaits_input", "since_ns", b"since_ns", "until_ns", b"until_ns"]) -> None: ...
+
+global___SampledTime = SampledTime
 
 @typing.final
 class StepShares(google.protobuf.message.Message):
@@ -27,20 +70,164 @@ class StepShares(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    STEPS_FIELD_NUMBER: builtins.int
+    HAS_LOADER_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    has_loader: builtins.bool
+    """These two are as in StepSamples, of any of its ranks."""
+    problem: builtins.str
+    @property
+    def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StepShare]: ...
     def __init__(
         self,
+        *,
+        steps: collections.abc.Iterable[global___StepShare] | None = ...,
+        has_loader: builtins.bool = ...,
+        problem: builtins.str = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["has_loader", b"has_loader", "problem", b"problem", "steps", b"steps"]) -> None: ...
 
 global___StepShares = StepShares
 
 @typing.final
-class StepSplit(google.protobuf.message.Message):
-    """The average step, by what its time went to."""
+class StepShare(google.protobuf.message.Message):
+    """One step, on the rank of a host that waited least in it."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    STEP_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    COMMUNICATION_FIELD_NUMBER: builtins.int
+    SAMPLED_FIELD_NUMBER: builtins.int
+    INPUT_SECONDS_FIELD_NUMBER: builtins.int
+    CAVEATS_FIELD_NUMBER: builtins.int
+    step: builtins.int
+    """The optimizer's count."""
+    steps: builtins.int
+    """More than 1 where the steps before it had no operation."""
+    until: builtins.float
+    seconds: builtins.float
+    """The mean of the ranks."""
+    ranks: builtins.int
+    """How many ranks it was chosen from."""
+    sampled: builtins.float
+    """The share of the step in which the rank was sampled."""
+    input_seconds: builtins.float
+    """Within that share."""
+    @property
+    def communication(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExposedCommunication]: ...
+    @property
+    def caveats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """As in a StepSplit."""
+
     def __init__(
         self,
+        *,
+        step: builtins.int = ...,
+        steps: builtins.int = ...,
+        until: builtins.float = ...,
+        seconds: builtins.float = ...,
+        ranks: builtins.int = ...,
+        communication: collections.abc.Iterable[global___ExposedCommunication] | None = ...,
+        sampled: builtins.float = ...,
+        input_seconds: builtins.float = ...,
+        caveats: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caveats", b"caveats", "communication", b"communication", "input_seconds", b"input_seconds", "ranks", b"ranks", "sampled", b"sampled", "seconds", b"seconds", "step", b"step", "steps", b"steps", "until", b"until"]) -> None: ...
+
+global___StepShare = StepShare
+
+@typing.final
+class ExposedCommunication(google.protobuf.message.Message):
+    """The time that training stood still for one kind of operation."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: builtins.int
+    OP_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    MAY_OVERLAP_FIELD_NUMBER: builtins.int
+    group: builtins.str
+    """The group's description, or its name if it has none."""
+    op: builtins.str
+    seconds: builtins.float
+    may_overlap: builtins.bool
+    """It was timed on a GPU stream that may run beside compute, as FSDP's do."""
+    def __init__(
+        self,
+        *,
+        group: builtins.str = ...,
+        op: builtins.str = ...,
+        seconds: builtins.float = ...,
+        may_overlap: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["group", b"group", "may_overlap", b"may_overlap", "op", b"op", "seconds", b"seconds"]) -> None: ...
+
+global___ExposedCommunication = ExposedCommunication
+
+@typing.final
+class StepSplit(google.protobuf.message.Message):
+    """The average step, by what its time went to on the rank that the others waited for."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: builtins.int
+    BOUND_BY_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    INPUT_SECONDS_FIELD_NUMBER: builtins.int
+    COMMUNICATION_SECONDS_FIELD_NUMBER: builtins.int
+    REST_SECONDS_FIELD_NUMBER: builtins.int
+    COMMUNICATION_FIELD_NUMBER: builtins.int
+    CAVEATS_FIELD_NUMBER: builtins.int
+    SAMPLING_PROBLEM_FIELD_NUMBER: builtins.int
+    RECENT_FIELD_NUMBER: builtins.int
+    summary: builtins.str
+    """One sentence, which says what the job is bound by, or why that is not known."""
+    bound_by: builtins.str
+    """"input", "communication" or "compute". Empty when what could not be seen might change the answer."""
+    steps: builtins.int
+    """How many steps were measured. With 0, no figure below is set."""
+    seconds: builtins.float
+    """Their mean, which the next three add up to."""
+    input_seconds: builtins.float
+    """Missing when it could not be seen. It is then part of the rest."""
+    communication_seconds: builtins.float
+    rest_seconds: builtins.float
+    sampling_problem: builtins.str
+    """With "not_sampled": why, if that is known."""
+    @property
+    def communication(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExposedCommunication]:
+        """The parts of `communication_seconds`, the longest first."""
+
+    @property
+    def caveats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Any of "no_optimizer", "not_sampled", "no_loader", "untimed", "unwatched_ranks" and "gpu"."""
+
+    @property
+    def recent(self) -> global___StepSplit:
+        """Of a running attempt: the same for about the last ten minutes."""
+
+    def __init__(
+        self,
+        *,
+        summary: builtins.str = ...,
+        bound_by: builtins.str = ...,
+        steps: builtins.int = ...,
+        seconds: builtins.float = ...,
+        input_seconds: builtins.float | None = ...,
+        communication_seconds: builtins.float = ...,
+        rest_seconds: builtins.float = ...,
+        communication: collections.abc.Iterable[global___ExposedCommunication] | None = ...,
+        caveats: collections.abc.Iterable[builtins.str] | None = ...,
+        sampling_problem: builtins.str = ...,
+        recent: global___StepSplit | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_input_seconds", b"_input_seconds", "input_seconds", b"input_seconds", "recent", b"recent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_input_seconds", b"_input_seconds", "bound_by", b"bound_by", "caveats", b"caveats", "communication", b"communication", "communication_seconds", b"communication_seconds", "input_seconds", b"input_seconds", "recent", b"recent", "rest_seconds", b"rest_seconds", "sampling_problem", b"sampling_problem", "seconds", b"seconds", "steps", b"steps", "summary", b"summary"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_input_seconds", b"_input_seconds"]) -> typing.Literal["input_seconds"] | None: ...
 
 global___StepSplit = StepSplit

@@ -1,0 +1,180 @@
+"""Samples when the training thread waits for input, with py-spy and without pausing the trainer.
+
+The ranks of a host take turns of a second, and share one budget of CPU time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+import resource
+import subprocess
+import time
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rankwatch.client.relay.stacks import NoStacks, find_py_spy
+from rankwatch.client.relay.threads import start_thread
+from rankwatch.common.limits import MAX_NAME_CHARS
+from rankwatch.common.text import printable
+from rankwatch.proto import ring as layout
+from rankwatch.proto.ring import Ring
+from rankwatch.proto.v1.ingest_pb2 import Batch
+from rankwatch.proto.v1.step_split_pb2 import SampledTime
+
+SWITCH = "RANKWATCH_INPUT_SAMPLING"
+MAX_UNSENT_TIMES = 1_024
+MAX_TRACE_BYTES = 16 * 1024 * 1024
+
+# Of one core, for a whole host. What it starts with gives a short job its answer.
+_FIRST_CPU_SECONDS, _CPU_SHARE = 1.0, 0.004
+_TURN_SECONDS = 1
+# At random intervals, so that they keep no time with the steps.
+_SAMPLES_PER_SECOND = 50
+_PY_SPY_SECONDS = 5.0
+_MAX_FAILURES = 5  # in a row
+_STEPPING_SECONDS = 600.0
+_WORKER_NAME = "pt_data_worker"
+_MAX_CHILDREN = 256
+# Not a framework's wrapper, which also copies the batch to the GPU, and so waits for earlier kernels.
+_LOADER = re.compile(
+    r"/torch/utils/data/dataloader\.py$|/(?:site|dist)-packages/"
+    r"(?:torchdata/|webdataset/|datasets/iterable_dataset\.py|nvidia/dali/plugin/|ray/data/iterator\.py)"
+)
+_TRAINING = re.compile(r"/torch/(?:autograd|optim)/")
+_MAIN_THREAD = ": MainThread"
+
+
+class Denied(NoStacks):
+    """For good. Each further try would leave a line in the kernel's log."""
+
+
+class Recording(NamedTuple):
+    began_ns: int
+    events: list[dict[str, Any]]  # in the Trace Event format: a frame is entered or left
+
+
+class InputSampler:
+    def __init__(self, pid: int, ring: Ring, rank: int, local_ranks: Sequence[int]) -> None:
+        self._pid = pid
+        self._words = ring.words
+        sharing = sorted({rank, *local_ranks})
+        self._place, self._places = sharing.index(rank), len(sharing)
+        self._unsent: deque[SampledTime] = deque(maxlen=MAX_UNSENT_TIMES)
+        self._training = Counter[int]()  # by thread, how often it was seen in a backward pass or an optimizer
+        self._has_loader = self._has_started = False
+        self._problem = f"{SWITCH} is 0" if os.environ.get(SWITCH) == "0" else ""
+
+    def add_to(self, batch: Batch) -> None:
+        if batch.optimizer_steps and not (self._has_started or self._problem):
+            self._has_started = True
+            start_thread("rankwatch-input", self._sample)
+        if self._problem and batch.HasField("usage"):  # again and again, since a new stream stands alone
+            batch.step_samples.problem = self._problem
+        while self._unsent:
+            batch.step_samples.times.append(self._unsent.popleft())
+            batch.step_samples.has_loader = self._has_loader
+
+    def _sample(self) -> None:
+        failures = 0
+        for _ in self._turns():
+            try:
+                recording = record(self._pid)
+            except NoStacks as error:
+                failures += 1
+                if isinstance(error, Denied) or failures >= _MAX_FAILURES:
+                    self._problem = printable(str(error), MAX_NAME_CHARS)
+                    return
+            else:
+                failures, times = 0, list(sampled_times(recording, self._training))
+                is_seen = self._has_loader or any(each.awaits_input for each in times)
+                self._has_loader = is_seen or _has_workers(self._pid)
+                self._unsent.extend(times)
+
+    def _turns(self) -> Iterator[None]:
+        """This rank's, while it trains and has CPU time to spend."""
+        credit = most = _FIRST_CPU_SECONDS / self._places
+        cycle, steps = _TURN_SECONDS * self._places, 0
+        stepped_at = time.monotonic()
+        while True:
+            time.sleep((self._place * _TURN_SECONDS - time.monotonic()) % cycle)
+            credit = min(credit + _CPU_SHARE * _TURN_SECONDS, most)
+            if steps != self._words[layout.OPTIMIZER_STEPS]:
+                steps, stepped_at = self._words[layout.OPTIMIZER_STEPS], time.monotonic()
+            if credit > 0 and time.monotonic() - stepped_at < _STEPPING_SECONDS:
+                before = _cpu_seconds()
+                yield
+                credit -= _cpu_seconds() - before
+
+
+def record(pid: int) -> Recording:
+    if not (program := find_py_spy()):
+        raise Denied("py-spy is not installed")
+    options = f"--nonblocking --idle --threads --nolineno --full-filenames --format chrometrace --pid {pid}"
+    options += f" --rate {_SAMPLES_PER_SECOND} --duration {_TURN_SECONDS}"
+    try:
+        with open(os.memfd_create("rankwatch-samples"), "rb") as trace:
+            began_ns = time.monotonic_ns()
+            done = subprocess.run(
+                [program, "record", *options.split(), "--output", f"/proc/self/fd/{trace.fileno()}"],
+                capture_output=True,
+                pass_fds=[trace.fileno()],
+                timeout=_PY_SPY_SECONDS,
+                check=False,
+            )
+            if done.returncode == 0:
+                return Recording(
+                    began_ns, list(json.loads(trace.read(MAX_TRACE_BYTES).decode(errors="replace")))
+                )
+    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+        raise NoStacks(f"py-spy failed: {type(error).__name__}") from error
+    complaint = done.stderr.decode(errors="replace").strip()
+    if "permission" in complaint.lower() or "not permitted" in complaint.lower():
+        raise Denied("ptrace is denied")
+    raise NoStacks(f"py-spy failed: {complaint.partition(chr(10))[0]}")
+
+
+def sampled_times(recording: Recording, training: Counter[int]) -> Iterator[SampledTime]:
+    """Each sample holds until the next. A thread that only fetches ahead holds nobody up."""
+    entered = [each for each in recording.events if each["ph"] == "B"]
+    training.update(each["tid"] for each in entered if _TRAINING.search(each["args"]["filename"]))
+    main = [each["tid"] for each in entered if each["name"].endswith(_MAIN_THREAD)]
+    for thread in [thread for thread, _ in training.most_common(1)] or main[:1]:
+        own = (each for each in recording.events if each["tid"] == thread)
+        for since, until, awaits_input in _stretches(own):
+            since_ns, until_ns = (recording.began_ns + 1_000 * each for each in (since, until))
+            yield SampledTime(since_ns=since_ns, until_ns=until_ns, awaits_input=awaits_input)
+
+
+def _stretches(events: Iterable[dict[str, Any]]) -> list[tuple[int, int, bool]]:
+    """In microseconds, and whether the thread was in a loader."""
+    found: list[tuple[int, int, bool]] = []
+    loaders, at = 0, None
+    for event in events:
+        if at is not None and event["ts"] > at:
+            since = found.pop()[0] if found and found[-1][2] == (loaders > 0) else at
+            found.append((since, event["ts"], loaders > 0))
+        at = event["ts"]
+        if _LOADER.search(event["args"]["filename"]):
+            loaders += 1 if event["ph"] == "B" else -1
+    return found
+
+
+def _has_workers(pid: int) -> bool:
+    """A loader whose workers keep up is hardly ever on the stack."""
+    with contextlib.suppress(OSError):
+        listings = Path(f"/proc/{pid}/task").glob("*/children")
+        children = [child for each in listings for child in each.read_text().split()][:_MAX_CHILDREN]
+        return any(
+            Path(f"/proc/{each}/comm").read_bytes().strip() == _WORKER_NAME.encode() for each in children
+        )
+    return False
+
+
+def _cpu_seconds() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.thread_time() + children.ru_utime + children.ru_stime

@@ -19,7 +19,7 @@ from rankwatch.diagnosis.timing.timeline import NOT_STEPPING, OTHER_LABELS, Time
 from rankwatch.history.step_splits import conclude
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.peer_pb2 import Progress
-from rankwatch.proto.v1.step_split_pb2 import StepSplit
+from rankwatch.proto.v1.step_split_pb2 import RecentStepSplit, StepSplit
 
 MAX_EXPOSURES = 256
 FEWEST_STEPS = 3
@@ -90,14 +90,20 @@ class StepSplitAccount:
         if attempt.serving:
             return
         unsettled = self._settle(job, attribution.timeline)
-        for totals, split in ((self._whole, attempt.step_split), (self._recent, attempt.step_split.recent)):
-            if totals is self._whole or attempt.state == "running":
-                so_far = copy.deepcopy(totals)
-                for share in unsettled:
-                    so_far.add(share, job.world_size)
-                split.caveats.extend([shares.NO_OPTIMIZER] * (not attempt.steps))
-                self._write(split, so_far)
-                conclude(split)
+        whole, recent = (self._split(each, unsettled, job) for each in (self._whole, self._recent))
+        attempt.step_split.CopyFrom(whole)
+        if recent.steps and attempt.state == "running":
+            known = RecentStepSplit.DESCRIPTOR.fields_by_name
+            figures = {field.name: value for field, value in recent.ListFields() if field.name in known}
+            attempt.step_split.recent.CopyFrom(RecentStepSplit(**figures))
+
+    def _split(self, settled: _Totals, unsettled: list[Share], job: Job) -> StepSplit:
+        totals, split = copy.deepcopy(settled), StepSplit(caveats=[shares.NO_OPTIMIZER] * (not job.steps))
+        for share in unsettled:
+            totals.add(share, job.world_size)
+        self._write(split, totals)
+        conclude(split)
+        return split
 
     def _settle(self, job: Job, timeline: Timeline) -> list[Share]:
         """Counts the steps of which nothing more will be heard. Gives those that count for the time being."""

@@ -208,8 +208,8 @@ class StepSplit(google.protobuf.message.Message):
         """Any of "no_optimizer", "not_sampled", "no_loader", "untimed", "unwatched_ranks" and "gpu"."""
 
     @property
-    def recent(self) -> global___StepSplit:
-        """Of a running attempt: the same for about the last ten minutes."""
+    def recent(self) -> global___RecentStepSplit:
+        """Only of a running attempt."""
 
     def __init__(
         self,
@@ -224,10 +224,42 @@ class StepSplit(google.protobuf.message.Message):
         communication: collections.abc.Iterable[global___ExposedCommunication] | None = ...,
         caveats: collections.abc.Iterable[builtins.str] | None = ...,
         sampling_problem: builtins.str = ...,
-        recent: global___StepSplit | None = ...,
+        recent: global___RecentStepSplit | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_input_seconds", b"_input_seconds", "input_seconds", b"input_seconds", "recent", b"recent"]) -> builtins.bool: ...
     def ClearField(self, field_name: typing.Literal["_input_seconds", b"_input_seconds", "bound_by", b"bound_by", "caveats", b"caveats", "communication", b"communication", "communication_seconds", b"communication_seconds", "input_seconds", b"input_seconds", "recent", b"recent", "rest_seconds", b"rest_seconds", "sampling_problem", b"sampling_problem", "seconds", b"seconds", "steps", b"steps", "summary", b"summary"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_input_seconds", b"_input_seconds"]) -> typing.Literal["input_seconds"] | None: ...
 
 global___StepSplit = StepSplit
+
+@typing.final
+class RecentStepSplit(google.protobuf.message.Message):
+    """As in a StepSplit, with the steps of the last ten minutes counting most."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BOUND_BY_FIELD_NUMBER: builtins.int
+    INPUT_SECONDS_FIELD_NUMBER: builtins.int
+    COMMUNICATION_SECONDS_FIELD_NUMBER: builtins.int
+    REST_SECONDS_FIELD_NUMBER: builtins.int
+    COMMUNICATION_FIELD_NUMBER: builtins.int
+    bound_by: builtins.str
+    input_seconds: builtins.float
+    communication_seconds: builtins.float
+    rest_seconds: builtins.float
+    @property
+    def communication(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExposedCommunication]: ...
+    def __init__(
+        self,
+        *,
+        bound_by: builtins.str = ...,
+        input_seconds: builtins.float | None = ...,
+        communication_seconds: builtins.float = ...,
+        rest_seconds: builtins.float = ...,
+        communication: collections.abc.Iterable[global___ExposedCommunication] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_input_seconds", b"_input_seconds", "input_seconds", b"input_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_input_seconds", b"_input_seconds", "bound_by", b"bound_by", "communication", b"communication", "communication_seconds", b"communication_seconds", "input_seconds", b"input_seconds", "rest_seconds", b"rest_seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_input_seconds", b"_input_seconds"]) -> typing.Literal["input_seconds"] | None: ...
+
+global___RecentStepSplit = RecentStepSplit

@@ -6,7 +6,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from generator import panels
 from generator.panels import TO_JOB, TO_SIDECAR, Panel, lines, number, ranking
-from generator.promql import blamed_jobs_by_host, with_sidecar_host
+from generator.promql import STANDSTILLS, any_state, blamed_jobs_by_host, with_sidecar_host
 
 JOB = 'training_job=~"$training_job"'
 
@@ -79,9 +79,9 @@ def _pace() -> list[Panel]:
         for title, description, query, value, unit in (
             (
                 "Longest without progress",
-                "Running jobs that are in no expected wait. It includes the age of the scrape.",
+                "Running jobs with no known reason to stand still. It includes the age of the scrape.",
                 f"time() - ({of_running('last_progress_timestamp_seconds')})"
-                " unless on (training_job) rankwatch_job_expecting == 1",
+                f" unless on (training_job) ({any_state(STANDSTILLS)})",
                 "since",
                 "s",
             ),
@@ -133,7 +133,7 @@ def _hosts() -> list[Panel]:
     return [
         ranking(
             "Repeat culprits",
-            "Different jobs in the range in which a rank on the host was blamed. Several point at the host.",
+            "Different jobs in the range with a fault on the host. A wait that ended by itself is none.",
             blamed_jobs_by_host("$__range", f"{{{JOB}}}"),
             ["host"],
             "jobs",

@@ -38,6 +38,7 @@ def build() -> Dashboard:
         {
             "Now": _now(),
             "Pace": _pace(),
+            "Why it is slow": _step_and_pauses(),
             "Who holds the job up": _waiting(),
             "Hardware": _hardware(),
             "Communication": _communication(),
@@ -98,7 +99,7 @@ def _pace() -> list[Panel]:
         number("Step", "Optimizer steps of the latest attempt.", of_job("steps"), "locale"),
         number(
             "Step time",
-            "Of recent steps, less checkpoints, expected waits and hangs.",
+            "Of recent steps, less checkpoints, pauses, expected waits and hangs.",
             of_job("step_seconds"),
             "s",
         ),
@@ -113,14 +114,14 @@ def _pace() -> list[Panel]:
         ),
         number("Attempts", "1, and one more for each restart.", of_job("attempts"), "none"),
         number(
-            "Expected wait",
-            "1 while the job is in a wait that it has marked.",
-            of_job("expecting"),
+            "Paused",
+            "Training stands still for a rank's work, a marked or known wait, or a lack of requests.",
+            f"max(rankwatch_job_expecting{{{JOB}}} > 0 or rankwatch_job_paused{{{JOB}}})",
             "bool_yes_no",
         ),
         lines(
             "Step time over the run",
-            "Less checkpoints, expected waits and hangs.",
+            "Less checkpoints, pauses, expected waits and hangs.",
             of_job("step_seconds"),
             "step time",
             "s",
@@ -136,6 +137,48 @@ def _pace() -> list[Panel]:
         ),
         ranking(
             "Where the time went", "The wall time of all attempts.", parts, ["part"], "time", "s", width=6
+        ),
+    ]
+
+
+def _step_and_pauses() -> list[Panel]:
+    return [
+        lines(
+            "Where a step goes",
+            "On the rank that the others waited for, over about ten minutes. `rest` is compute, and"
+            " whatever could not be seen: `rankwatch report` says what.",
+            f"max by (part) (rankwatch_job_step_part_seconds{{{JOB}}})",
+            "{{part}}",
+            "s",
+            10,
+        ),
+        ranking(
+            "Bound by",
+            "The largest part of a step. `unknown` where what could not be seen might change that.",
+            f"scalar(sum(max by (part) (rankwatch_job_step_part_seconds{{{JOB}}})))"
+            f" * rankwatch_job_bound_by{{{JOB}}}",
+            ["part"],
+            "whole step",
+            "s",
+            width=5,
+        ),
+        ranking(
+            "Exposed communication",
+            "The time that each step stands still for operations, without waiting for late ranks.",
+            f"rankwatch_job_exposed_communication_seconds{{{JOB}}}",
+            ["group", "op"],
+            "each step",
+            "s",
+            width=9,
+        ),
+        ranking(
+            "Pauses",
+            "What ranks did while training stood still, in the latest attempt.",
+            f"rankwatch_job_pause_seconds{{{JOB}}}",
+            ["name", "line"],
+            "time",
+            "s",
+            width=24,
         ),
     ]
 

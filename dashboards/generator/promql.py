@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 SIDECAR_HOSTS = "max by (instance, host) (rankwatch_sidecar_info)"
+# The gauges that give a healthy reason for a job to stand still.
+STANDSTILLS = "expecting", "suspended", "paused", "starting"
 
 
 def with_rank_host(expression: str, selector: str = "") -> str:
@@ -33,6 +37,11 @@ def lag_across_hosts(window: str, selector: str = "") -> str:
 
 
 def blamed_jobs_by_host(window: str, selector: str = "") -> str:
-    metrics = "rankwatch_open_incident_culprit", "rankwatch_closed_incident_culprit"
-    blamed = " or ".join(f"max_over_time({metric}{selector}[{window}])" for metric in metrics)
+    """Not by open incidents, which hold waits that go on to end by themselves."""
+    blamed = f"max_over_time(rankwatch_fault_culprit{selector}[{window}])"
     return f"count by (host) (count by (host, training_job) ({blamed}))"
+
+
+def any_state(states: Iterable[str]) -> str:
+    """The series of those of a job's gauges that are 1."""
+    return " or ".join(f"rankwatch_job_{state} == 1" for state in states)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from generator.promql import blamed_jobs_by_host, lag_across_hosts, with_rank_host, with_sidecar_host
+from generator.promql import (
+    STANDSTILLS,
+    blamed_jobs_by_host,
+    lag_across_hosts,
+    with_rank_host,
+    with_sidecar_host,
+)
 
 WAIT_FOR = "2m"
 STRAGGLER_FOR = "10m"
 SLOWDOWN_FOR = "10m"
-# The longest scrape interval: one host may show the end of an expected wait that much before another.
+# The longest scrape interval: one host may show the end of a pause that much before another.
 EXPECTED_WINDOW = "1m"
 NO_CULPRIT_FOR = "1m"
 # Longer than any usual scrape interval, so that every host has been read at least once within it.
@@ -33,8 +39,7 @@ _PAGE = "http://{{ $labels.instance }}/"
 _JOB_PAGE = _PAGE + "?job={{ $labels.training_job | urlquery }}"
 _INCIDENT_PAGE = _PAGE + "incidents/latest?job={{ $labels.training_job | urlquery }}"
 _CULPRIT = "rankwatch_open_incident_culprit"
-_EXPECTING = f"max_over_time(rankwatch_job_expecting[{EXPECTED_WINDOW}]) == 1"
-_SUSPENDED = f"max_over_time(rankwatch_job_suspended[{EXPECTED_WINDOW}]) == 1"
+_SERVING = "rankwatch_job_serving == 1"
 
 
 def build() -> dict[str, object]:
@@ -105,7 +110,10 @@ def _verdicts() -> Iterator[Rule]:
         "warning",
         'rankwatch_open_incidents{severity="warning", kind="slowdown"} > 0'
         # It stays open through a long evaluation. Short ones must not keep restarting the delay.
-        f" unless on (training_job) avg_over_time(rankwatch_job_expecting[{SLOWDOWN_FOR}]) > 0.5",
+        f" unless on (training_job) avg_over_time(rankwatch_job_expecting[{SLOWDOWN_FOR}]) > 0.5"
+        # A slow server is slow however few requests it gets.
+        f" unless on (training_job) (avg_over_time(rankwatch_job_paused[{SLOWDOWN_FOR}]) > 0.5"
+        f" unless on (training_job) {_SERVING})",
         f"{_JOB}: steps have been slower than before for over {SLOWDOWN_FOR}, and no one rank is the cause.",
         _INCIDENT_PAGE,
         SLOWDOWN_FOR,
@@ -141,7 +149,7 @@ def _verdicts() -> Iterator[Rule]:
     yield _alert(
         "RepeatCulprit",
         "warning",
-        f"max without (severity, kind) ({_CULPRIT})"
+        "max without (kind) (rankwatch_fault_culprit)"
         f" * on (host) group_left () ({BLAMED_JOBS} >= {REPEAT_JOBS})",
         f"{_RANK} is a culprit, and that host has been one in {{{{ $value }}}} jobs within {REPEAT_WINDOW}.",
         _INCIDENT_PAGE,
@@ -160,7 +168,11 @@ def _jobs() -> Iterator[Rule]:
     yield _alert(
         "SilentJob",
         "warning",
-        _unless_expected(f"max by (training_job) (rankwatch_job_running) == 1 unless {OPERATIONS} > 0"),
+        _unless_expected(
+            f"max by (training_job) (rankwatch_job_running) == 1 unless {OPERATIONS} > 0"
+            # A busy server too may communicate only outside torch.
+            f" unless on (training_job) {_SERVING}"
+        ),
         f"{_JOB}: no rank has communicated for over {SILENT_FOR}."
         + _of_first_rank(" Start with rank {{ .Labels.rank }} on {{ .Labels.host }}."),
         _of_first_rank("http://{{ .Labels.instance }}/?job={{ .Labels.training_job | urlquery }}"),
@@ -183,8 +195,9 @@ def _jobs() -> Iterator[Rule]:
 
 
 def _unless_expected(expression: str) -> str:
-    """For alerts from metrics alone. The sidecar opens no incident for such a wait, or a suspension."""
-    return f"({expression}) unless on (training_job) ({_EXPECTING} or {_SUSPENDED})"
+    """For alerts from metrics alone. The sidecar opens no incident in these standstills either."""
+    lately = (f"max_over_time(rankwatch_job_{each}[{EXPECTED_WINDOW}]) == 1" for each in STANDSTILLS)
+    return f"({expression}) unless on (training_job) ({' or '.join(lately)})"
 
 
 def _grew(counter: str) -> str:

@@ -9,8 +9,7 @@ groups:
   - record: training_job:rankwatch_collectives:rate3m
     expr: sum by (training_job) (rate(rankwatch_collectives_total[3m]))
   - record: host:rankwatch_blamed_jobs:count24h
-    expr: count by (host) (count by (host, training_job) (max_over_time(rankwatch_open_incident_culprit[24h]) or
-      max_over_time(rankwatch_closed_incident_culprit[24h])))
+    expr: count by (host) (count by (host, training_job) (max_over_time(rankwatch_fault_culprit[24h])))
   - alert: RankwatchCulprit
     expr: rankwatch_open_incident_culprit{severity="critical"} > 0
     labels:
@@ -42,7 +41,8 @@ groups:
       runbook: docs/alerts.md#rankwatchstraggler
   - alert: RankwatchSlowdown
     expr: rankwatch_open_incidents{severity="warning", kind="slowdown"} > 0 unless on (training_job) avg_over_time(rankwatch_job_expecting[10m])
-      > 0.5
+      > 0.5 unless on (training_job) (avg_over_time(rankwatch_job_paused[10m]) > 0.5 unless on (training_job) rankwatch_job_serving
+      == 1)
     for: 10m
     labels:
       severity: warning
@@ -82,7 +82,7 @@ groups:
       page_url: http://{{ $labels.instance }}/incidents/latest?job={{ $labels.training_job | urlquery }}
       runbook: docs/alerts.md#rankwatchhardwarefault
   - alert: RankwatchRepeatCulprit
-    expr: max without (severity, kind) (rankwatch_open_incident_culprit) * on (host) group_left () (host:rankwatch_blamed_jobs:count24h
+    expr: max without (kind) (rankwatch_fault_culprit) * on (host) group_left () (host:rankwatch_blamed_jobs:count24h
       >= 3)
     labels:
       severity: warning
@@ -95,7 +95,8 @@ groups:
     expr: ((max by (instance, training_job, rank) ((rank:rankwatch_lag_across_hosts:collectives) > 0) unless on
       (training_job, rank) rankwatch_oldest_pending_seconds > 0) * on (instance, training_job, rank) group_left
       (host) max by (instance, training_job, rank, host) (rankwatch_rank_info)) unless on (training_job) (max_over_time(rankwatch_job_expecting[1m])
-      == 1 or max_over_time(rankwatch_job_suspended[1m]) == 1)
+      == 1 or max_over_time(rankwatch_job_suspended[1m]) == 1 or max_over_time(rankwatch_job_paused[1m]) == 1 or
+      max_over_time(rankwatch_job_starting[1m]) == 1)
     for: 1m
     labels:
       severity: warning
@@ -106,8 +107,9 @@ groups:
       runbook: docs/alerts.md#rankwatchlaggingrank
   - alert: RankwatchSilentJob
     expr: (max by (training_job) (rankwatch_job_running) == 1 unless training_job:rankwatch_collectives:rate3m >
-      0) unless on (training_job) (max_over_time(rankwatch_job_expecting[1m]) == 1 or max_over_time(rankwatch_job_suspended[1m])
-      == 1)
+      0 unless on (training_job) rankwatch_job_serving == 1) unless on (training_job) (max_over_time(rankwatch_job_expecting[1m])
+      == 1 or max_over_time(rankwatch_job_suspended[1m]) == 1 or max_over_time(rankwatch_job_paused[1m]) == 1 or
+      max_over_time(rankwatch_job_starting[1m]) == 1)
     for: 10m
     labels:
       severity: warning

@@ -96,11 +96,11 @@ tests:
   - name: a host is blamed in a third job
     interval: 15s
     input_series:
-      - series: rankwatch_open_incident_culprit{instance="b:1", training_job="first", rank="1", host="b"}
+      - series: rankwatch_fault_culprit{instance="b:1", training_job="first", rank="1", host="b", kind="exited"}
         values: 1 stale
-      - series: rankwatch_open_incident_culprit{instance="b:1", training_job="second", rank="1", host="b"}
+      - series: rankwatch_fault_culprit{instance="b:1", training_job="second", rank="1", host="b", kind="exited"}
         values: _ 1 1 stale
-      - series: rankwatch_open_incident_culprit{instance="b:1", training_job="t", rank="1", host="b"}
+      - series: rankwatch_fault_culprit{instance="b:1", training_job="t", rank="1", host="b", kind="exited"}
         values: _x9 1x9
     alert_rule_test:
       - {alertname: RankwatchRepeatCulprit, eval_time: 30s}
@@ -112,6 +112,20 @@ tests:
               summary: "t: rank 1 on b is a culprit, and that host has been one in 3 jobs within 24h."
               page_url: http://b:1/incidents/latest?job=t
               runbook: docs/alerts.md#rankwatchrepeatculprit
+
+  - name: waits that ended by themselves, or may yet, count against no host
+    interval: 15s
+    input_series:
+      - series: rankwatch_open_incident_culprit{instance="b:1", training_job="first", rank="1", host="b", kind="absent"}
+        values: 1 stale
+      - series: rankwatch_closed_incident_culprit{instance="b:1", training_job="second", rank="1", host="b", kind="absent"}
+        values: 1x19
+      - series: rankwatch_open_incident_culprit{instance="b:1", training_job="third", rank="1", host="b", kind="absent"}
+        values: 1x19
+      - series: rankwatch_fault_culprit{instance="b:1", training_job="t", rank="1", host="b", kind="exited"}
+        values: 1x19
+    alert_rule_test:
+      - {alertname: RankwatchRepeatCulprit, eval_time: 3m}
 
   - name: a rank stops while the other host waits
     interval: 15s
@@ -536,6 +550,86 @@ tests:
     alert_rule_test:
       - {alertname: RankwatchSlowdown, eval_time: 9m}
       - {alertname: RankwatchNoCulprit, eval_time: 11m}
+      - alertname: RankwatchSlowdown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {instance: "b:1", training_job: t, kind: slowdown, severity: warning}
+            exp_annotations:
+              summary: "t: steps have been slower than before for over 10m, and no one rank is the cause."
+              page_url: http://b:1/incidents/latest?job=t
+              runbook: docs/alerts.md#rankwatchslowdown
+
+  - name: a pause holds back the alerts from metrics alone, until it is over
+    interval: 15s
+    input_series:
+      - series: rankwatch_rank_info{instance="b:1", training_job="t", rank="1", host="b"}
+        values: 1x160
+      - series: rankwatch_job_running{instance="b:1", training_job="t"}
+        values: 1x160
+      - series: rankwatch_last_started_sequence{instance="a:1", training_job="t", rank="0", group="0"}
+        values: 8x160
+      - series: rankwatch_last_started_sequence{instance="b:1", training_job="t", rank="1", group="0"}
+        values: 7x160
+      - series: rankwatch_sequence_lag{instance="b:1", training_job="t", rank="1", group="0"}
+        values: 0x160
+      - series: rankwatch_job_paused{instance="a:1", training_job="t"}
+        values: 1x80 0x80
+    alert_rule_test:
+      - {alertname: RankwatchLaggingRank, eval_time: 20m}
+      - {alertname: RankwatchSilentJob, eval_time: 20m}
+      - alertname: RankwatchLaggingRank
+        eval_time: 23m
+        exp_alerts:
+          - exp_labels: {instance: "b:1", training_job: t, rank: "1", host: b, severity: warning}
+            exp_annotations:
+              summary: "t: rank 1 on b is behind its group by 1 and waits for nobody."
+              page_url: http://b:1/?job=t
+              runbook: docs/alerts.md#rankwatchlaggingrank
+
+  - name: a start holds back the alerts from metrics alone, until it is over
+    interval: 15s
+    input_series:
+      - series: rankwatch_rank_info{instance="b:1", training_job="t", rank="1", host="b"}
+        values: 1x160
+      - series: rankwatch_job_running{instance="b:1", training_job="t"}
+        values: 1x160
+      - series: rankwatch_last_started_sequence{instance="a:1", training_job="t", rank="0", group="0"}
+        values: 8x160
+      - series: rankwatch_last_started_sequence{instance="b:1", training_job="t", rank="1", group="0"}
+        values: 7x160
+      - series: rankwatch_sequence_lag{instance="b:1", training_job="t", rank="1", group="0"}
+        values: 0x160
+      - series: rankwatch_job_starting{instance="a:1", training_job="t"}
+        values: 1x80 0x80
+    alert_rule_test:
+      - {alertname: RankwatchLaggingRank, eval_time: 20m}
+      - {alertname: RankwatchSilentJob, eval_time: 20m}
+      - alertname: RankwatchLaggingRank
+        eval_time: 23m
+        exp_alerts:
+          - exp_labels: {instance: "b:1", training_job: t, rank: "1", host: b, severity: warning}
+            exp_annotations:
+              summary: "t: rank 1 on b is behind its group by 1 and waits for nobody."
+              page_url: http://b:1/?job=t
+              runbook: docs/alerts.md#rankwatchlaggingrank
+
+  - name: a server is never silent, but can be slow between its waits for requests
+    interval: 15s
+    input_series:
+      - series: rankwatch_job_running{instance="b:1", training_job="t"}
+        values: 1x160
+      - series: rankwatch_job_serving{instance="b:1", training_job="t"}
+        values: 1x160
+      - series: rankwatch_job_paused{instance="b:1", training_job="t"}
+        values: 1x60 0x100
+      - series: rankwatch_open_incidents{instance="b:1", training_job="t", kind="slowdown", severity="warning"}
+        values: 1x60
+      - series: rankwatch_job_paused{instance="b:1", training_job="evaluates"}
+        values: 0x4 1x56
+      - series: rankwatch_open_incidents{instance="b:1", training_job="evaluates", kind="slowdown", severity="warning"}
+        values: 1x60
+    alert_rule_test:
+      - {alertname: RankwatchSilentJob, eval_time: 39m}
       - alertname: RankwatchSlowdown
         eval_time: 11m
         exp_alerts:

@@ -11,7 +11,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from rankwatch.daemon.serve import metrics
 from rankwatch.proto.membership import run_of
+from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.peer_pb2 import Introduction
+from support.pace import steps
 from support.sim import TIMEOUT_TEXT, Host, Sim
 
 ROOT = Path(__file__).parents[2]
@@ -97,3 +99,58 @@ def test_a_dedicated_lead_tells_apart_two_owners_jobs_of_one_name():
         sim.host.sidecar.leadership.admit(told, sim.host.now)
     labels = re.findall(r'rankwatch_lead_watched_ranks{training_job="(.*?)"', scrape(sim))
     assert labels == ["train", "train@search"]
+
+
+def values(sim, family):
+    found = re.findall(rf"(?m)^rankwatch_{family}{{(.*?),?training_job=.*}} (.*)$", scrape(sim))
+    return {labels: float(value) for labels, value in found}
+
+
+def with_an_absent_rank():
+    sim = Sim(3).together()
+    waiting = sim.start([0, 2])
+    assert sim.advance(4).verdict == ("absent", [1], [])
+    return sim, waiting
+
+
+def test_a_wait_that_may_end_or_has_ended_by_itself_is_no_fault():
+    sim, waiting = with_an_absent_rank()
+    assert values(sim, "open_incident_culprit") and not values(sim, "fault_culprit")
+    for operation in [*waiting, sim[1].start()]:
+        operation.end()
+    assert sim.train(5).incident.close_reason == "job_moved_on"
+    for relay in sim.relays.values():
+        relay.signal()
+        relay.die(-15)
+    assert not values(sim.advance(5), "fault_culprit")
+
+
+def test_a_wait_in_which_the_job_ended_is_a_fault():
+    sim, _ = with_an_absent_rank()
+    for relay in sim.relays.values():
+        relay.signal()
+        relay.die(-15)
+    assert values(sim.advance(5), "fault_culprit") == {'host="node-0",kind="absent",rank="1"': 1}
+
+
+def test_a_straggler_is_a_fault_also_once_it_has_recovered():
+    sim, expected = steps(Sim(3), 50, late={1: 0.2}), {'host="node-0",kind="straggler",rank="1"': 1}
+    assert values(sim, "fault_culprit") == expected
+    assert not steps(sim, 120).incident.open and values(sim, "fault_culprit") == expected
+
+
+def test_a_job_starts_until_it_trains():
+    sim = Sim(2).advance(5)
+    assert values(sim, "job_starting") == {"": 1}
+    assert values(steps(sim, 10), "job_starting") == {"": 0}
+
+
+@pytest.mark.parametrize(
+    ("pause", "is_paused"),
+    [({"work": "computing", "seconds": 500}, 1), ({"seconds": 50}, 1), ({"seconds": 70}, 0), (None, 0)],
+)
+def test_a_standstill_without_work_is_a_pause_only_as_long_as_a_known_wait(pause, is_paused):
+    sim = Sim(2).train(2)
+    attempt = sim.host.sidecar.registry.attempts.get(sim[0].run.incident_key)
+    attempt.MergeFrom(Attempt(pause=pause, learnt_waits=[{"place": "a", "seconds": 20}]))
+    assert values(sim, "job_paused") == {"": is_paused}

@@ -21,19 +21,30 @@ from rankwatch.daemon.sources.runs import KEEP_ENDED_SECONDS, HostRun
 from rankwatch.daemon.sources.totals import DURATION_BUCKETS, Durations
 from rankwatch.daemon.sources.validation import Refusal
 from rankwatch.diagnosis.checks.kinds import KINDS
+from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Track
+from rankwatch.history.incidents.closing import was_closed_as
 from rankwatch.history.incidents.evidence import placement_of
 from rankwatch.history.job_report import stories, summary_of
 from rankwatch.present.names import full_name
 from rankwatch.proto.release import RELEASE
 from rankwatch.proto.v1.attempt_pb2 import Attempt, TimeSplit
 from rankwatch.proto.v1.query_pb2 import Incident
+from rankwatch.proto.v1.step_split_pb2 import StepSplit
 
 MAX_GROUPS_PER_RANK = 64
 MAX_ENDED_RANKS = 128
 MAX_CLOSED_INCIDENTS = 64
 MAX_BANDWIDTHS_PER_LED_JOB = 1_024
 MAX_CULPRITS_PER_INCIDENT = 64
+MAX_PAUSES_PER_JOB = 16
+
+# A wait that has ended by itself opens no incident until it lasts this many times as long.
+_LEARNT_FACTOR = 3
+# Less is a barrier or a broadcast of the start-up.
+_TRAINING_SECONDS = 1.0
+_WAITS = "absent", "stuck", "idle", "unreachable"
+_NOT_FOR_GOOD = CloseReason.JOB_MOVED_ON, CloseReason.SILENCE_ENDED, CloseReason.LEAD_TOOK_OVER
 
 _JOB = ("training_job",)
 _RANK = ("training_job", "rank")
@@ -73,8 +84,24 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "job_running": (_JOB, "1 while the job runs, 0 for five minutes after its end."),
     "job_expecting": (_JOB, "1 while the job is in an expected wait that is within its limit."),
     "job_suspended": (_JOB, "1 while all of the job's ranks are stopped or frozen."),
+    "job_paused": (
+        _JOB,
+        "1 while training stands still for a rank's work, a known wait or a lack of requests.",
+    ),
+    "job_starting": (_JOB, "1 until the job has begun to train, or has hung."),
+    "job_serving": (_JOB, "1 if the job is a server, which may wait for requests."),
+    "job_pause_seconds": (
+        (*_JOB, "name", "line"),
+        "The latest attempt's longest pauses, by what a rank did.",
+    ),
+    "job_step_part_seconds": ((*_JOB, "part"), "A recent step's time, by what it went to."),
+    "job_exposed_communication_seconds": (
+        _GROUP_OP,
+        "The time that a recent step stood still for operations.",
+    ),
+    "job_bound_by": ((*_JOB, "part"), "1 for what the job's recent steps are bound by."),
     "job_steps": (_JOB, "Optimizer steps of the job's latest attempt."),
-    "job_step_seconds": (_JOB, "Time of a recent step, less checkpoints, expected waits and hangs."),
+    "job_step_seconds": (_JOB, "Time of a recent step, less checkpoints, pauses, expected waits and hangs."),
     "job_last_progress_timestamp_seconds": (
         _JOB,
         "When a rank last stepped, or started or ended an operation.",
@@ -94,6 +121,10 @@ FAMILIES: dict[str, tuple[tuple[str, ...], str]] = {
     "closed_incident_culprit": (
         (*_JOB, "kind", "rank", "host"),
         "1 for five minutes after a critical incident that blamed the rank has closed.",
+    ),
+    "fault_culprit": (
+        (*_JOB, "kind", "rank", "host"),
+        "1 while a fault counts against the rank's host, and for five minutes after its incident has closed.",
     ),
     "incident_hardware_event": (
         (*_JOB, "kind", "host", "rank", "device", "event", "xid", "points_at"),
@@ -196,9 +227,7 @@ def _sample_pace(samples: _Samples, sidecar: Sidecar, labels: dict[str, str]) ->
     attempts = sidecar.registry.attempts
     for run in _exported(sidecar):
         # From every host, so that an alert is held back even if the lead is not scraped.
-        attempt = attempts.get(run.incident_key)
-        samples.put("job_expecting", bool(attempt and attempt.expecting), run.label)
-        samples.put("job_suspended", bool(attempt and attempt.suspended), run.label)
+        _sample_standstill(samples, attempts.get(run.incident_key) or Attempt(), run.label)
     oldest_first = sorted(_accounted_here(sidecar), key=lambda each: each.started_at)
     latest = {labels.get(each.run, each.job): each for each in oldest_first}
     names = {each.job for each in latest.values()}
@@ -212,8 +241,10 @@ def _sample_pace(samples: _Samples, sidecar: Sidecar, labels: dict[str, str]) ->
     for job, attempt in latest.items():
         story = story_of[attempt.run]
         report = summary_of(story)
-        samples.put("job_expecting", bool(attempt.expecting), job)
-        samples.put("job_suspended", attempt.suspended, job)
+        _sample_standstill(samples, attempt, job)
+        _sample_step(samples, attempt.step_split, job)
+        for pause in attempt.pauses[:MAX_PAUSES_PER_JOB]:
+            samples.add("job_pause_seconds", pause.seconds, job, pause.errand.name, pause.errand.line)
         samples.put("job_steps", attempt.steps, job)
         if attempt.recent_step_seconds:
             samples.put("job_step_seconds", attempt.recent_step_seconds, job)
@@ -224,6 +255,32 @@ def _sample_pace(samples: _Samples, sidecar: Sidecar, labels: dict[str, str]) ->
         samples.put("job_goodput_ratio", report.goodput, job)
         for part in TimeSplit.DESCRIPTOR.fields_by_name:
             samples.put("job_time_seconds", getattr(report.split, part), job, part)
+
+
+def _sample_standstill(samples: _Samples, attempt: Attempt, job: str) -> None:
+    """The reasons for which a healthy job may not communicate."""
+    pause, split = attempt.pause, attempt.split
+    longest_learnt = max((each.seconds for each in attempt.learnt_waits), default=0.0)
+    is_known = 0 < pause.seconds <= _LEARNT_FACTOR * longest_learnt
+    has_begun = attempt.steps or split.training >= _TRAINING_SECONDS or split.hangs
+    samples.put("job_expecting", bool(attempt.expecting), job)
+    samples.put("job_suspended", attempt.suspended, job)
+    samples.put("job_paused", bool(pause.work) or is_known, job)
+    samples.put("job_starting", attempt.state == "running" and not has_begun, job)
+    samples.put("job_serving", attempt.serving, job)
+
+
+def _sample_step(samples: _Samples, split: StepSplit, job: str) -> None:
+    if not split.HasField("recent"):
+        return
+    recent = split.recent
+    if recent.HasField("input_seconds"):
+        samples.put("job_step_part_seconds", recent.input_seconds, job, "input")
+    samples.put("job_step_part_seconds", recent.communication_seconds, job, "communication")
+    samples.put("job_step_part_seconds", recent.rest_seconds, job, "rest")
+    samples.put("job_bound_by", 1, job, recent.bound_by or "unknown")
+    for each in recent.communication:
+        samples.add("job_exposed_communication_seconds", each.seconds, job, each.group, each.op)
 
 
 def _accounted_here(sidecar: Sidecar) -> Iterator[Attempt]:
@@ -351,18 +408,37 @@ def _sample_incidents(samples: _Samples, sidecar: Sidecar, names: dict[str, str]
             samples.add("open_incidents", 1, *labels)
             _sample_hardware(samples, incident, labels[0])
             for number in incident.culprits[:MAX_CULPRITS_PER_INCIDENT]:
-                samples.add("open_incident_culprit", 1, *labels, str(number), placement_of(job, number).host)
+                culprit = str(number), placement_of(job, number).host
+                samples.add("open_incident_culprit", 1, *labels, *culprit)
+                if _is_fault(incident, sidecar):
+                    samples.put("fault_culprit", 1, labels[0], incident.kind, *culprit)
     # A crash ends its job, and so closes its incident, sooner than the next scrape.
     for incident in sidecar.registry.incidents()[:MAX_CLOSED_INCIDENTS]:
         name = names.get(incident.run, incident.job)
         recent = not incident.open and sidecar.checked.wall - incident.closed_at < KEEP_ENDED_SECONDS
         if recent and not incident.mirrored:
-            _sample_hardware(samples, incident, name)
-        if recent and incident.severity == "critical" and not incident.mirrored:
-            for where in (each.placement for each in incident.evidence.ranks if each.role == "culprit"):
-                samples.put("closed_incident_culprit", 1, name, incident.kind, str(where.rank), where.host)
+            _sample_closed(samples, incident, name, _is_fault(incident, sidecar))
     for kind in KINDS:
         samples.put("incidents_total", sidecar.registry.opened[kind], kind)
+
+
+def _sample_closed(samples: _Samples, incident: Incident, job: str, is_fault: bool) -> None:
+    _sample_hardware(samples, incident, job)
+    for where in (each.placement for each in incident.evidence.ranks if each.role == "culprit"):
+        blamed = job, incident.kind, str(where.rank), where.host
+        if incident.severity == "critical":
+            samples.put("closed_incident_culprit", 1, *blamed)
+        if is_fault:
+            samples.put("fault_culprit", 1, *blamed)
+
+
+def _is_fault(incident: Incident, sidecar: Sidecar) -> bool:
+    """A wait is none while it may yet end by itself, since Prometheus could not take that back."""
+    if incident.kind not in _WAITS or incident.points_at == "hardware":
+        return True
+    attempt = sidecar.registry.attempts.get(incident.run)
+    has_passed = any(was_closed_as(incident, reason) for reason in _NOT_FOR_GOOD)
+    return not (incident.open or has_passed or (attempt and attempt.state in ("running", "finished")))
 
 
 def _sample_hardware(samples: _Samples, incident: Incident, job: str) -> None:

@@ -1,5 +1,6 @@
 """Who is charged when only a GPU's wait is timed, or only some of a rank's groups are."""
 
+import itertools
 from functools import partial
 
 import pytest
@@ -11,12 +12,12 @@ from support.pace import finish, report_of, steps
 from support.sim import Sim
 
 
-def timed(relay, seconds, span=None, group="0"):
+def timed(relay, seconds, span=None, group="0", weight=1):
     operation = relay.start(group=group, flags=None)
     relay.batch.events.flags[-1] |= ring.BEING_TIMED
     operation.end(ring.COARSE)
     for duration, flags in [*([(span, ring.POSTED)] if span else []), (seconds, ring.WAITED)]:
-        relay.event(ring.TIMED, operation.lane, operation.sequence, 1, int(duration * 1e9), flags)
+        relay.event(ring.TIMED, operation.lane, operation.sequence, weight, int(duration * 1e9), flags)
 
 
 def train(sim, step):
@@ -79,3 +80,38 @@ def test_a_slowdown_says_that_a_gpu_was_not_timed(job):
     sim = steps(with_a_gap(job()), 100, compute=0.4)
     assert sim.verdict == ("slowdown", [], [])
     assert "On rank 3, a slow GPU is not named." in sim.incident.evidence.notes
+
+
+def test_a_seldom_used_group_that_the_sample_misses_is_not_untimed():
+    sim, counter = Sim(4, backend="nccl", groups={"pair": [2, 3]}), itertools.count()
+    for rank in (2, 3):
+        timed(sim[rank], 0.001, group="pair", weight=2)
+    sim.advance(11)
+
+    def step():
+        for operation in sim.start(group="pair", flags=None) if next(counter) % 40 == 20 else ():
+            operation.end(ring.COARSE)
+        for rank in range(4):
+            timed(sim[rank], 0.02 if rank == 3 else 0.05)
+
+    assert train(sim, step) == [("straggler", [3], [])]
+
+
+def test_a_group_whose_first_timing_is_on_its_way_is_not_untimed():
+    sim, counter, late = Sim(4, backend="nccl", groups={"pair": [2, 3]}), itertools.count(), []
+
+    def step():
+        number = next(counter)
+        for operation in sim.start(group="pair", flags=None) if number in (5, 150) else ():
+            operation.relay.batch.events.flags[-1] |= ring.BEING_TIMED
+            late.append(operation)
+        while late and number in (14, 159):
+            operation = late.pop()
+            operation.end(ring.COARSE)
+            operation.relay.event(ring.TIMED, operation.lane, operation.sequence, 1, 1_000, ring.WAITED)
+        for rank in range(4):
+            timed(sim[rank], 0.02 if rank == 3 else 0.05)
+
+    for rank in (2, 3):
+        sim[rank].use("pair")
+    assert train(sim, step) == [("straggler", [3], [])]

@@ -108,9 +108,8 @@ class RankTimes:
             s * _decay(at - when) for other, (s, _, when) in self._recent.items() if other is not track
         )
         excused = bool(timing.signature.checkpoint_phase) or self._is_excused(track, at)
-        timing = timing._replace(
-            elsewhere=others / count, excused=excused, may_inherit=self._untimed.may_delay(track, at)
-        )
+        may_inherit = self._untimed.may_delay(track, sequence, timing.weight, at)
+        timing = timing._replace(elsewhere=others / count, excused=excused, may_inherit=may_inherit)
         self._collector.add(track.channel, sequence, timing, at + timing.seconds)
 
 

@@ -94,6 +94,49 @@ def test_a_jobs_attempts_and_the_copies_of_its_report_count_once():
     assert (record.incidents, record.jobs, record.lost_seconds, record.exclude) == (4, 2, 42, False)
 
 
+def waited(**fields):
+    return fault(**{"kind": "absent", "lost_seconds": 30, "close_reason": "job_moved_on"} | fields)
+
+
+def columns(incidents, reports=()):
+    found = rank_hosts(incidents, reports, 3, lambda _: True)
+    return [(each.incidents, each.suspected, each.lost_seconds, each.exclude) for each in found]
+
+
+def test_a_wait_that_ended_by_itself_is_in_no_column_unless_hardware_explains_it():
+    assert columns([waited(), waited(), waited(), waited(kind="idle", culprits=[], suspects=[3])]) == []
+    assert columns([waited(close_reason="", closed_because="the job moved on")]) == []
+    assert columns([waited(close_reason="job_stopped")]) == columns([waited(kind="straggler")])
+    assert columns([waited(kind="straggler")]) == [(1, 0, 30, False)]
+    assert columns([waited(points_at="hardware", events=[("xid", "bad", "hardware")])]) == [(1, 0, 30, True)]
+
+
+@pytest.mark.parametrize(
+    ("how", "recovered", "state", "expected"),
+    [
+        ({}, 30, "failed", (0, 0, 20, False)),
+        ({}, 0, "failed", (0, 0, 20, False)),  # of an earlier release
+        ({"close_reason": "job_ended"}, 0, "finished", (0, 0, 5, False)),
+        ({"close_reason": "job_ended"}, 0, "failed", (1, 0, 50, False)),
+        ({"points_at": "hardware", "events": [("xid", "bad", "hardware")]}, 45, "finished", (1, 0, 35, True)),
+    ],
+)
+def test_the_hangs_that_a_job_came_back_from_are_not_lost_to_a_host(how, recovered, state, expected):
+    job = report([incident := waited(**how)], 50)
+    job.attempts[0].state = state
+    job.lost_to_hosts[0].hang_seconds, job.lost_to_hosts[0].recovered_seconds = 45, recovered
+    assert columns([incident], [job]) == [expected]
+
+
+def test_an_earlier_releases_report_file_alone_tells_of_its_pauses(folder):
+    job = report([incident := waited()], 34)
+    job.lost_to_hosts[0].hang_seconds, incident.hosts[:] = 30, ["bad"]
+    job.incidents.append(incident)
+    write_job_report(folder, job)
+    (host,) = json.loads(command("hosts", "--json", folder).stdout)["hosts"]
+    assert host["lost_seconds"] == 4
+
+
 def command(*arguments):
     return CliRunner().invoke(rankwatch, list(map(str, arguments)))
 

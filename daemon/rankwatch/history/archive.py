@@ -81,7 +81,10 @@ class Archive:
 
     def _add_report(self, path: Path) -> None:
         if (report := read_job_report(path)).until >= self.since:
-            del report.operations[:], report.step_times[:], report.incidents[:]
+            del report.operations[:], report.step_times[:]
+            for incident in report.incidents:  # these say which of its hangs it came back from
+                incident.advice = ""
+                del incident.waiting[:]
             self.reports.append(JobReport.FromString(report.SerializeToString()))  # which frees their memory
 
     def _add_incident(self, path: Path) -> None:

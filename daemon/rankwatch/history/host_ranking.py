@@ -14,11 +14,13 @@ from rankwatch.history.incidents.closing import was_closed_as
 from rankwatch.history.owners import owner_key
 from rankwatch.present.names import hosts_of, owner_name
 from rankwatch.present.text import count
+from rankwatch.present.views.conditions import is_hang
 from rankwatch.present.views.hosts import HostRecord
 from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport
 
 _KINDS_A_HOST_CAN_CAUSE = ("exited", "failed", "absent", "stuck", "straggler")
+_LEAST_LOSS_SECONDS = 0.01
 _LINK_EVENTS = ("nvlink_down", "nvlink_errors", "port_down", "port_errors")
 
 
@@ -31,7 +33,20 @@ def rank_hosts(
     """Worst first. Both may hold several copies of one thing. `is_own` says for whom the list is made."""
     found, stories = _distinct_incidents(incidents), _distinct_reports(reports)
     records: dict[str, HostRecord] = {}
-    for host, seconds in _losses(found, stories):
+    finished = {
+        (owner_key(report.owner), each.run)
+        for report in stories
+        for each in report.attempts
+        if each.state == "finished"
+    }
+    passed = {
+        _key(each) for each in found if _has_passed(each, (owner_key(each.owner), each.run) in finished)
+    }
+    losses, found = (
+        list(_losses(found, stories, passed)),
+        [each for each in found if _key(each) not in passed],
+    )
+    for host, seconds in losses:
         records.setdefault(host, HostRecord(host)).lost_seconds += seconds
     by_host = defaultdict(list)
     for incident in found:
@@ -96,14 +111,48 @@ def _distinct_reports(reports: Iterable[JobReport]) -> list[JobReport]:
     return chosen
 
 
-def _losses(incidents: Sequence[Incident], reports: Sequence[JobReport]) -> Iterator[tuple[str, float]]:
+def _has_passed(incident: Incident, job_has_finished: bool = False) -> bool:
+    """It was a wait that ended by itself, and no fault of hardware explains it."""
+    has_ended = job_has_finished or was_closed_as(incident, CloseReason.JOB_MOVED_ON)
+    return is_hang(incident.kind) and has_ended and not _faulty_hardware(incident)
+
+
+def _losses(
+    incidents: Sequence[Incident], reports: Sequence[JobReport], passed: set[object]
+) -> Iterator[tuple[str, float]]:
     """A job's report also has the waits that were too short for an incident."""
-    accounted = {attempt.run for report in reports for attempt in report.attempts}
+    by_run = defaultdict(list)
+    for incident in incidents:
+        by_run[owner_key(incident.owner), incident.run].append(incident)
     for report in reports:
-        yield from ((each.host, each.seconds) for each in report.lost_to_hosts if each.host and each.seconds)
-    for incident in (each for each in incidents if each.run not in accounted):
-        seconds, hosts = incident.lost_seconds or incident.evidence.waited_seconds, _culprits_hosts(incident)
-        yield from ((host, seconds / len(hosts)) for host in hosts if 0 < seconds < 1e12)
+        own = [each for attempt in report.attempts for each in by_run[owner_key(report.owner), attempt.run]]
+        yield from _losses_of_job(report, {each.id: each for each in (*report.incidents, *own)}.values())
+    accounted = {attempt.run for report in reports for attempt in report.attempts}
+    for incident in incidents:
+        if incident.run not in accounted and _key(incident) not in passed:
+            yield from _shares(incident)
+
+
+def _losses_of_job(report: JobReport, incidents: Iterable[Incident]) -> Iterator[tuple[str, float]]:
+    """Earlier releases did not store which hangs a job came back from, but its incidents and its end tell."""
+    has_finished = all(each.state == "finished" for each in report.attempts)
+    passed, explained = defaultdict[str, float](float), defaultdict[str, float](float)
+    for incident in (each for each in incidents if is_hang(each.kind)):
+        for host, seconds in _shares(incident):
+            if host in _faulty_hardware(incident):
+                explained[host] += seconds
+            elif _has_passed(incident):
+                passed[host] += seconds
+    for loss in report.lost_to_hosts:
+        recovered = loss.hang_seconds if has_finished else loss.recovered_seconds or passed[loss.host]
+        seconds = loss.seconds - max(min(recovered, loss.hang_seconds - explained[loss.host]), 0)
+        if loss.host and seconds >= _LEAST_LOSS_SECONDS:
+            yield loss.host, seconds
+
+
+def _shares(incident: Incident) -> Iterator[tuple[str, float]]:
+    seconds, hosts = incident.lost_seconds or incident.evidence.waited_seconds, _culprits_hosts(incident)
+    return ((host, seconds / len(hosts)) for host in hosts if 0 < seconds < 1e12)
 
 
 def _culprits_hosts(incident: Incident) -> list[str]:
@@ -132,14 +181,12 @@ def _rests_on_a_contained_error(incident: Incident) -> bool:
 
 
 def _may_be_the_hosts(incident: Incident) -> bool:
-    passed = incident.severity != "critical" and (
-        incident.open or was_closed_as(incident, CloseReason.JOB_MOVED_ON)
-    )
+    may_pass = incident.severity != "critical" and incident.open
     return (
         incident.kind in _KINDS_A_HOST_CAN_CAUSE
         and incident.points_at != "code"
         and not _rests_on_a_contained_error(incident)
-        and (incident.kind == "straggler" or not passed)
+        and (incident.kind == "straggler" or not may_pass)
         # Rank 0 has work of its own, and schedulers tend to give it the same host.
         and list(incident.culprits) != [0]
         # What hits several hosts at once is something that they share.

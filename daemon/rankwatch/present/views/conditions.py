@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Sequence
 
+from rankwatch.present.views.pauses import is_awaited
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
 # A job is frozen once it has been still for its stall threshold and for this many of its steps.
@@ -52,6 +53,15 @@ _BY_OUTCOME = {
 }
 
 
+def kind_condition(kind: str) -> Condition:
+    """What an open incident of that kind makes of its job."""
+    return _BY_KIND.get(kind, Condition.FAULTY)
+
+
+def is_hang(kind: str) -> bool:
+    return kind_condition(kind) in (Condition.HUNG, Condition.FROZEN)
+
+
 def outcome_condition(outcome: str) -> Condition:
     """Of a job that no longer reports, so one that is on record as running is lost."""
     return _BY_OUTCOME.get(outcome, Condition.LOST)
@@ -63,11 +73,19 @@ def job_condition(job: Job, incidents: Sequence[Incident], still: float | None) 
         return outcome_condition(job.outcome)
     if job.suspended:
         return Condition.SUSPENDED
-    found = {_BY_KIND.get(incident.kind, Condition.FAULTY) for incident in incidents}
-    if job.expecting:
-        found.add(Condition.PAUSED)
-    elif still is None:
-        found.add(Condition.STARTING if job.outcome else Condition.RUNNING)
-    elif still > max(job.stall_after_seconds, _FROZEN_AFTER_STEPS * job.step_seconds):
-        found.add(Condition.PAUSED if any(rank.checkpoint.phase for rank in job.ranks) else Condition.FROZEN)
-    return next((each for each in Condition if each in found), Condition.RUNNING)
+    found = {_without_incidents(job, still), *(kind_condition(incident.kind) for incident in incidents)}
+    return next(each for each in Condition if each in found)
+
+
+def _without_incidents(job: Job, still: float | None) -> Condition:
+    if job.expecting or job.pause.work == "requests":
+        return Condition.PAUSED
+    if job.starting or (still is None and job.outcome):
+        return Condition.STARTING
+    if job.pause.work or is_awaited(job):
+        return Condition.PAUSED
+    if still is None or still <= max(job.stall_after_seconds, _FROZEN_AFTER_STEPS * job.step_seconds):
+        return Condition.RUNNING
+    # Without steps, nothing says how soon it should go on.
+    is_due = job.steps and not job.serving and not any(rank.checkpoint.phase for rank in job.ranks)
+    return Condition.FROZEN if is_due else Condition.PAUSED

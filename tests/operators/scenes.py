@@ -56,6 +56,17 @@ def large_job_hung_on(rank, size=1000, hosts=125):
     return fleet.advance(4.5)
 
 
+def idle_but_for(ranks):
+    """Sixteen ranks on two hosts wait for a lock, which these hold."""
+    fleet = steps(Fleet(16, 2).advance(0.5), 6, compute=0.1)
+    for relay in fleet.relays.values():
+        relay.working = False
+    fleet.advance(13.5)
+    for rank, relay in fleet.relays.items():
+        relay.inspect("load.py:7" if rank in ranks else "lock.py:3", "train.py:9")
+    return fleet.advance(1.5)
+
+
 def past_incidents(count):
     return [
         Incident(

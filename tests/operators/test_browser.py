@@ -161,6 +161,19 @@ def test_jobs_differ_without_colour_and_a_phone_reaches_the_incident(browser):
         look(browser, "report")
 
 
+def test_an_idle_incident_marks_its_suspects_and_then_reads_as_over(browser):
+    fleet = scenes.idle_but_for([5, 12])
+    with scenes.served(fleet.hosts[0]) as root:
+        browser.get(f"{root}incidents/{fleet.incident.id}")
+        look(browser, "idle")
+        resize(browser, PHONE)
+        assert is_on_the_first_screen(browser, "#suspects")
+        assert texts(browser, "h3 .suspect") == ["Ranks 5,12 (suspect)"]
+        fleet.train(2)
+        until(lambda: texts(browser, "h1")[0].startswith("Over after"), "the incident to read as over")
+        look(browser, "idle-over")
+
+
 def test_the_culprit_stands_out_among_a_thousand_ranks(browser):
     fleet = scenes.large_job_hung_on(517)
     for name, host, hosts_shown in [("member", fleet.hosts[3], 3), ("lead", fleet.hosts[0], 125)]:

@@ -20,9 +20,12 @@ from rankwatch.present.html.graph import MAX_BOXES, wait_graph
 from rankwatch.present.html.grid import sequence_grid
 from rankwatch.present.html.heat_map import MAX_SQUARES, RankView, heat_map
 from rankwatch.present.html.overview import WatchedJob, job_cards
+from rankwatch.present.terminal import listings, top
+from rankwatch.present.terminal.drawing import show
+from rankwatch.present.terminal.incident import explain
 from rankwatch.present.views.conditions import Condition
 from rankwatch.proto.v1.attempt_pb2 import Attempt
-from rankwatch.proto.v1.query_pb2 import Incident, Job
+from rankwatch.proto.v1.query_pb2 import GetSidecarResponse, Incident, Job
 from support.fleet import Fleet
 from support.pace import steps
 from support.sidecar import rankwatch
@@ -110,7 +113,9 @@ def test_no_text_of_any_field_becomes_markup():
 
 
 def test_an_incident_without_evidence_has_a_page():
-    text = incident_page(Incident(id="a", kind="new", summary="Odd.", opened_at=1e99), served=False)
+    text = incident_page(
+        Incident(id="a", kind="new", open=True, summary="Odd.", opened_at=1e99), served=False
+    )
     assert "<h1>Odd.</h1>" in text and "<h2" not in text
 
 
@@ -182,8 +187,8 @@ def test_each_job_reads_as_it_does_and_the_running_ones_come_first():
     assert still["frozen"] == pytest.approx(5, abs=1.1) and still["healthy"] < 1
     card = overview(host).partition(f'id="job-{found["healthy"].job.run}"')[2].partition("</dl>")[0]
     # It has made 60 steps, and the account is up to 1.5 s behind.
-    step, step_time, _ = re.findall("<dd>(.*?)</dd>", card)
-    assert 45 <= int(step) <= 60 and step_time == "100 ms"
+    made, step_time, _ = re.findall("<dd>(.*?)</dd>", card)
+    assert 45 <= int(made) <= 60 and step_time == "100 ms"
     assert found["pretrain_gpt.py"].view.incidents[0].step == "step 10"
 
 
@@ -327,3 +332,132 @@ def test_a_jobs_link_shows_no_other_owners_job_of_that_name():
         {each.id} for each in by_owner
     ]
     assert [page.count('id="job-') for page in pages] == [1, 1]
+
+
+def words_of(page):
+    return " ".join(
+        html.unescape(re.sub("<style.*?</style>|<script.*?</script>|<[^>]*>", " ", page, flags=re.S)).split()
+    )
+
+
+def test_a_closed_incident_reads_as_over_everywhere_with_its_length_and_cost(capsys):
+    sim = steps(Sim(3), 10)
+    waiting = sim.start([0, 2])
+    sim.advance(2.5)[1].inspect("load.py:7")
+    while_open = words_of(incident_page(sim.advance(3.5).incident, served=True))
+    assert "Over" not in while_open and re.search(r"has lasted 5.\d s, .* cost 5.\d s so far", while_open)
+    for operation in [*waiting, sim[1].start()]:
+        operation.end()
+    incident = steps(sim, 20).incident
+    show(explain(incident))
+    explained = capsys.readouterr().out
+    show(listings.incident_list([incident]))
+    pages = [words_of(incident_page(incident, served)) for served in (True, False)]
+    for text in (explained, *pages, capsys.readouterr().out, words_of(overview(sim.host))):
+        assert re.search(r"Over after [56].\d s: the job moved on.\sAt the time: Rank 1 has not come", text)
+    for text in (explained, *pages):
+        assert re.search(r"lasted [56].\d s, 2 ranks held up, cost [56].\d s\.", text)
+        assert "It was idle at load.py:7" in text and not re.search(
+            "Who waits|they are|has not arrived", text
+        )
+
+
+def test_an_idle_incident_marks_its_suspects_and_their_hosts(capsys):
+    fleet = scenes.idle_but_for([5, 12])
+    page = incident_page(fleet.incident, served=True)
+    show(explain(fleet.incident))
+    for text in (capsys.readouterr().out, words_of(page)):
+        assert "elsewhere than most: ranks 5,12 on node-0, node-1." in text
+        assert re.search(r"Ranks 5,12 \(suspect\) +node-0, node-1", text)
+    assert re.findall('<span class="suspect">(.*?)<', page) == ["Ranks 5,12 (suspect)"]
+    assert cards(fleet.hosts[0])[0].map.states["suspect"] == "ranks 5,12 on node-0, node-1"
+
+
+def test_search_understands_ranks_dates_and_the_pages_words():
+    host = scenes.job_of_each_kind()
+    jobs, attempts = (
+        [*watched_jobs(host.sidecar, host.clock, ADMINISTRATOR)],
+        [*host.sidecar.registry.attempts],
+    )
+
+    def found(words):
+        page = choose(Selection(q=words), "", False, jobs, host.incidents, attempts, host.clock.wall)
+        return sorted(each.kind for each in page.incidents), sorted(each.name for each in page.earlier)
+
+    assert found("Rank 1") == found("crashed") == found("crash rank=1") == (["exited"], ["crashed"])
+    assert found("rank 2") == found("hung") == found("hang") == (["absent"], ["pretrain_gpt.py"])
+    assert found("ranks 1-2")[0] == ["absent", "exited"] and found("step 6")[0] == ["exited"]
+    for day in ("2027-01-15", "2027/1/15", "Jan 15", "15 january 2027", "today", "2027-01"):
+        assert (found(day)[0], len(found(day)[1])) == (["absent", "exited"], 6)
+    for words in (
+        "rank 0",
+        "rank 12",
+        "2027-01-16",
+        "jan 1",
+        "jan 15, 2026",
+        "yesterday",
+        "2027-13-45",
+        "([",
+    ):
+        assert found(words) == ([], [])
+
+
+def test_paging_reaches_every_earlier_job_and_a_filter_hides_no_running_job_silently():
+    wall = Host().clock.wall
+    attempts = [
+        Attempt(run=f"r{n}", job=f"old-{n}", state="finished", started_at=wall - n, until=wall)
+        for n in range(25)
+    ]
+    with scenes.served(steps(Sim(host=Host(attempts=attempts)), 3).host) as root:
+        listed, address = [], ""
+        while address is not None:
+            text, _ = fetch(root + address)
+            listed += re.findall(r'id="earlier-r(\d+)"', text)
+            older = re.search('id="earlier-older" href="(.*?)"', text)
+            address = html.unescape(older[1]) if older else None
+        assert listed == list(map(str, range(25)))
+        filtered = words_of(fetch(f"{root}?job=old-3")[0])
+    assert "No job of that name is running. 1 other job is." in filtered and "No job is" not in filtered
+
+
+EVALUATE = {"name": "evaluate", "line": "train.py:88", "ranks": [0], "rank_count": 1}
+
+
+@pytest.mark.parametrize(
+    ("errand", "work", "word", "said"),
+    [
+        (
+            EVALUATE,
+            "computing",
+            "paused",
+            "ranks 1-2 wait for evaluate (train.py:88) on rank 0, which has computed for 12 s",
+        ),
+        (EVALUATE, "", "paused", "on rank 0, where no work is seen (12 s so far)"),
+        (
+            EVALUATE | {"rank_count": 3},
+            "compiling",
+            "paused",
+            "on all ranks, which have been compiling for 12 s",
+        ),
+        ({"name": "waiting for requests"}, "requests", "paused", "it waits for requests (12 s so far)"),
+        ({}, "", "frozen", "no work has been seen for 12 s"),
+    ],
+)
+def test_status_top_and_the_page_say_who_waits_for_what(capsys, errand, work, word, said):
+    pause = {"errand": errand, "work": work, "seconds": 12}
+    job = Job(name="a", state="running", world_size=3, steps=9, last_progress_at=88, pause=pause)
+    show(listings.status(GetSidecarResponse(), [job], [], 100))
+    status = capsys.readouterr().out
+    show(top.screen(top.Sample("n", [job], [], taken_at=100), 100, 24))
+    page = overview_page(
+        choose(Selection(), "", False, [WatchedJob(job, [], 12, {}, 100, True)], [], []), 100
+    )
+    for text in (status, capsys.readouterr().out, words_of(page).lower()):
+        assert word in text and said in text
+
+
+def test_a_job_is_starting_until_it_moves_data_and_is_not_frozen_before_its_first_step():
+    sim = Sim(3).together("barrier")
+    assert cards(sim.advance(8).host)[0].view.condition is Condition.STARTING
+    assert cards(sim.together("broadcast").advance(8).host)[0].view.condition is Condition.PAUSED
+    assert cards(steps(sim, 10).host)[0].view.condition is Condition.RUNNING

@@ -1,15 +1,18 @@
 """Where a job's time went."""
 
 import json
+from random import Random
 
 import pytest
 
 from rankwatch.diagnosis.model.activity import Phase
 from rankwatch.diagnosis.timing import timeline
+from rankwatch.diagnosis.timing.step_spans import MAX_SPANS, StepSpans
 from rankwatch.history import attempts
-from rankwatch.history.job_report import stories
+from rankwatch.history.job_report import find_report, point_of, stories
 from rankwatch.history.report_format import ReportError, read_job_report, read_report, write_job_report
 from rankwatch.proto.v1.attempt_pb2 import Attempt
+from rankwatch.proto.v1.query_pb2 import GetReportRequest
 from support.fleet import Fleet
 from support.pace import finish, report_of, step, steps
 from support.sim import PEER_LOST_TEXT, TIMEOUT_TEXT, Host, Sim
@@ -159,3 +162,23 @@ def test_what_follows_a_timeout_is_charged_alike_to_the_incident_and_its_culprit
     assert sim.verdict == ("absent", [1], [])
     assert [each.rank for each in report.lost_to_ranks] == [1]
     assert sim.incident.lost_seconds == pytest.approx(report.lost_to_ranks[0].seconds, abs=0.1)
+
+
+def test_thinning_keeps_long_steps_and_where_they_were():
+    spans, at, random = StepSpans(), 0.0, Random(1)
+    for made in range(0, 40_000, 5):  # as a rank in full flow reports
+        at += 0.5 * random.uniform(0.9, 1.1) + (15 + made / 10_000 if made % 10_000 == 5_000 else 0)
+        spans.add(made, at, 0.1)
+    assert len(spans.items) <= MAX_SPANS and sum(each.steps for each in spans.items) == 39_995
+    story = [
+        Attempt(run=str(n), slurm_job="7", started_at=n * at, until=(n + 1) * at, steps=40_000)
+        for n in range(6)
+    ]
+    for attempt in story:
+        attempt.step_times.extend(point_of(span, attempt.started_at) for span in spans.items)
+    points = find_report(GetReportRequest(), story, []).step_times
+    assert len(points) <= 2 * MAX_SPANS and points[-1].step == 239_995
+    assert [(each.step, each.steps, each.longest_seconds) for each in points if each.longest_seconds > 1] == [
+        (pytest.approx(made, abs=5), 1, pytest.approx(15.1 + made % 40_000 / 10_000, abs=0.1))
+        for made in range(5_000, 240_000, 10_000)
+    ]

@@ -115,4 +115,5 @@ def as_of(attempt: Attempt, wall_time: float) -> Attempt:
 def _abandoned(attempt: Attempt) -> Attempt:
     abandoned = deepcopy(attempt)
     abandoned.state, abandoned.expecting, abandoned.suspended = "unknown", "", False
+    abandoned.ClearField("pause")
     return abandoned

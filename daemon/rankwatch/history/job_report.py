@@ -7,21 +7,27 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rankwatch.common.limits import MAX_LOSSES
-from rankwatch.diagnosis.timing.steps import MAX_POINTS
+from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.timing.step_spans import MAX_SPANS, StepSpan, thinned
 from rankwatch.history.owners import is_named, owner_key
+from rankwatch.history.step_splits import add_step_splits
 from rankwatch.present.text import count, sentence
-from rankwatch.proto.v1.attempt_pb2 import Attempt, StepTime, TimeSplit
+from rankwatch.present.views.endings import was_never_over
+from rankwatch.present.views.pauses import idle_seconds
+from rankwatch.proto.v1.attempt_pb2 import Attempt, Errand, PauseTotal, StepTime, TimeSplit
 from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Evidence, GetReportRequest, Incident, JobReport
 
 MAX_ATTEMPTS_LISTED = 100
 MAX_INCIDENTS_LISTED = 100
 MAX_WAITING_LISTED = 64
+MAX_PAUSES_LISTED = 64
+MAX_ERRAND_RANKS = 64
 # With no launcher or scheduler to say so, a job that comes back this soon after a fault has been restarted.
 RESTART_SECONDS = 600.0
 # An attempt's ranks may start before the last of those before them are gone.
 _OVERLAP_SECONDS = 60.0
-_LISTS = "lost_to_ranks", "lost_to_hosts", "expected", "step_times", "operations"
+_LISTS = "lost_to_ranks", "lost_to_hosts", "expected", "pauses", "learnt_waits", "step_times", "operations"
 
 Story = list[Attempt]
 
@@ -90,6 +96,7 @@ def summary_of(story: Story) -> JobReport:
         job=last.job,
         owner=last.owner if last.HasField("owner") else None,
         state=last.state,
+        serving=last.serving,
         world_size=last.world_size,
         started_at=first.started_at,
         until=until,
@@ -98,14 +105,14 @@ def summary_of(story: Story) -> JobReport:
         step_seconds=max(story, key=lambda attempt: attempt.steps).step_seconds,
     )
     add_attempts(report, story)
-    del report.step_times[:]
     split = report.split
     split.start_up, split.shutdown, split.restarts = first.split.start_up, last.split.shutdown, 0
     # Taken as the rest, it also makes up for attempts that overlap.
     rest = report.seconds - sum(seconds for _, seconds in split.ListFields())
     split.restarts = max(rest, 0) if story[1:] else 0
     split.training = max(split.training + rest - split.restarts, 0)
-    report.goodput = min(split.training / report.seconds, 1) if report.seconds > 0 else 0
+    useful = split.training + idle_seconds(report)
+    report.goodput = min(useful / report.seconds, 1) if report.seconds > 0 else 0
     for number, attempt in list(enumerate(story, 1))[-MAX_ATTEMPTS_LISTED:]:
         report.attempts.append(_listed(attempt, number, story[number - 2] if number > 1 else None))
     report.notes.extend(_notes(story))
@@ -113,7 +120,10 @@ def summary_of(story: Story) -> JobReport:
 
 
 def add_attempts(into: Attempt | JobReport, attempts: Sequence[Attempt]) -> None:
-    """Sets its split and its lists to those of all the attempts together. It may be one of them."""
+    """Sets its split and its lists to those of all the attempts together. It may be one of them.
+
+    A report gets no step times here, since its steps count on from one attempt to the next.
+    """
     split = TimeSplit(
         **{f.name: sum(getattr(each.split, f.name) for each in attempts) for f in TimeSplit.DESCRIPTOR.fields}
     )
@@ -121,12 +131,24 @@ def add_attempts(into: Attempt | JobReport, attempts: Sequence[Attempt]) -> None
         "lost_to_ranks": _added((each for one in attempts for each in one.lost_to_ranks), "rank", "host"),
         "lost_to_hosts": _added((each for one in attempts for each in one.lost_to_hosts), "host"),
         "expected": _added((each for one in attempts for each in one.expected), "label"),
-        "step_times": _points(attempts, counting_on=False),
+        "pauses": _added_pauses(each for one in attempts for each in one.pauses),
+        "step_times": _points(attempts, counting_on=False) if isinstance(into, Attempt) else [],
     }
     into.split.CopyFrom(split)
+    add_step_splits(into, attempts)
     for name, entries in lists.items():
         del getattr(into, name)[:]
         getattr(into, name).extend(entries)
+
+
+def point_of(span: StepSpan, offset: float = 0.0) -> StepTime:
+    return StepTime(
+        at=span.until + offset,
+        step=min(span.step, 2**63),
+        seconds=span.seconds / span.steps,
+        steps=min(span.steps, 2**63),
+        longest_seconds=span.longest,
+    )
 
 
 def _identity(attempt: Attempt) -> object:
@@ -161,20 +183,32 @@ def _added(entries: Iterable[Any], *key_fields: str) -> list[Any]:
     return heapq.nlargest(MAX_LOSSES, totals.values(), key=lambda total: total.seconds)
 
 
-def _points(attempts: Sequence[Attempt], counting_on: bool) -> list[StepTime]:
-    """Of too many, neighbours become their mean."""
-    points, base = list[StepTime](), 0
-    for attempt in attempts:
-        points += (
-            StepTime(at=p.at, step=min(base + p.step, 2**63), seconds=p.seconds) for p in attempt.step_times
+def _added_pauses(pauses: Iterable[PauseTotal]) -> list[PauseTotal]:
+    totals: dict[object, PauseTotal] = {}
+    for pause in pauses:
+        errand = pause.errand
+        total = totals.setdefault(
+            (errand.name, errand.line), PauseTotal(errand=Errand(name=errand.name, line=errand.line))
         )
+        ranks = sorted({*total.errand.ranks, *errand.ranks})
+        total.errand.ranks[:] = ranks[:MAX_ERRAND_RANKS]
+        total.errand.rank_count = max(total.errand.rank_count, errand.rank_count, len(ranks))
+        total.times = min(total.times + pause.times, 2**32 - 1)
+        total.seconds += pause.seconds
+    return heapq.nlargest(MAX_PAUSES_LISTED, totals.values(), key=lambda total: total.seconds)
+
+
+def _points(attempts: Sequence[Attempt], counting_on: bool) -> list[StepTime]:
+    spans, base = list[StepSpan](), 0
+    for attempt in attempts:
+        before = 0
+        for point in attempt.step_times:
+            steps, before = point.steps or max(point.step - before, 1), point.step
+            spans.append(
+                StepSpan(point.at, base + point.step, steps, steps * point.seconds, point.longest_seconds)
+            )
         base += attempt.steps if counting_on else 0
-    stride = -(-len(points) // (2 * MAX_POINTS)) or 1
-    parts = (points[at : at + stride] for at in range(0, len(points), stride))
-    return [
-        StepTime(at=part[-1].at, step=part[-1].step, seconds=sum(p.seconds for p in part) / len(part))
-        for part in parts
-    ]
+    return [point_of(span) for span in thinned(spans, 2 * MAX_SPANS)]
 
 
 def _listed(attempt: Attempt, number: int, before: Attempt | None) -> Attempt:
@@ -188,8 +222,10 @@ def _listed(attempt: Attempt, number: int, before: Attempt | None) -> Attempt:
     return listed
 
 
-def _weight(incident: Incident) -> tuple[bool, float, float]:
-    return incident.severity == "critical", incident.lost_seconds, incident.opened_at
+def _weight(incident: Incident) -> tuple[bool, bool, float, float]:
+    """What the top of a report tells of goes first."""
+    is_lasting = policy_of(incident.kind).corrupts_results or was_never_over(incident)
+    return is_lasting, incident.severity == "critical", incident.lost_seconds, incident.opened_at
 
 
 def _brief(incident: Incident) -> Incident:
@@ -211,9 +247,9 @@ def _notes(story: Story) -> Iterable[str]:
         )
     for why in last.measurement_gaps:
         yield f"{sentence(why)} Waits for such a GPU may count as training."
-    if not any(attempt.steps for attempt in story):
+    if not (last.serving or any(attempt.steps for attempt in story)):
         yield "No optimizer step was seen, so training counts from the first collective."
     if any(attempt.state == "unknown" for attempt in story):
         yield "An attempt's end was not seen, so it counts up to when it was last heard of."
-    if story[1:]:
+    if story[1:] and not last.serving:
         yield "Steps that were repeated after a restart count as training."

@@ -85,12 +85,15 @@ class _Routes:
     async def overview(self, request: web.Request) -> web.Response:
         sidecar, now, query, caller = self._sidecar, read_clock(), request.query, current_caller()
         try:
-            selection = Selection(query.get("job", ""), query.get("q", ""), _whole_number(request, "page"))
+            pages = _whole_number(request, "page"), _whole_number(request, "jobs_page")
+            selection = Selection(query.get("job", ""), query.get("q", ""), *pages)
         except ValueError as error:
             return _html(html.not_found(sentence(str(error)), now.wall, root="./"), 400)
         records = [*watched_jobs(sidecar, now, caller)], sidecar.registry.incidents(caller)
         attempts, host = sidecar.registry.attempts.select(caller), sidecar.runs.host
-        chosen = await asyncio.to_thread(choose, selection, host, not caller.sees_all, *records, attempts)
+        chosen = await asyncio.to_thread(
+            choose, selection, host, not caller.sees_all, *records, attempts, now.wall
+        )
         return _html(await asyncio.to_thread(html.overview_page, chosen, now.wall))
 
     async def latest(self, request: web.Request) -> web.Response:

@@ -8,12 +8,11 @@ from collections.abc import Iterator, Sequence
 from rankwatch.daemon.cluster.lead.led_job import LedJob
 from rankwatch.daemon.serve.status import describe_jobs
 from rankwatch.daemon.sidecar import Sidecar
-from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.history.clock import Now
-from rankwatch.history.incidents.closing import was_closed_as
 from rankwatch.history.owners import Caller
 from rankwatch.present.html.heat_map import RankView
 from rankwatch.present.html.overview import WatchedJob
+from rankwatch.present.views.endings import was_never_over
 from rankwatch.proto.v1.query_pb2 import Incident, Job, RankStatus
 
 
@@ -34,17 +33,12 @@ def watched_jobs(sidecar: Sidecar, now: Now, caller: Caller) -> Iterator[Watched
         since = lead.led.job.first_heard_at if lead else own[job.run].started_at
         until = (lead.ended_at if lead else own[job.run].ended_at) or now.monotonic
         seconds = attempt.until - attempt.started_at - attempt.split.suspended if attempt else until - since
-        yield WatchedJob(job, incidents, still, known, seconds, bool(lead))
+        yield WatchedJob(job, incidents, still, known, seconds, bool(lead), now.wall)
 
 
 def _current(job: Job, incidents: Sequence[Incident]) -> list[Incident]:
     """Those that are open, or that the job never came back from."""
-    ends = (CloseReason.JOB_ENDED, CloseReason.JOB_STOPPED, CloseReason.JOB_SILENT)
-    return [
-        each
-        for each in incidents
-        if each.open or (job.state != "running" and any(was_closed_as(each, end) for end in ends))
-    ]
+    return [each for each in incidents if each.open or (job.state != "running" and was_never_over(each))]
 
 
 def _own_rank(rank: RankStatus) -> RankView:

@@ -61,7 +61,7 @@ def describe_jobs(sidecar: Sidecar, launch: str, now: Now, caller: Caller) -> li
             watched_ranks=_watched(run, reporter),
             state="running" if run.ended_at is None else "ended",
             world_size=run.job.world_size,
-            **_pace(sidecar, run.incident_key, now.wall - (now.monotonic - run.started_at)),
+            **_pace(sidecar, run.incident_key, now.wall - (now.monotonic - run.started_at), run),
             stall_after_seconds=run.job.stall_after,
             ranks=[_rank(run, reporter, feed, now.monotonic) for _, feed in sorted(run.feeds.items())],
             groups=map(_group, collective_channels(run)),
@@ -99,11 +99,12 @@ def _jobs_led_from_afar(sidecar: Sidecar, now: Now, caller: Caller) -> list[quer
     ]
 
 
-def _pace(sidecar: Sidecar, run: str, started_at: float) -> dict[str, Any]:
+def _pace(sidecar: Sidecar, key: str, started_at: float, run: HostRun | None = None) -> dict[str, Any]:
     """The fields of a Job that come from its attempt."""
-    attempt = sidecar.registry.attempts.get(run)
+    attempt = sidecar.registry.attempts.get(key)
     if attempt is None:
         return {"started_at": started_at}
+    has_moved_data = _has_moved_data(run) if run else attempt.split.training > 0
     return {
         "started_at": attempt.started_at,
         "steps": attempt.steps,
@@ -112,8 +113,23 @@ def _pace(sidecar: Sidecar, run: str, started_at: float) -> dict[str, Any]:
         "outcome": attempt.state,
         "expecting": attempt.expecting,
         "suspended": attempt.suspended,
+        "pause": attempt.pause if attempt.HasField("pause") else None,
+        "serving": attempt.serving,
+        "crash": attempt.crash,
+        "starting": attempt.state == "running" and not (attempt.steps or has_moved_data),
         "ended_at": 0 if attempt.state == "running" else attempt.until,
     }
+
+
+def _has_moved_data(run: HostRun) -> bool:
+    """Ranks wait in a barrier while one of them prepares the data."""
+    return any(
+        op != "barrier"
+        for feed in run.feeds.values()
+        for track, by_op in feed.totals.operations.items()
+        if not track.channel.is_setup
+        for op in by_op
+    )
 
 
 def _watched(run: HostRun, reporter: Reporter | None) -> int:

@@ -43,7 +43,7 @@ def incident_page(incident: Incident, served: bool, as_of: float = 0.0, has_repo
         "incident.html",
         as_of or incident.updated_at,
         0 if not served else _REFRESH_SECONDS if incident.open else _CLOSED_REFRESH_SECONDS,
-        view=view_incident(incident, EVERYTHING, utc_time),
+        view=view_incident(incident, EVERYTHING, utc_time, as_of),
         grid=sequence_grid(incident),
         graph=wait_graph(incident),
         served=served,

@@ -105,8 +105,8 @@ def _doing(rank: int, links: Sequence[Link], incident: Incident) -> str:
     if link := next((link for link in links if rank in link.waiters), None):
         return f"in {link.call.op}" + (f", group {link.call.group}" if link.call.group else "")
     if any(each.placement.rank == rank and each.departure for each in incident.evidence.ranks):
-        return "has left"
-    return "has not arrived"
+        return "has left" if incident.open else "had left"
+    return "has not arrived" if incident.open else "had not arrived"
 
 
 def _arrow(start: Box, end: Box) -> str:

@@ -33,6 +33,7 @@ STATES = (
 
 _MAX_HOSTS_NAMED = 3
 _MAX_COSTLIEST = 3
+_JITTER_SECONDS = 1.0
 
 
 class RankView(NamedTuple):
@@ -76,16 +77,20 @@ def heat_map(ranks: Sequence[RankView], seconds: float) -> HeatMap:
         [
             f"{_placed([rank])}, {_cost(rank.caused, seconds)}"
             for rank in costliest
-            if rank.caused >= SHADES[0] * seconds
+            if _shade(rank.caused, seconds)
         ],
     )
 
 
 def _square(ranks: Sequence[RankView], seconds: float) -> Square:
     state, caused = min((rank.state for rank in ranks), key=STATES.index), max(rank.caused for rank in ranks)
-    shade = bisect.bisect(SHADES, caused / seconds)
+    shade = _shade(caused, seconds)
     cost = f", made the others wait {_cost(caused, seconds)}" if shade else ""
     return Square(ranks[0].number, state, shade, f"{_placed(ranks)}: {state}{cost}")
+
+
+def _shade(caused: float, seconds: float) -> int:
+    return bisect.bisect(SHADES, caused / seconds) if caused >= _JITTER_SECONDS else 0
 
 
 def _cost(caused: float, seconds: float) -> str:

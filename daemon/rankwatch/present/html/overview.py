@@ -9,11 +9,12 @@ from typing import NamedTuple
 from rankwatch.diagnosis.checks.kinds import policy_of
 from rankwatch.present.html.heat_map import HeatMap, RankView, heat_map
 from rankwatch.present.names import job_name
-from rankwatch.present.text import count, step_time
-from rankwatch.present.views.conditions import Condition, outcome_condition
-from rankwatch.present.views.incident import IncidentEntry
+from rankwatch.present.text import count, sentence, step_time
+from rankwatch.present.views.conditions import Condition
+from rankwatch.present.views.incident import IncidentEntry, incident_entry
 from rankwatch.present.views.job import JobView, view_job
 from rankwatch.present.views.parts import given, utc_time
+from rankwatch.present.views.pauses import is_awaited
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
@@ -28,6 +29,7 @@ class WatchedJob:
     ranks: Mapping[int, RankView]  # as far as they are known
     watched_seconds: float
     is_lead: bool
+    now: float = 0.0
 
 
 class JobCard(NamedTuple):
@@ -42,6 +44,15 @@ class EarlierJob(NamedTuple):
     name: str
     condition: Condition
     facts: list[str]
+    reason: str  # for an end that was not clean
+    incident: str  # the id of the one that gives the reason
+
+
+class Paging(NamedTuple):
+    total: str
+    page: int
+    pages: int
+    link: Callable[[int], str]  # to a page
 
 
 @dataclass(frozen=True)
@@ -52,19 +63,18 @@ class Overview:
     search: str
     max_search_chars: int
     jobs: list[JobCard]
-    earlier: list[EarlierJob]
-    incidents: list[IncidentEntry]  # of this page
-    total: int
-    page: int
-    pages: int
-    link: Callable[[int], str]  # to a page
+    others_running: int  # that `only_job` hides
+    incidents: list[IncidentEntry]
+    incident_pages: Paging
+    earlier: list[EarlierJob]  # with a search, the current ones too
+    job_pages: Paging
 
 
 def job_cards(jobs: Sequence[WatchedJob]) -> list[JobCard]:
     """Running jobs first and the worst of them on top, then the others from the one that ended last."""
     cards, order = [], list(Condition)
     for each in jobs:
-        view = view_job(each.job, each.incidents, each.still_seconds, utc_time)
+        view = view_job(each.job, each.incidents, each.still_seconds, each.now, utc_time)
         cards.append(
             JobCard(each.job, view, heat_map([*_ranks(each, view)], each.watched_seconds), _scope(each, view))
         )
@@ -74,14 +84,18 @@ def job_cards(jobs: Sequence[WatchedJob]) -> list[JobCard]:
     )
 
 
-def earlier_job(last: Attempt) -> EarlierJob:
+def earlier_job(last: Attempt, condition: Condition, fault: Incident | None) -> EarlierJob:
+    """`fault` is what it ended with."""
     facts = given(
         count(last.world_size, "rank"),
         f"step {last.steps:,}" if last.steps else "",
         f"{step_time(last.step_seconds)} a step" if last.step_seconds else "",
         f"until {utc_time(last.until)}",
     )
-    return EarlierJob(last.run, job_name(last.job, last.owner), outcome_condition(last.state), facts)
+    reason = incident_entry(fault, utc_time).summary if fault else last.crash and sentence(last.crash)
+    return EarlierJob(
+        last.run, job_name(last.job, last.owner), condition, facts, reason, fault.id if fault else ""
+    )
 
 
 def _scope(watched: WatchedJob, view: JobView) -> str:
@@ -106,6 +120,9 @@ def _ranks(watched: WatchedJob, view: JobView) -> Iterator[RankView]:
         for rank in each.evidence.ranks
         if rank.job in ("", job.name) and rank.placement.rank in view.roles
     }
+    errand = job.pause.errand
+    if is_running and is_awaited(job) and errand.rank_count <= len(errand.ranks):
+        waiting |= set(range(job.world_size)).difference(errand.ranks)
     for number in range(job.world_size):
         rank = watched.ranks.get(number) or RankView(number, hosts.get(number, ""))
         state = rank.state

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rankwatch.present.text import duration, step_time
-from rankwatch.present.views.report import MAX_PLOT_HEIGHT, share
+from rankwatch.present.views.report import MAX_PLOT_HEIGHT, longest_step, share
+from rankwatch.proto.v1.attempt_pb2 import StepTime
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport
 
 _MAX_TICKS = 4
@@ -48,8 +49,8 @@ def step_plot(report: JobReport) -> StepPlot | None:
         path=_path(levels, top),
         step_time_ticks=[(1 - n / ticks, _tick(n * stride)) for n in range(ticks + 1)],
         time_ticks=list(_time_ticks(report)),
-        off_scale=[span for span, seconds in levels if seconds > top],
-        longest=step_time(max(times)),
+        off_scale=[span for span, point in levels if max(point.seconds, point.longest_seconds) > top],
+        longest=longest_step(report),
         downtimes=list(_downtimes(report)),
         incidents=[
             (_span(report, each.opened_at, each.closed_at or report.until), each) for each in report.incidents
@@ -62,21 +63,46 @@ def _span(report: JobReport, since: float, until: float, label: str = "") -> Spa
     return Span(left, max(right - left, 0), label)
 
 
-def _levels(report: JobReport) -> Iterator[tuple[Span, float]]:
-    """A point is the mean since the one before it, or since its attempt began to train."""
+def _stretches(report: JobReport) -> Iterator[tuple[float, StepTime]]:
+    """Each point with its beginning: the point before it, or where its attempt began to train."""
     starts = sorted(each.started_at + each.split.start_up for each in report.attempts)
-    before = report.started_at
+    before = None
     for point in report.step_times:
-        since = max([before, *starts[: bisect.bisect(starts, point.at)][-1:]])
-        label = f"{step_time(point.seconds)} a step, up to step {point.step:,}"
-        yield _span(report, since, point.at, label), point.seconds
+        start = max([report.started_at, *starts[: bisect.bisect(starts, point.at)][-1:]])
+        if before is None or before < start:
+            before = max(start, point.at - point.steps * point.seconds if point.longest_seconds else start)
+        yield before, point
         before = point.at
 
 
-def _path(levels: list[tuple[Span, float]], top: float) -> str:
+def _levels(report: JobReport) -> Iterator[tuple[Span, StepTime]]:
+    for since, point in _stretches(report):
+        label = f"{step_time(point.seconds)} a step, up to step {point.step:,}"
+        if point.steps == 1:
+            label = f"{step_time(point.seconds)} at step {point.step:,}"
+        elif point.longest_seconds:
+            label += f"; the longest took {step_time(point.longest_seconds)}"
+        yield _span(report, since, point.at, label), point
+
+
+def _steps_by(report: JobReport, at: float) -> int:
+    """It rounds up, since a point is timed by a step's operation, and the optimizer follows that."""
+    done = 0
+    for since, point in _stretches(report):
+        if at < point.at:
+            before = max(done, point.step - point.steps) if point.steps else done
+            made = math.ceil((point.step - before) * share(at - since, point.at - since))
+            return before + made if at >= since else done
+        done = point.step
+    # A step is timed by the operation that follows it, and the last has none.
+    last = report.step_times[-1]
+    return max(done, report.steps) if at >= last.at + report.step_seconds else done
+
+
+def _path(levels: list[tuple[Span, StepTime]], top: float) -> str:
     commands, reached = [], -1.0
-    for span, seconds in levels:
-        y = 1 - min(seconds / top, 1)
+    for span, point in levels:
+        y = 1 - min(point.seconds / top, 1)
         is_joined = math.isclose(span.left, reached)
         reached = span.left + span.width
         commands.append((f"V{y:.4f}" if is_joined else f"M{span.left:.4f} {y:.4f}") + f"H{reached:.4f}")
@@ -99,11 +125,11 @@ def _time_ticks(report: JobReport) -> Iterator[tuple[float, str, str]]:
         elapsed = number * stride * unit
         if elapsed > 0.92 * report.seconds:  # its label would leave the plot
             return
-        done = [point.step for point in report.step_times if point.at <= report.started_at + elapsed]
+        done = _steps_by(report, report.started_at + elapsed)
         yield (
             share(elapsed, report.seconds),
             f"{number * stride:g} {name}",
-            f"step {max(done):,}" if done else "",
+            f"step {done:,}" if done else "",
         )
 
 

@@ -12,16 +12,23 @@ from rankwatch.proto.v1.query_pb2 import Incident, Stacks
 
 def explain(incident: Incident, detail: Detail = USUAL) -> Parts:
     view = view_incident(incident, detail, local_time)
-    yield row(Line(view.entry.kind, view.entry.tone), *view.place)
-    yield text(view.entry.summary, "bold")
+    entry = view.entry
+    yield row(
+        Line(entry.kind, entry.tone if entry.is_open else "dim"),
+        "" if entry.is_open else "closed",
+        *view.place,
+    )
+    yield from (
+        text(line, "bold") for line in given(entry.over * entry.is_dated, entry.summary, view.suspects)
+    )
     yield from paragraphs(
         block("", view.sides),
-        block("Who waits for whom", view.waits if view.waits[1:] else []),  # a single one is the summary
+        block(view.waits_title, view.waits if view.waits[1:] else []),  # a single one is the summary
         block("What the hardware reported", view.hardware),
         _cards(view.ranks),
         [*map(row, view.partings), *block("The operations before", view.earlier)],
         map(row, view.aftermath),
-        [text(view.state, "dim"), *map(text, given(view.points_at)), text(view.advice, "bold")],
+        [text(view.state, "dim"), *map(text, given(view.learnt, view.points_at)), text(view.advice, "bold")],
     )
 
 
@@ -37,7 +44,7 @@ def _cards(cards: Cards) -> Parts:
     if cards.title:
         yield text(f"{cards.title}:")
     for card in cards.cards:
-        yield row(Line(card.title, "bold"), *card.facts)
+        yield row(Line(card.title, "bold yellow" if card.role == "suspect" else "bold"), *card.facts)
         yield from block("", card.lines)
         for stack in card.stacks:
             rows = [

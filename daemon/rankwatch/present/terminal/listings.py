@@ -51,7 +51,7 @@ def _job(job: JobView, lead: str) -> Parts:
         job.step_time and f"{job.step_time} a step",
         f"ended {job.ended}" if job.ended else job.last_progress and f"last progress {job.last_progress}",
     )
-    yield indented(text(", ".join(pace)))
+    yield from (indented(text(line)) for line in given(", ".join(pace), job.crash))
     yield from (
         indented(row(Line(f"{each.kind} {each.id}", each.tone), each.summary)) for each in job.incidents
     )
@@ -63,7 +63,7 @@ def incident_list(found: Sequence[Incident]) -> Parts:
     rows: list[Row] = []
     for each in (incident_entry(incident, local_time) for incident in found):
         state = Line(each.severity, each.tone) if each.is_open else Line("closed", "dim")
-        rows.append((each.id, each.opened, each.job, each.kind, state, each.blame, each.summary))
+        rows.append((each.id, each.opened, each.job, each.kind, state, each.blame, each.told))
     headings = "id", "opened", "job", "kind", "state", "culprits", "summary"
     yield grid(headings, rows, _LAST_COLUMN) if rows else text("No incidents.")
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from rankwatch.present.terminal.drawing import Parts, Row, block, grid, indented, paragraphs, row, text
 from rankwatch.present.text import step_time
 from rankwatch.present.views.parts import Line, Table, local_time
-from rankwatch.present.views.report import MAX_PLOT_HEIGHT, Bar, ReportView, view_report
+from rankwatch.present.views.report import MAX_PLOT_HEIGHT, Bar, ReportView, longest_step, view_report
 from rankwatch.proto.v1.query_pb2 import JobReport
 
 MAX_ROWS = 9
@@ -19,9 +21,11 @@ def job_report(report: JobReport) -> Parts:
     view = view_report(report, local_time)
     yield row(Line(view.name, "bold"), view.state, view.period)
     yield text(view.headline, "bold")
-    yield from map(text, view.findings)
+    yield from map(row, view.findings)
     yield from paragraphs(
         _section("Where the time went", _bars(view.parts)),
+        _section("Pauses", _bars(view.pauses), slice(1)),
+        _section("The average step", _bars(view.step), slice(1)),
         _incidents(view),
         *(_section(title, _bars(bars)) for title, bars in view.losses.items()),
         _step_times(report),
@@ -50,11 +54,12 @@ def _incidents(view: ReportView) -> Parts:
                 Line(each.kind, each.tone),
                 each.opened,
                 each.step,
+                each.length,
                 each.cost,
                 "still open" * each.is_open,
             )
         )
-        yield indented(text(each.summary), 4)
+        yield indented(text(each.told), 4)
     yield from _more(view.incident_count - len(shown))
 
 
@@ -62,10 +67,10 @@ def _more(hidden: int) -> Parts:
     return block("", [Line(f"({hidden:,} more: see --html or --json)", "dim")] * (hidden > 0))
 
 
-def _section(title: str, table: Table) -> Parts:
+def _section(title: str, table: Table, wraps: slice = slice(-1, None)) -> Parts:
     if table.rows:
         yield text(title, "bold")
-        drawn = grid(table.headings, table.rows[:MAX_ROWS], slice(-1, None))
+        drawn = grid(table.headings, table.rows[:MAX_ROWS], wraps)
         for column in drawn.columns:
             column.justify = "right" if column.header in _RIGHT_ALIGNED else "left"
         yield indented(drawn)
@@ -76,10 +81,16 @@ def _step_times(report: JobReport) -> Parts:
     points = list(report.step_times)
     if len(points) < 2:
         return
-    stride = -(-len(points) // _PLOT_WIDTH)
-    columns = [max(each.seconds for each in points[at : at + stride]) for at in range(0, len(points), stride)]
+    first = max(points[0].step - points[0].steps, 0)
+    steps = max(points[-1].step - first, 1)
+    columns, before = [0.0] * min(steps, _PLOT_WIDTH), first
+    for point in points:
+        since, until = (max(step - first, 0) * len(columns) / steps for step in (before, point.step))
+        for at in range(int(since), min(math.ceil(until), len(columns))):
+            columns[at] = max(columns[at], point.seconds)
+        before = point.step
     top = min(max(columns), MAX_PLOT_HEIGHT * report.step_seconds or max(columns)) or 1.0
     plot = "".join(_LEVELS[round((len(_LEVELS) - 1) * min(max(each / top, 0), 1))] for each in columns)
-    lowest, highest = (step_time(pick(each.seconds for each in points)) for pick in (min, max))
-    yield text(f"Step time, with all pauses, from step {points[0].step:,} to {points[-1].step:,}", "bold")
-    yield from block("", [Line(plot), Line(f"{lowest} to {highest}; █ is {step_time(top)} or more", "dim")])
+    scale = f"from {step_time(min(each.seconds for each in points))}; █ is {step_time(top)} or more"
+    yield text(f"Step time, with all pauses, from step {first:,} to {points[-1].step:,}", "bold")
+    yield from block("", [Line(plot), Line(f"{scale}; {longest_step(report)}", "dim")])

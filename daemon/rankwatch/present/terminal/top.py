@@ -64,6 +64,7 @@ def screen(sample: Sample, width: int, height: int | None) -> Parts:
     sections = [
         _incidents(incidents, width),
         _jobs(jobs, sample.rates),
+        _pauses(running, width),
         _groups(running),
         _ranks(running, sample.rates, width),
     ]
@@ -117,6 +118,13 @@ def _jobs(jobs: Jobs, rates: Mapping[RankKey, float]) -> _Section:
         )
     headings = "job", "state", "step", "step time", "progress", "watched", "ops/s", "pending"
     return _Section("job", headings, rows)
+
+
+def _pauses(jobs: Jobs, width: int) -> _Section:
+    paused = [view for _, view in jobs if view.pause]
+    used = max((len(_short(view.name)) for view in paused), default=0) + 3
+    rows: list[Row] = [(_short(view.name), _short(view.pause, width - used)) for view in paused]
+    return _Section("pause", ("job", "pause"), rows)
 
 
 def _groups(jobs: Jobs) -> _Section:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -11,12 +12,14 @@ from rankwatch.common.text import printable
 from rankwatch.diagnosis.checks.kinds import policy_of
 from rankwatch.present.names import full_name, hosts_of, job_name
 from rankwatch.present.text import count, duration, name_ranks, ranges, sentence
+from rankwatch.present.views.endings import was_never_over
 from rankwatch.present.views.parts import Line, Table, When, given, more
-from rankwatch.present.views.stacks import Card, Cards, merged, process_stacks, stack
+from rankwatch.present.views.stacks import Card, Cards, in_the_past, merged, process_stacks, stack
 from rankwatch.present.wording.phrases import MAX_QUOTED_CHARS
 from rankwatch.proto.v1.query_pb2 import Call, Consequence, HardwareEvidence, Incident, RankEvidence, Side
 
 _HOSTS_NAMED = 3
+_WAITS = re.compile(r" waits?\b")
 _POINTS_AT = {
     "code": "The evidence points at the code.",
     "hardware": "The evidence points at the hardware.",
@@ -52,12 +55,20 @@ class IncidentEntry:
     is_open: bool
     job: str
     full_job: str  # as a command or a link takes it
-    summary: str
+    summary: str  # in the tense of its time
+    over: str  # says that it is, unless it is open
+    is_dated: bool  # its summary tells of a state that has passed
     blame: str
     step: str
     opened: str
     closed: str
+    length: str
     cost: str
+
+    @property
+    def told(self) -> str:
+        """For a list."""
+        return f"{self.over} {self.summary}" if self.is_dated else self.summary
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,7 @@ class IncidentView:
     entry: IncidentEntry
     place: list[str]
     sides: Table
+    waits_title: str
     waits: list[Line]
     hardware: list[Line]
     ranks: Cards
@@ -74,12 +86,16 @@ class IncidentView:
     state: str
     points_at: str
     advice: str
+    learnt: str
+    suspects: str  # where the summary only says where all ranks are
 
 
-def incident_entry(incident: Incident, when: When) -> IncidentEntry:
+def incident_entry(incident: Incident, when: When, now: float = 0.0) -> IncidentEntry:
     named, hosts = incident.culprits or incident.suspects, hosts_of(incident)
     who = f"{'' if incident.culprits else 'perhaps '}rank{'s' * (len(named) > 1)} {ranges(named, 3)}"
     step = f"step {incident.step:,}" if incident.HasField("step") else ""
+    seconds = _seconds(incident, now)
+    summary = incident.summary if incident.open else _as_it_was(incident)
     return IncidentEntry(
         id=incident.id,
         kind=incident.kind,
@@ -88,19 +104,20 @@ def incident_entry(incident: Incident, when: When) -> IncidentEntry:
         is_open=incident.open,
         job=job_name(incident.job, incident.owner),
         full_job=full_name(incident.job, incident.owner),
-        summary=incident.summary,
+        summary=summary,
+        over="" if incident.open else _over(incident, seconds),
+        is_dated=summary != incident.summary,
         blame=" on ".join(given(who if named else "", name_hosts(hosts, _HOSTS_NAMED))),
         step=f"noticed at {step}" if step and policy_of(incident.kind).is_about_pace else step,
         opened=when(incident.opened_at) if incident.opened_at else "",
         closed=when(incident.closed_at) if incident.closed_at else "",
-        cost=f"cost {duration(incident.lost_seconds)}{' so far' * incident.open}"
-        if incident.lost_seconds
-        else "",
+        length=_length(incident, seconds),
+        cost=_cost(incident),
     )
 
 
-def view_incident(incident: Incident, detail: Detail, when: When) -> IncidentView:
-    entry, evidence, limit = incident_entry(incident, when), incident.evidence, detail.lines
+def view_incident(incident: Incident, detail: Detail, when: When, now: float = 0.0) -> IncidentView:
+    entry, evidence, limit = incident_entry(incident, when, now), incident.evidence, detail.lines
     group = evidence.group and f"group {evidence.group[:12]}"
     if group and evidence.group_description:
         group += f" ({evidence.group_description})"
@@ -109,11 +126,15 @@ def view_incident(incident: Incident, detail: Detail, when: When) -> IncidentVie
         entry=entry,
         place=given(incident.job, entry.step, group, evidence.position, checkpoint),
         sides=_sides(incident, entry.tone, limit),
+        waits_title=f"Who {'waits' if incident.open else 'waited'} for whom",
         waits=more(len(evidence.chain) - limit, "wait")
-        + [Line(link.text) for link in evidence.chain[-limit:]],
+        + [
+            Line(link.text if incident.open else _WAITS.sub(" waited", link.text, 1))
+            for link in evidence.chain[-limit:]
+        ],
         hardware=[_hardware(each, detail) for each in evidence.hardware[:limit]]
         + more(len(evidence.hardware) - limit, "event"),
-        ranks=merged(evidence.stacks, detail.everything, when)
+        ranks=merged(evidence.stacks, detail.everything, when, incident.suspects, not incident.open)
         if evidence.stacks.groups
         else _ranks(incident, detail, when),
         partings=[Line(each.text) for each in evidence.partings[: detail.ranks] if not each.is_in_advice],
@@ -122,7 +143,13 @@ def view_incident(incident: Incident, detail: Detail, when: When) -> IncidentVie
         + [Line(note) for note in evidence.notes[:limit]],
         state=_state(incident, entry),
         points_at=_POINTS_AT.get(incident.points_at, ""),
-        advice=incident.advice,
+        advice=f"The advice at the time: {incident.advice}"
+        if entry.is_dated and incident.advice
+        else incident.advice,
+        suspects=_suspects(incident) if evidence.stacks.groups and incident.suspects else "",
+        learnt=f"The same wait opens no further incident until it lasts {duration(learnt)}."
+        if (learnt := evidence.learnt_limit_seconds)
+        else "",
     )
 
 
@@ -138,18 +165,64 @@ def of_job(job: str) -> str:
     return job and f" of {job}"
 
 
+def _suspects(incident: Incident) -> str:
+    who = " on ".join(given(name_ranks(incident.suspects), name_hosts(hosts_of(incident), _HOSTS_NAMED)))
+    return f"Suspected, for being elsewhere than most: {who}."
+
+
+def _seconds(incident: Incident, now: float) -> float:
+    """A wait began before its incident opened."""
+    until = max(incident.updated_at, now) if incident.open else incident.closed_at
+    waited = 0.0 if policy_of(incident.kind).is_about_pace else incident.lost_seconds
+    return max(
+        until - incident.opened_at if incident.opened_at else 0, incident.evidence.waited_seconds, waited
+    )
+
+
+def _length(incident: Incident, seconds: float) -> str:
+    """Of something about pace, only the summary says when it began. Logs and dumps give no length."""
+    if not (seconds or incident.run):
+        return ""
+    if policy_of(incident.kind).is_about_pace:
+        return f"{'open' if incident.open else 'was open'} for {duration(seconds)}"
+    return f"{'has lasted' if incident.open else 'lasted'} {duration(seconds)}"
+
+
+def _cost(incident: Incident) -> str:
+    """The first release stored only the wait."""
+    policy = policy_of(incident.kind)
+    if seconds := incident.lost_seconds or incident.evidence.waited_seconds:
+        return f"cost {duration(seconds)}{' so far' * incident.open}"
+    if not incident.run:
+        return ""
+    if policy.corrupts_results:
+        return "may have cost the job its results"
+    if (policy.is_departure or incident.kind == "failed") and not incident.open and was_never_over(incident):
+        return "cost the rest of the run"
+    return f"cost no measured time{' so far' * incident.open}"
+
+
+def _over(incident: Incident, seconds: float) -> str:
+    after = f" after {duration(seconds)}" if seconds >= 1 else ""
+    return sentence(": ".join(given(f"over{after}", incident.closed_because)))
+
+
+def _as_it_was(incident: Incident) -> str:
+    """A stored summary quotes the job's own text, so its tense is not ours to change."""
+    policy = policy_of(incident.kind)
+    is_of_an_event = policy.is_departure or policy.corrupts_results or incident.kind == "failed"
+    return incident.summary if is_of_an_event else f"At the time: {incident.summary}"
+
+
 def _state(incident: Incident, entry: IncidentEntry) -> str:
     closed = " ".join(given("closed", entry.closed, "as", incident.closed_because or "it ended"))
-    waited = incident.evidence.waited_seconds
-    held_up = f"{count(len(incident.waiting), 'rank')} held up" + (
-        f" for {duration(waited)}" if waited else ""
-    )
     facts = given(
         f"Incident {entry.id}",
         entry.severity,
         entry.opened and f"opened {entry.opened}",
         "open" if entry.is_open else closed,
-        held_up if incident.waiting else "",
+        entry.length,
+        f"{count(len(incident.waiting), 'rank')} held up" if incident.waiting else "",
         entry.cost,
     )
     return sentence(", ".join(facts))
@@ -264,7 +337,7 @@ def _card(
             lines.append(
                 Line(sentence(f"{'it' if policy.is_departure else 'afterwards it'} {rank.departure}{site}"))
             )
-        lines += map(Line, _doings(rank, detail, is_there))
+        lines += map(Line, _doings(rank, detail, is_there, not incident.open))
         stacks += [stack("Traceback", error.frames, everything)] if error.frames else []
     if look.oom_kills:
         lines.append(Line(f"Its cgroup has had {count(look.oom_kills, 'out-of-memory kill')}."))
@@ -291,7 +364,7 @@ def _card(
     )
 
 
-def _doings(rank: RankEvidence, detail: Detail, is_there: bool) -> Iterator[str]:
+def _doings(rank: RankEvidence, detail: Detail, is_there: bool, is_over: bool) -> Iterator[str]:
     look, error = rank.inspection, rank.exception
     # A departure or an activity names its exception, but only with the start of its text.
     is_told = rank.departure or (rank.activity and is_there and error == look.handling)
@@ -299,8 +372,10 @@ def _doings(rank: RankEvidence, detail: Detail, is_there: bool) -> Iterator[str]
         site = error.call_site and f", at {error.call_site}"
         yield f"Its last error was {error.type}: {printable(error.text, detail.error_chars)}{site}"
     if rank.activity and is_there:
-        yield f"It {rank.activity} ({look.state}, {look.cpu_percent:.0f}% CPU)."
+        activity = in_the_past(rank.activity) if is_over else rank.activity
+        yield f"It {activity} ({look.state}, {look.cpu_percent:.0f}% CPU)."
     for each in rank.checkpoints:
         plan = f", {count(each.planned_items, 'item')}, {count(each.planned_bytes, 'byte')}"
         phase = f"phase {each.phase} of a checkpoint {each.operation}"
-        yield f"Its {each.thread} is in {phase} ({each.planner}{plan if each.planned_items else ''})."
+        planner = f"{each.planner}{plan if each.planned_items else ''}"
+        yield f"Its {each.thread} {'was' if is_over else 'is'} in {phase} ({planner})."

@@ -10,8 +10,10 @@ from rankwatch.diagnosis.checks.kinds import policy_of
 from rankwatch.present.names import full_name, job_name
 from rankwatch.present.text import count, duration, name_ranks, ranges, step_time
 from rankwatch.present.views.conditions import Condition, job_condition
+from rankwatch.present.views.endings import last_fault
 from rankwatch.present.views.incident import IncidentEntry, incident_entry
 from rankwatch.present.views.parts import Line, Table, When, more, some_time
+from rankwatch.present.views.pauses import current_pause
 from rankwatch.proto.v1.query_pb2 import GroupStatus, Incident, Job, RankStatus
 
 MAX_GROUPS_SHOWN = 12
@@ -26,6 +28,7 @@ class JobView:
     full_name: str  # as a command or a link takes it
     condition: Condition
     pause: str
+    crash: str  # where no incident tells of it
     steps: str
     step_time: str
     last_progress: str
@@ -39,7 +42,7 @@ class JobView:
     notes: list[Line]
 
 
-def view_job(job: Job, incidents: Sequence[Incident], still: float | None, when: When) -> JobView:
+def view_job(job: Job, incidents: Sequence[Incident], still: float | None, now: float, when: When) -> JobView:
     """`incidents` are its current ones, and `still` the seconds since its last progress, if it made any."""
     condition = job_condition(job, incidents, still)
     by_state: dict[str, list[RankStatus]] = defaultdict(list)
@@ -58,13 +61,14 @@ def view_job(job: Job, incidents: Sequence[Incident], still: float | None, when:
         full_name=full_name(job.name, job.owner),
         condition=condition,
         pause=_pause(job, condition),
+        crash="" if last_fault(incidents) else job.crash,
         steps=f"{job.steps:,}" if job.steps else "",
         step_time=step_time(job.step_seconds) if job.step_seconds else "",
         last_progress="" if still is None else f"{duration(still)} ago",
         watched=f"{job.watched_ranks:,} of {count(job.world_size, 'rank')}",
         started=when(job.started_at),
         ended=when(job.ended_at) if job.ended_at else "",
-        incidents=[incident_entry(each, when) for each in worst_first],
+        incidents=[incident_entry(each, when, now) for each in worst_first],
         roles={number: "suspect" for each in incidents for number in each.suspects}
         | {number: "culprit" for each in incidents for number in each.culprits},
         ranks=Table(
@@ -82,7 +86,7 @@ def view_job(job: Job, incidents: Sequence[Incident], still: float | None, when:
 def view_listed_job(job: Job, open_incidents: Iterable[Incident], now: float, when: When) -> JobView:
     """From the answers to queries, which have the open incidents of all jobs."""
     own = [each for each in open_incidents if each.run == job.run or each.id in job.open_incidents]
-    return view_job(job, own, max(now - job.last_progress_at, 0) if job.last_progress_at else None, when)
+    return view_job(job, own, max(now - job.last_progress_at, 0) if job.last_progress_at else None, now, when)
 
 
 def group_name(group: GroupStatus) -> str:
@@ -94,7 +98,10 @@ def _pause(job: Job, condition: Condition) -> str:
         return "all its ranks are stopped or frozen"
     if job.expecting:
         return f'expected wait "{job.expecting}"'
-    return "in a checkpoint" if condition is Condition.PAUSED else ""
+    if job.HasField("pause") and job.state == "running":
+        return current_pause(job)
+    is_saving = condition is Condition.PAUSED and any(rank.checkpoint.phase for rank in job.ranks)
+    return "in a checkpoint" if is_saving else ""
 
 
 def _ranks_row(ranks: list[RankStatus]) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ SCREEN_LINES = 40
 _FRAMES = 4
 _OTHER_THREADS = 2
 _PIDS = 4
+_HOSTS = 3
 _SOURCE_CHARS = 66
 
 
@@ -53,10 +54,13 @@ class Cards(NamedTuple):
     notes: list[Line]
 
 
-def merged(stacks: Stacks, everything: bool, when: When) -> Cards:
+def merged(
+    stacks: Stacks, everything: bool, when: When, suspects: Iterable[int] = (), is_over: bool = False
+) -> Cards:
     """The largest group, then the smallest, which are likeliest to be the cause."""
     groups = [*stacks.groups[:1], *sorted(stacks.groups[1:], key=lambda group: len(group.ranks))]
     cards: list[Card] = []
+    suspected = set(suspects)
     notes, room = [Line(note, "dim") for note in stacks.notes], SCREEN_LINES
     for index, group in enumerate(groups):
         shown = process_stacks(group.inspection, everything)
@@ -65,13 +69,22 @@ def merged(stacks: Stacks, everything: bool, when: When) -> Cards:
             rest = name_ranks(number for each in groups[index:] for number in each.ranks)
             notes.insert(0, Line(f"({rest} at {count(len(groups) - index, 'more place')}: see --all)", "dim"))
             break
+        role = "suspect" if suspected and suspected.issuperset(group.ranks) else ""
+        hosts = ", ".join(group.hosts[:_HOSTS]) + ", …" * (len(group.hosts) > _HOSTS)
+        activity = in_the_past(group.activity) if is_over else group.activity
         facts = given(
             f"{len(group.ranks):,} ranks" if group.ranks[2:] else "",
-            group.hosts[0] if len(group.hosts) == 1 else "",
-            group.activity and f"{'each' if group.ranks[1:] else 'it'} {group.activity}",
+            hosts if role or len(group.hosts) == 1 else "",
+            activity and f"{'each' if group.ranks[1:] else 'it'} {activity}",
         )
-        cards.append(Card(name_ranks(group.ranks).capitalize(), facts, [], shown))
+        title = name_ranks(group.ranks).capitalize() + (role and f" ({role})")
+        cards.append(Card(title, facts, [], shown, role))
     return Cards(f"Where the ranks were at {when(stacks.taken_at)}", cards, notes)
+
+
+def in_the_past(activity: str) -> str:
+    """Of words that follow "it"."""
+    return f"was {activity[3:]}" if activity.startswith("is ") else activity
 
 
 def process_stacks(inspection: Inspection, everything: bool, remark: str = "") -> list[Stack]:

@@ -1,6 +1,7 @@
 """A job whose relays are simulated, feeding a real sidecar's core on a fake clock."""
 
 import itertools
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -119,7 +120,8 @@ class Relay:
         self.silent = self.losing = self.starved = False
         self.steps = 0
         self.working = None  # True or False once its relay can tell
-        self.peers_starting = False
+        self.peers_starting = self.serves = False
+        self._lull_ns, self._stack, self._sampled_at, self._moved_ns = 0, None, 0, self.host.stamp()
         self._usage = ingest.ProcessUsage()
         self.ids = itertools.count(1)
         self.counters = []
@@ -196,6 +198,14 @@ class Relay:
         now = self.host.stamp()
         self.batch.expectations.add(time_ns=now, label=label, until_ns=seconds and now + int(seconds * 1e9))
 
+    def be_at(self, *sites, works=None):
+        """Until its next call. Sites are `FILE:LINE in FUNCTION`, innermost first. Packages have folders."""
+        self._stack, self.working = [], self.working if works is None else works
+        for file, line, function in (re.split(":| in ", site) for site in sites):
+            path = f"/site-packages/{file}" if "/" in file else file
+            frame = {"file": path, "short_file": file, "line": int(line), "function": function}
+            self._stack.append(frame | {"library": "/" in file})
+
     def signal(self):
         self.batch.stop_signal_ns = self.host.stamp()
 
@@ -219,6 +229,8 @@ class Relay:
         batch.number, batch.complete_until_ns = len(self._sent) + 1, self.host.stamp()
         batch.polled_ns = self._polled_ns = self._polled_ns if self.starved else batch.complete_until_ns
         batch.optimizer_steps = self.steps
+        batch.serves = self.serves
+        self._add_lull(batch)
         self._add_usage(batch)
         batch.dropped_events, self._lost = self._lost, 0
         self._ever_lost = self._ever_lost or batch.dropped_events > 0
@@ -232,6 +244,18 @@ class Relay:
     def _send(self, batch):
         self.stream.take(batch, self.host.now)
         self.host.sidecar.note_events(len(batch.events.kinds), self.host.now)
+
+    def _add_lull(self, batch):
+        if batch.events.kinds:
+            if self._lull_ns:
+                batch.lull.since_ns, batch.lull.until_ns = self._lull_ns, batch.events.times_ns[0]
+                self._lull_ns, self._stack = 0, None
+            self._moved_ns = batch.events.times_ns[-1]
+        elif self._stack and batch.complete_until_ns - self._moved_ns >= 1e9:
+            self._lull_ns = self._moved_ns
+            if self.host.now - self._sampled_at >= 0.4:
+                self._sampled_at, batch.lull.since_ns = self.host.now, self._lull_ns
+                batch.lull.samples.add(time_ns=batch.complete_until_ns, frames=self._stack)
 
     def _add_usage(self, batch):
         if self.working is not None and (self.working or batch.events.kinds or not self._usage.worked_ns):

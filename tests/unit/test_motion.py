@@ -1,15 +1,10 @@
 """Whether a busy rank computes or spins."""
 
 import itertools
-import subprocess
-import sys
 
 import pytest
 
-from rankwatch.client.relay import motion as motion_module
-from rankwatch.client.relay.motion import CpuUse, Motion, MotionWatcher, Place
-from rankwatch.proto.ring import RING_BYTES, Ring
-from support.waiting import until
+from rankwatch.client.relay.motion import CpuUse, Motion, Place
 
 
 def computes(lines, seconds, kernel_share=0.0, faults_a_second=0, file="train.py"):
@@ -44,6 +39,7 @@ def test_a_poll_at_one_place_is_no_work_unless_its_time_goes_to_page_faults():
     [
         ("while True:\n    pass", False),
         ("while not state.done:\n    continue", False),
+        ("while not stop.is_set():\n    pass", False),
         ("while step():\n    pass", True),
         ("while total < limit:\n    total += total % 7", True),
         ("while (\n", True),
@@ -61,21 +57,19 @@ def test_where_no_stack_can_be_read_a_busy_rank_works():
 
 
 @pytest.mark.parametrize(
-    ("body", "is_work"), [("hashlib.sha256(data)", True), ("os.getrandom(2**22)", False)]
+    ("line", "has_gpu", "faults_a_second", "is_work"),
+    [
+        ("total += loss.item()", True, 0, False),
+        ("total += loss.item()", True, 40, True),
+        ("total += loss.item()", False, 0, True),
+        ("digest = sha256(data)", True, 0, True),
+    ],
 )
-def test_a_real_loop_around_one_call_is_work_only_if_it_computes(monkeypatch, body, is_work):
-    looks, add_look = [], Motion.add_look
-    monkeypatch.setattr(Motion, "add_look", lambda *args: (add_look(*args), looks.append(args[1])))
-    monkeypatch.setattr(motion_module, "_FIRST_LOOK_SECONDS", 0)
-    monkeypatch.setattr(motion_module, "_REST_SECONDS", 0)
-    script = f"import hashlib, os\ndata = bytes(2**22)\nprint(flush=True)\nwhile True: {body}"
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
-        watcher = MotionWatcher(process.pid, Ring(bytearray(RING_BYTES)))
-        try:
-            process.stdout.readline()
-            assert watcher.is_computing()
-            until(lambda: len(looks) >= 5, "five looks")
-            assert (watcher.is_computing(), looks[-1]) == (is_work, [Place("<string>", 4)])
-        finally:
-            watcher.forget()
-            process.kill()
+def test_a_wait_for_a_gpu_spins_but_a_loop_around_one_works(
+    tmp_path, line, has_gpu, faults_a_second, is_work
+):
+    (file := tmp_path / "train.py").write_text(line)
+    motion = Motion(0, has_gpu)
+    for now in range(5):
+        motion.add_look([Place(str(file), 1)], CpuUse(now, 0, 0, now * faults_a_second, now), now)
+    assert motion.is_computing(5) == is_work

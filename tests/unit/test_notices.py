@@ -51,23 +51,12 @@ def test_an_incident_is_told_when_it_opens_sharpens_and_closes():
     assert job.notices[1].text().startswith("Update, critical: exited in train, rank 1 on node-0\nRank 1 was")
 
 
-def test_recurring_waits_are_told_once_but_a_longer_one_and_another_line_are_told():
+def test_a_wait_that_recurs_is_told_once_with_its_new_limit():
     job = Told()
-    for late in (0, 0, 1, 0):
-        job.wait(5, late)
-    assert [event for event in job.events if event[1] == "absent"] == [
-        ("opened", "absent"),
-        ("closed", "absent"),
-    ]
-    assert "Further waits at train.py:10 in step are sent only if" in job.notices[1].text()
-    for wait in (
-        {"seconds": 5, "call_site": "eval.py:3 in f"},
-        {"seconds": 12},
-        {"seconds": 12, "ends": False},
-    ):
-        before = job.events.count(("opened", "absent"))
-        job.wait(**wait)
-        assert job.events.count(("opened", "absent")) == before + 1
+    for _ in range(4):
+        job.wait(5)
+    assert job.events == [("opened", "absent"), ("closed", "absent")]
+    assert "opens another incident only if it passes 15 s" in job.notices[1].text()
 
 
 def test_a_death_in_a_routine_wait_is_told_at_once():
@@ -80,20 +69,20 @@ def test_a_death_in_a_routine_wait_is_told_at_once():
     assert job.events[-1] == ("opened", "exited")
 
 
-def test_the_log_counts_recurring_waits_and_prints_one_that_ends_with_the_job(capsys):
+def test_the_log_sums_up_waits_by_where_the_late_rank_was(capsys):
     job, printer = Told(), IncidentPrinter(None)
-    for _ in range(11):
-        job.wait(3)
-        printer.take([each for each in job.sim.incidents if each.kind == "absent"])
+    for site in ("evaluate.py:3", "save.py:8"):
+        job.sim[0].be_at(f"{site} in f")
+        started = job.sim.start([1, 2])
+        job.sim.advance(2.5)[0].inspect(site)
+        job.advance(1)
+        for operation in started + job.sim.start([0]):
+            operation.end()
+        printer.take(job.sim.train(1).incidents)
+    assert capsys.readouterr().err.count("opens another incident only if") >= 2
+    printer.sum_up([], 0)
     log = capsys.readouterr().err
-    assert (
-        log.count("has not come") == 1 and "10 waits at train.py:10 in step have ended by themselves" in log
-    )
-    job.wait(3, ends=False)
-    printer.take(job.sim.incidents[:1], last=True)
-    assert "has not come" not in capsys.readouterr().err
-    printer.finish([])
-    assert "has not come" in capsys.readouterr().err
+    assert "evaluate.py:3" in log and "save.py:8" in log and "times" not in log
 
 
 def test_nothing_is_told_again_after_a_restart_or_once_it_is_forgotten(monkeypatch):

@@ -16,7 +16,7 @@ from rankwatch.diagnosis.model.calls import BACKGROUND
 from rankwatch.diagnosis.model.coverage import Source
 from rankwatch.diagnosis.model.snapshot import Job
 from rankwatch.present.text import duration, name_ranks, sentence
-from rankwatch.present.wording import checkpoints, coverage, hardware, parting, phrases
+from rankwatch.present.wording import checkpoints, coverage, hardware, parting, patience, phrases
 from rankwatch.present.wording.activity import StackReading, activity_of, where_they_are
 from rankwatch.present.wording.doubts import not_sure
 from rankwatch.present.wording.findings import words_for
@@ -57,12 +57,18 @@ def word_verdict(finding: Finding, job: Job, known: Circumstances) -> WordedVerd
         words.advice_while_running if job.coverage.source is Source.LIVE else "",
     )
     advice = coverage.without_a_trace(finding, job) or " ".join(filter(None, parts))
+    may_be_by_design = words.may_be_by_design and job.coverage.source is Source.LIVE
     if policy.is_explained_by_stack and (activity := _of_all_culprits(finding, known.inspections)):
         who = (
             "it" if len(finding.culprits) == 1 and len(finding.waiting) > 1 else f"rank {finding.culprits[0]}"
         )
         headline += f"; {who} {activity.words}"
         points_at, advice = activity.points_at, activity.advice or advice
+        may_be_by_design = may_be_by_design and activity.may_be_by_design
+    if may_be_by_design:
+        advice += f" {patience.how_to_mark(finding, job)}"
+    if finding.final or not known.is_over:
+        headline += patience.time_left(finding)
     if known.stacks and known.stacks.groups:
         headline += f": {where_they_are(known.stacks)}"
     if phase := phase_at(finding, job):
@@ -107,7 +113,7 @@ def _remarks(finding: Finding, job: Job) -> Iterator[str]:
         yield sentence(f"{name_ranks(late.ranks)} ended while the {what} was past its timeout of {timeout}")
     yield from coverage.gaps(finding, job)
     for rank in filter(None, map(job.ranks.get, finding.named[:_MAX_OVERRUNS_TOLD])):
-        expected = rank.activity.expected
-        if expected and expected.ended_at is None and rank.heard_until > expected.limit_at:
+        expected = rank.activity.overrun
+        if expected and rank.heard_until > expected.limit_at:
             allowed = duration(expected.limit_at - expected.since)
             yield f'Rank {rank.number} is past the {allowed} that the job expects for "{expected.label}".'

@@ -43,7 +43,13 @@ STOP_SIGNAL_NS: Final = 11  # written by the relay, in case it dies before it ha
 RESTARTS: Final = 12  # odd while the facts are being written anew
 FIRST_FACT: Final = 13  # this word and the next say where a stream begins
 FIRST_EVENT: Final = 14
+WORKLOAD: Final = 15
 HEADER_WORDS: Final = 16
+
+# What WORKLOAD holds.
+TRAINING: Final = 0
+SERVING: Final = 1
+MAY_SERVE: Final = 2  # unless an optimizer steps
 
 # Two words for each lane: the last sequence number started, and the count of pending operations.
 COUNTERS: Final = HEADER_WORDS

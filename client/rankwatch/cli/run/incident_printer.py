@@ -13,12 +13,13 @@ from pathlib import Path
 from rankwatch.cli.log import say, write
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.history.incidents.closing import mark_closed, was_closed_as
-from rankwatch.history.incidents.recurring import RecurringWaits, length_of
+from rankwatch.history.incidents.costs import length_of
 from rankwatch.history.report_format import write_report
 from rankwatch.present.terminal.drawing import BLANK, rendered, text
 from rankwatch.present.terminal.incident import explain
 from rankwatch.present.text import count, duration, name_ranks
 from rankwatch.present.views.incident import BRIEF
+from rankwatch.present.wording.patience import learnt
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
 MAX_SUMMED_UP = 5
@@ -27,16 +28,14 @@ MAX_REMEMBERED = 2_000
 # A verdict waits this long for its stacks.
 _STACKS_SECONDS = 0.6
 _REWRITE_SECONDS = 30.0
-_COUNTS_PRINTED = (2, 10, 30, 100, 300, 1_000, 3_000, 10_000)
 
 
 @dataclass
 class _Followed:
     incident: Incident
     known_since: float
-    updated_at: float
     printed: object = None
-    is_counted: bool = False
+    is_over: bool = False
     written: Incident | None = None
     written_at: float = 0.0
     report: Path | None = None
@@ -48,7 +47,6 @@ class IncidentPrinter:
         self._report_failed = False
         self._followed: dict[str, _Followed] = {}
         self._total = 0
-        self._recurring = RecurringWaits()
 
     def incidents(self) -> list[Incident]:
         """Newest first."""
@@ -60,11 +58,9 @@ class IncidentPrinter:
     def take(self, newest_first: Sequence[Incident], last: bool = False) -> None:
         for incident in reversed(newest_first):
             if incident.id not in self._followed:
-                self._followed[incident.id] = _Followed(incident, time.monotonic(), time.monotonic())
+                self._followed[incident.id] = _Followed(incident, time.monotonic())
                 self._total += 1
             followed = self._followed[incident.id]
-            if incident.updated_at != followed.incident.updated_at:
-                followed.updated_at = time.monotonic()
             followed.incident = incident
             self._write(followed)
             if last or not incident.gathering or self.seconds_known(incident) >= _STACKS_SECONDS:
@@ -78,7 +74,7 @@ class IncidentPrinter:
                 del self._followed[followed.incident.id]
 
     def print_now(self, incident: Incident) -> None:
-        """Also if it would only have been counted."""
+        """Also if its stacks have not come yet."""
         self._print(self._followed[incident.id])
 
     def finish(self, newest_first: Sequence[Incident]) -> None:
@@ -104,9 +100,8 @@ class IncidentPrinter:
             )
         alike: dict[object, list[_Followed]] = defaultdict(list)
         for followed in sorted(self._followed.values(), key=lambda followed: _worst_first(followed.incident)):
-            alike[followed.incident.severity, followed.incident.kind, _blame(followed.incident)].append(
-                followed
-            )
+            incident = followed.incident
+            alike[incident.severity, incident.kind, _blame(incident), _whereabouts(incident)].append(followed)
         for alike_ones in list(alike.values())[:MAX_SUMMED_UP]:
             incident, times = (
                 alike_ones[0].incident,
@@ -119,22 +114,13 @@ class IncidentPrinter:
 
     def _tell_of(self, followed: _Followed) -> None:
         incident = followed.incident
-        if followed.is_counted and not incident.open:
+        if followed.is_over and not incident.open:
             return
-        if followed.printed or not self._recurring.is_routine(
-            incident, time.monotonic() - followed.updated_at
-        ):
-            self._print(followed)
-        if not was_closed_as(incident, CloseReason.JOB_MOVED_ON):
-            return
-        followed.is_counted, wait = True, self._recurring.count(incident)
-        if followed.printed:
-            say(f"incident {incident.id} is over: the job moved on after {duration(length_of(incident))}")
-        elif wait and wait.times in _COUNTS_PRINTED:
-            say(
-                f"{wait.times:,} waits at {wait.line} have ended by themselves, {duration(wait.seconds)} in"
-                f" all; more are only counted, unless one passes {duration(wait.limit_seconds)}"
-            )
+        self._print(followed)
+        if was_closed_as(incident, CloseReason.JOB_MOVED_ON):
+            followed.is_over, limit = True, incident.evidence.learnt_limit_seconds
+            over = f"incident {incident.id} is over: the job moved on after {duration(length_of(incident))}"
+            say(f"{over}. {learnt(limit)}" if limit else over)
 
     def _print(self, followed: _Followed) -> None:
         incident = followed.incident
@@ -175,6 +161,11 @@ def _ended(incident: Incident) -> Incident:
     ended = deepcopy(incident)
     mark_closed(ended, CloseReason.JOB_ENDED, max(time.time(), incident.updated_at))
     return ended
+
+
+def _whereabouts(incident: Incident) -> tuple[str, ...]:
+    """Under a framework all waits are at one line, so only the late ranks tell them apart."""
+    return tuple(each.activity for each in incident.evidence.ranks if each.role == "culprit")
 
 
 def _blame(incident: Incident) -> str:

@@ -7,6 +7,7 @@ import time
 
 from rankwatch.client.relay.hardware.monitor import HardwareMonitor
 from rankwatch.client.relay.libraries import MappedLibraries
+from rankwatch.client.relay.lulls import LullWriter
 from rankwatch.client.relay.suspensions import Suspension
 from rankwatch.client.relay.trainer import Trainer
 from rankwatch.common.limits import FLOWING_BATCH_SECONDS, MAX_EVENTS_PER_BATCH, RELAY_LOOK_SECONDS
@@ -30,6 +31,7 @@ class BatchReader:
         self._reader = RingReader(ring, first_position(ring))
         self._trainer = trainer
         self._libraries = MappedLibraries(trainer.pid)
+        self._lulls = LullWriter(trainer.lulls)
         self._suspensions: list[Suspension] = []
         self._number = self._usage_ns = self._seen = self._stop_signal_ns = 0
 
@@ -56,6 +58,11 @@ class BatchReader:
         batch = self._reader.read(now)
         self._add_suspensions(batch)  # after the events, any of which may have come after one
         self._add_hardware(batch)
+        self._lulls.add_to(batch, now)
+        workload = self._ring.words[layout.WORKLOAD]
+        batch.serves = workload == layout.SERVING or (
+            workload == layout.MAY_SERVE and not batch.optimizer_steps
+        )
         self._libraries.add_to(batch, self._ring.words[layout.EVENTS_HEAD], now / 1e9)
         batch.number = self._number = self._number + 1
         batch.stop_signal_ns = self._stop_signal_ns = self._trainer.stop_signal_ns

@@ -6,24 +6,22 @@ import contextlib
 import linecache
 import queue
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import psutil
 
 from rankwatch.client.relay.siblings import find_sibling
 from rankwatch.client.relay.stacks import NoStacks, ask_trainer, jobs_threads, py_spy_stacks, trainers_answer
+from rankwatch.client.relay.thread_stacks import thread_stack
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.client.relay.trainer import Trainer
-from rankwatch.common import frames
 from rankwatch.common.limits import (
-    MAX_FRAMES_PER_THREAD,
     MAX_NAME_CHARS,
     MAX_THREADS_PER_INSPECTION,
     MAX_WORKER_STACKS,
 )
 from rankwatch.common.text import printable
 from rankwatch.proto.ring import Ring
-from rankwatch.proto.v1.process_pb2 import Frame, Inspection, RaisedException, ThreadStack, Worker
+from rankwatch.proto.v1.process_pb2 import Frame, Inspection, RaisedException, Worker
 
 MAX_WAITING_REQUESTS = 16
 MAX_WORKERS_READ = 32
@@ -85,7 +83,7 @@ class Inspector:
             inspection.handling.CopyFrom(RaisedException(**answer["handling"]))
         linecache.clearcache()
         theirs = jobs_threads(threads, process.pid)
-        inspection.threads.extend(map(_thread_stack, theirs[:MAX_THREADS_PER_INSPECTION]))
+        inspection.threads.extend(map(thread_stack, theirs[:MAX_THREADS_PER_INSPECTION]))
         if inspection.stack_source == "py-spy":
             inspection.workers.extend(_workers(process))
 
@@ -94,7 +92,7 @@ def _workers(trainer: psutil.Process) -> list[Worker]:
     alike: dict[object, Worker] = {}
     for process in [each for each in trainer.children(recursive=True) if _is_worker(each)][:MAX_WORKERS_READ]:
         with contextlib.suppress(NoStacks):
-            stacks = (_thread_stack(thread).frames for thread in py_spy_stacks(process.pid))
+            stacks = (thread_stack(thread).frames for thread in py_spy_stacks(process.pid))
             for stack in stacks:
                 if (loop := _place_in(stack, _WORKER_LOOP)) is not None:
                     # What lies beyond the loop is a fork's copy of the trainer's stack.
@@ -113,30 +111,3 @@ def _is_worker(process: psutil.Process) -> bool:
 
 def _place_in(stack: Sequence[Frame], function: str) -> int | None:
     return next((index for index, frame in enumerate(stack) if frame.function == function), None)
-
-
-def _thread_stack(thread: dict[str, Any]) -> ThreadStack:
-    name = printable(thread.get("thread_name") or "unnamed", MAX_NAME_CHARS)
-    theirs = [frame for frame in thread["frames"] if "/rankwatch/hooks/" not in frame["filename"]]
-    # The Python tap calls NCCL from a copy of its caller's frame.
-    if len(theirs) > 1 and theirs[1] is not thread["frames"][1] and _place(theirs[0]) == _place(theirs[1]):
-        del theirs[0]
-    are_own = frames.are_own([frame["filename"] for frame in theirs])
-    stack = map(_frame, theirs[:MAX_FRAMES_PER_THREAD], are_own)
-    return ThreadStack(name=name, frames=stack, holds_gil=thread.get("owns_gil", False))
-
-
-def _place(frame: dict[str, Any]) -> tuple[str, int]:
-    return frame["filename"], frame["line"]
-
-
-def _frame(frame: dict[str, Any], is_own: bool) -> Frame:
-    file, line = frame["filename"], max(frame["line"] or 0, 0)
-    return Frame(
-        file=printable(file[-MAX_NAME_CHARS:], MAX_NAME_CHARS),
-        line=line,
-        function=printable(frame["name"].rpartition(".")[2], MAX_NAME_CHARS),  # as call sites name it
-        source=printable(linecache.getline(file, line).strip(), MAX_NAME_CHARS),
-        library=not is_own,
-        short_file=printable(frames.short_file(file), MAX_NAME_CHARS),
-    )

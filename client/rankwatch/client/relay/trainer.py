@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from rankwatch.client.relay.cgroup import Cgroup
+from rankwatch.client.relay.lulls import LullWatcher
 from rankwatch.client.relay.siblings import StartingSiblings
 from rankwatch.client.relay.suspensions import Suspension, SuspensionWatcher
 from rankwatch.client.relay.threads import start_thread
@@ -52,13 +53,14 @@ class Trainer:
         self._process_fd = descriptors.process
         self._looking = threading.Lock()
         self._alive_ns = alive_ns or time.monotonic_ns()
+        self.lulls = LullWatcher(pid, ring, self._alive_ns)
         self._cgroup = Cgroup()
         self._oom_kills_before = self._cgroup.oom_kills()
         self._suspensions: SuspensionWatcher | None = None
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
-            self._work, self._siblings = WorkMeter(process, ring), StartingSiblings(process, ring)
+            self._work, self._siblings = WorkMeter(process, self.lulls), StartingSiblings(process, ring)
             self._process = process
         start_thread("rankwatch-watch", self._watch)
 
@@ -77,6 +79,7 @@ class Trainer:
                     "cgroup_bytes": used,
                     "cgroup_limit_bytes": limit,
                     "worked_ns": self._work.worked_ns(),
+                    "moves_data": self._work.moves_data,
                     "peers_starting_ns": self._siblings.last_seen_ns(),
                 }
         return {}

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import psutil
 
-from rankwatch.client.relay.motion import MotionWatcher
-from rankwatch.proto import ring as layout
-from rankwatch.proto.ring import Ring
+from rankwatch.client.relay.lulls import LullWatcher
+from rankwatch.client.relay.motion import Motion, cpu_use
 
 MAX_DESCENDANTS = 256
 
 # Far more than polling for a lock or a flag takes, and far less than a starved process gets.
 _BUSY_SHARE = 0.1
+_COMPUTING_SHARE = 0.3
 _BUSY_BYTES_PER_SECOND = 256 * 1024
 # Nobody looks while there is no sidecar.
 _UNSEEN_NS = 3_000_000_000
@@ -30,41 +30,58 @@ class _Sample(NamedTuple):
 
 
 class WorkMeter:
-    def __init__(self, process: psutil.Process, ring: Ring) -> None:
+    def __init__(self, process: psutil.Process, lulls: LullWatcher) -> None:
+        self.moves_data = False
         self._process = process
-        self._words = ring.words
-        self._worked_ns = self._looked_ns = time.monotonic_ns()
-        self._recorded = 0, 0
-        self._motion = MotionWatcher(process.pid, ring)
+        self._lulls = lulls
+        self._looked_ns = time.monotonic_ns()
+        self._moved_ns = self._worked_ns = self._computed_ns = self._woke_ns = lulls.calls.moved_ns
         self._sample: _Sample | None = None
+        self._main_thread: object = None
 
     def worked_ns(self) -> int:
-        """Raises psutil.Error. A rank that communicates or steps is not looked at further."""
+        """Raises psutil.Error. A rank that communicates or steps is not looked at further.
+
+        Work is dated at the earliest that it can have ended, so that a hang after it is found no later.
+        """
         since, self._looked_ns = self._looked_ns, time.monotonic_ns()
-        before, self._recorded = (
-            self._recorded,
-            (self._words[layout.EVENTS_HEAD], self._words[layout.OPTIMIZER_STEPS]),
-        )
+        before, self._moved_ns = self._moved_ns, self._lulls.calls.moved_ns
         may_have_worked = self._sample is None and self._looked_ns - since > _UNSEEN_NS
-        if before != self._recorded or may_have_worked:
-            self._worked_ns, self._sample = self._looked_ns, None
-            self._motion.forget()
+        if before != self._moved_ns or may_have_worked:
+            self._worked_ns = self._woke_ns = self._looked_ns if may_have_worked else self._moved_ns
+            self._sample, self._main_thread, self.moves_data = None, None, False
             return self._worked_ns
         earlier, self._sample = self._sample, self._take_sample()
-        if earlier and self._has_worked(earlier, self._sample, since):
-            self._worked_ns = self._looked_ns
-        return self._worked_ns
+        if earlier:
+            self._note_work(earlier, self._sample, since)
+        return min(max(self._worked_ns, self._computed_ns), self._awake_until_ns(since))
 
-    def _has_worked(self, before: _Sample, now: _Sample, since_ns: int) -> bool:
-        seconds = (self._looked_ns - since_ns) / 1e9
+    def _note_work(self, before: _Sample, now: _Sample, since_ns: int) -> None:
+        at, seconds, lull = self._looked_ns / 1e9, (self._looked_ns - since_ns) / 1e9, self._lulls.lull
         cpu, descendants_cpu, transferred, grown = (
             (b - a) / seconds for a, b in zip(before, now, strict=True)
         )
         is_busy = cpu >= _BUSY_SHARE
         if descendants_cpu >= _BUSY_SHARE or max(transferred, grown * is_busy) >= _BUSY_BYTES_PER_SECOND:
-            self._motion.forget()
-            return True
-        return is_busy and self._motion.is_computing()  # a spinning wait is busy too
+            self._worked_ns, self.moves_data = since_ns, max(cpu, descendants_cpu) < _COMPUTING_SHARE
+            if lull:
+                lull.motion, lull.busy_at = None, at
+        elif is_busy and lull:  # as a spinning wait is too
+            motion = lull.motion = lull.motion or Motion(since_ns / 1e9, self._lulls.calls.has_gpu)
+            lull.busy_at, self.moves_data = at, False
+            if motion.is_computing(at):
+                self._computed_ns = since_ns
+            elif motion.spins:
+                self._computed_ns = min(self._computed_ns, int(motion.varied_at * 1e9))
+
+    def _awake_until_ns(self, since_ns: int) -> int:
+        """A main thread in one long sleep awaits no other thread or process, so their work is not its own."""
+        lull, before = self._lulls.lull, self._main_thread
+        with contextlib.suppress(OSError):
+            self._main_thread = cpu_use(self._process.pid)[-2:]
+        if before is not None and before != self._main_thread:
+            self._woke_ns = since_ns
+        return self._woke_ns if lull and lull.asleep_ns > self._woke_ns else self._looked_ns
 
     def _take_sample(self) -> _Sample:
         process, transferred = self._process, 0

@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from rankwatch.common.limits import MAX_LOSSES
+from rankwatch.daemon.evaluate.crash import crash_of
+from rankwatch.daemon.evaluate.pauses import PauseAccount
 from rankwatch.daemon.evaluate.step_points import step_points
 from rankwatch.daemon.evaluate.step_split import StepSplitAccount
 from rankwatch.daemon.sources.decoding import short
 from rankwatch.daemon.sources.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES, decode_intervals
+from rankwatch.daemon.sources.requests import MAX_REQUESTS
 from rankwatch.daemon.sources.validation import MAX_BLIND_SPOTS
 from rankwatch.diagnosis.checks import Finding
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.kinds import policy_of
-from rankwatch.diagnosis.model.activity import Interval, Phase
-from rankwatch.diagnosis.model.snapshot import NEVER
+from rankwatch.diagnosis.model.activity import SHORTEST_PAUSE_SECONDS, Interval, Phase
+from rankwatch.diagnosis.model.snapshot import NEVER, Rank
 from rankwatch.diagnosis.model.suspensions import suspensions_of
 from rankwatch.diagnosis.timing.attribution import WaitAttribution
+from rankwatch.diagnosis.timing.requests import Request, RequestTimes
 from rankwatch.diagnosis.timing.steps import Mark, StepTimes
 from rankwatch.diagnosis.timing.timeline import HANGS, MAX_CULPRITS, Cause, Hang, Stretch
+from rankwatch.history import learnt_waits
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.stacks import Subject
 from rankwatch.history.job_report import add_attempts
+from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.attempt_pb2 import Attempt, HostLoss, RankLoss, TimeSplit
 from rankwatch.proto.v1.peer_pb2 import Progress
 
@@ -37,7 +44,8 @@ _MARKS_SECONDS = 60.0
 _NOBODY = object()
 _CARRIED = (
     "_timeline", "_step_times", "_started_at", "_communicated_at", "_progressed_at", "_counted_from",
-    "_hosts", "_has_start_up", "_marks", "_step_split",
+    "_hosts", "_has_start_up", "_marks", "_step_split", "_pauses", "_request_times", "_hung_at",
+    "_lasting_hangs",
 )  # fmt: skip
 
 
@@ -48,6 +56,11 @@ class Account:
         self._timeline = attribution.timeline
         self._step_times = StepTimes(attribution.timeline)
         self._step_split = StepSplitAccount()
+        self._pauses = PauseAccount(attribution.timeline)
+        self._request_times = RequestTimes()
+        self._timed_by: tuple[object, float] = _NOBODY, NEVER  # the host whose requests count, and until when
+        self._hung_at = NEVER
+        self._lasting_hangs: dict[tuple[int, ...], float] = {}  # by culprits, a time within it
         self._marked_by: object = _NOBODY
         self._marks: deque[Mark] = deque(maxlen=MAX_MARKS)
         self._started_at = self._communicated_at = self._left_at = math.inf
@@ -109,6 +122,9 @@ class Account:
         if told.marked_steps:
             self._take_marks(told, host, offset)
         self._step_split.take(told, host, offset)
+        self._pauses.take(told.lulls, host, offset, job)
+        if told.requests.ended_at:
+            self._take_requests(told.requests, host, offset)
 
     def note_suspensions(self, hosts: Iterable[object], now: float) -> None:
         """One that lasts is not final: its relays may turn out to have been stopped without their ranks."""
@@ -136,6 +152,9 @@ class Account:
             if policy_of(finding.kind).is_about_pace or not finding.holds_ranks_up:
                 continue
             until = min(now, CheckContext(self._subject.job, now).horizon)
+            self._hung_at = until
+            if finding.is_for_work:
+                continue
             since = self._timeline.earlier(until, finding.waited_seconds)
             if not finding.waited_seconds and finding.focus:
                 since = max(finding.focus.started_at, self._progressed_at)
@@ -144,8 +163,21 @@ class Account:
             self._hosts |= {number: ranks[number].placement.host for number in own if number in ranks}
             # Ranks that wait for one that has gone are on their way out, unless that takes long.
             if finding.waited_seconds or until - since >= self._subject.job.stall_after:
-                self._add(Cause(Phase.HANG, culprits=own), since, until)
+                self._add(Cause(Phase.HANG, culprits=own), max(since, _worked_until(own, ranks)), until)
+                self._lasting_hangs.pop(own, None)
+                self._lasting_hangs[own] = until
+        for oldest in list(self._lasting_hangs)[:-MAX_CULPRITS]:
+            del self._lasting_hangs[oldest]
         return until
+
+    def note_recovery(self, finding: Finding, seconds: float) -> None:
+        """The wait has ended by itself after that long. It is learnt unless `seconds` is 0."""
+        self._lasting_hangs = {
+            own: at for own, at in self._lasting_hangs.items() if set(own).isdisjoint(finding.culprits)
+        }
+        if seconds:
+            places = itertools.chain.from_iterable(finding.places)
+            learnt_waits.learn(self._subject.job.learnt_waits, places, seconds)
 
     def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None:
         return self._timeline.hang_at(at, due_to)
@@ -157,6 +189,7 @@ class Account:
         if has_ended:
             self._count_marks()
         subject, job, to_wall = self._subject, self._subject.job, now.offset
+        self._pauses.settle(now.monotonic, job, self._counted_from, has_ended)
         until = min(now.monotonic, self._ended_at) if has_ended and self._ended_at > NEVER else now.monotonic
         since = min(self._counted_from if self._earlier else self._started_at, until)
         by_cause = self._timeline.seconds(since, until, self._open_stretches(since, until, has_ended))
@@ -181,6 +214,11 @@ class Account:
             suspended=self._suspended_since < math.inf and not has_ended,
             expecting="" if has_ended else self._timeline.label_since(now.monotonic - _REPORTED_SECONDS),
             step_times=step_points(self._step_times, self._counted_from, to_wall),
+            pauses=self._pauses.totals(by_cause, job),
+            pause=None if has_ended else self._pauses.current(now.monotonic, job, self._hung_at),
+            learnt_waits=learnt_waits.encode(job.learnt_waits),
+            serving=self._pauses.is_serving,
+            crash=crash_of(job) if has_ended and self._outcome == "failed" else "",
             measurement_gaps=sorted(gaps)[:MAX_BLIND_SPOTS],
         )
         for cause, seconds in by_cause.items():
@@ -214,6 +252,18 @@ class Account:
         if not self._attribution.collector.is_patient:
             self._count_marks()
 
+    def _take_requests(self, told: peer.RequestTimes, host: object, offset: float) -> None:
+        """From one host, until it has had none for a while."""
+        timed_by, until = self._timed_by
+        for at, seconds, operations, size in itertools.islice(
+            zip(told.ended_at, told.seconds, told.operations, told.bytes, strict=False), MAX_REQUESTS
+        ):
+            is_sound = math.isfinite(at) and 0 < seconds < math.inf and operations
+            if is_sound and (host == timed_by or at + offset - until > _MARKS_SECONDS):
+                self._timed_by = host, at + offset
+                self._request_times.add(Request(at + offset, seconds, operations, size))
+        self._subject.job.slow_requests = self._request_times.slowing
+
     def _count_marks(self) -> None:
         step_times = self._step_times
         while self._marks:
@@ -236,6 +286,7 @@ class Account:
 
     def _open_stretches(self, since: float, until: float, has_ended: bool) -> Iterator[Stretch]:
         yield Stretch(self._suspended_since, until, Cause(Phase.SUSPENDED))
+        yield from self._pauses.open_stretches(self._subject.job)
         if not self._has_start_up:
             yield Stretch(since, self._training_since(), Cause(Phase.START_UP))
         if has_ended:
@@ -255,16 +306,40 @@ class Account:
         for number, host in hosts.items():
             by_host[host] += lost[number]
             hung_by_host[host] += hung.get(number, 0.0)
+        recovered = hung_by_host.copy()
+        for own, at in self._lasting_hangs.items():
+            if hang := self._timeline.hang_at(at, own):
+                for number in own:
+                    recovered[hosts.get(number, "")] -= hang.seconds / len(own) if hang.is_whole else math.inf
         attempt.lost_to_ranks.extend(
             RankLoss(rank=number, host=hosts[number], seconds=lost[number], hang_seconds=hung[number])
             for number in heapq.nlargest(MAX_LOSSES, lost, key=lost.__getitem__)
             if lost[number] >= _LEAST_LOSS_SECONDS
         )
         attempt.lost_to_hosts.extend(
-            HostLoss(host=host, seconds=by_host[host], hang_seconds=hung_by_host[host])
+            HostLoss(
+                host=host,
+                seconds=by_host[host],
+                hang_seconds=hung_by_host[host],
+                recovered_seconds=max(recovered[host], 0.0),
+            )
             for host in heapq.nlargest(MAX_LOSSES, by_host, key=by_host.__getitem__)
             if host and by_host[host] >= _LEAST_LOSS_SECONDS
         )
+
+
+def _worked_until(culprits: Iterable[int], ranks: dict[int, Rank]) -> float:
+    """What they worked at before they hung is no part of the hang."""
+    activities = (ranks[number].activity for number in culprits if number in ranks)
+    return min(
+        (
+            each.worked_at
+            if each.lull and each.worked_at and each.worked_at > each.lull.since + SHORTEST_PAUSE_SECONDS
+            else NEVER
+            for each in activities
+        ),
+        default=NEVER,
+    )
 
 
 def _split(

@@ -9,18 +9,19 @@ import sys
 
 from rankwatch.daemon.evaluate import account, step_split
 from rankwatch.daemon.evaluate import evaluator as evaluators
+from rankwatch.daemon.evaluate import pauses as pause_account
 from rankwatch.daemon.evaluate.evaluator import Evaluator
-from rankwatch.diagnosis.model import activity, pace
+from rankwatch.diagnosis.model import activity, errands, pace
 from rankwatch.diagnosis.model.snapshot import NEVER
-from rankwatch.diagnosis.timing import attribution, pauses, steps, timeline
+from rankwatch.diagnosis.timing import attribution, pauses, requests, step_spans, steps, timeline
 from rankwatch.history.carryovers import Carryover, Carryovers
 from rankwatch.history.incidents import stack_samples
 from rankwatch.history.incidents.stacks import Subject
 from rankwatch.proto.v1.owner_pb2 import Owner
 
 CARRIED_MODULES = (
-    sys.modules[__name__], account, activity, attribution, evaluators, pace, pauses, stack_samples,
-    step_split, steps, timeline,
+    sys.modules[__name__], account, activity, attribution, errands, evaluators, pace, pause_account, pauses,
+    requests, stack_samples, step_spans, step_split, steps, timeline,
 )  # fmt: skip
 SAVE_SECONDS = 2.0
 LONGEST_SAVE_SECONDS = 8.0

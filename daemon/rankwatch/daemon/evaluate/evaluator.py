@@ -15,6 +15,7 @@ from rankwatch.diagnosis.checks.straggler import Straggler, check_straggler
 from rankwatch.diagnosis.model.snapshot import NEVER
 from rankwatch.diagnosis.model.suspensions import is_suspended
 from rankwatch.diagnosis.timing.attribution import HOLD_SECONDS, Episode, WaitAttribution
+from rankwatch.history import learnt_waits
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.incidents.stacks import StackSurvey, Subject
@@ -44,6 +45,8 @@ class Evaluator:
         self._attribution = attribution
         self._joints = joints
         self._episode: Episode | None = None
+        self._subject, self._attempts = subject, registry.attempts
+        self._has_recalled = False
 
     def carried(self) -> dict[str, Any]:
         pauses = {
@@ -55,6 +58,7 @@ class Evaluator:
             "episode": self._episode,
             "samples": self.pace.samples,
             "longest_pauses": self.job.longest_pauses | pauses,
+            "learnt_waits": self.job.learnt_waits,
         }
 
     def resume(self, carried: dict[str, Any], saved_at: float) -> None:
@@ -63,6 +67,14 @@ class Evaluator:
         self._episode = carried["episode"]
         self.pace.resume(carried["samples"])
         self.job.longest_pauses = carried["longest_pauses"]
+        self.job.learnt_waits = carried["learnt_waits"]
+
+    def recall_waits(self) -> None:
+        """Those of the job's earlier runs, once a rank has said which submission this is."""
+        if self.job.ranks and not self._has_recalled:
+            self._has_recalled, subject = True, self._subject
+            slurm_job = next(iter(self.job.ranks.values())).placement.slurm_job
+            learnt_waits.recall(self.job.learnt_waits, self._attempts, subject.name, slurm_job, subject.owner)
 
     def note_suspension(self, now: float) -> None:
         """Its ranks go on one after another, so for a while their silence and their pace say nothing."""

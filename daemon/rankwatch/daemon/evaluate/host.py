@@ -10,6 +10,7 @@ from rankwatch.diagnosis.model.reconcile import reconcile, trim
 class HostEvaluator(Evaluator):
     def verdicts(self, run: str, now: float) -> tuple[Diagnosis, Diagnosis]:
         """On faults, and on pace."""
+        self.recall_waits()
         self.note_suspension(now)
         reconcile(self.job, now)
         trim(self.job, now)

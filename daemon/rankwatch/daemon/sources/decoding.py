@@ -80,11 +80,13 @@ def signature_of(message: ingest.Signature, paths: Mapping[int, CallPath]) -> Si
     return Signature(op, flow=flow, path=paths.get(message.path) or _NO_PATH, **facts)
 
 
+def frame_of(told: process.Frame) -> Frame:
+    file, short_file, function, source = map(short, (told.file, told.short_file, told.function, told.source))
+    return Frame(file, short_file, told.line, function, source, told.library)
+
+
 def raised_exception(told: process.RaisedException) -> RaisedException:
-    frames = tuple(
-        Frame(short(f.file), short(f.short_file), f.line, short(f.function), short(f.source), f.library)
-        for f in told.frames[: limits.MAX_TRACEBACK_FRAMES]
-    )
+    frames = tuple(map(frame_of, told.frames[: limits.MAX_TRACEBACK_FRAMES]))
     return RaisedException(
         short(told.type), printable(told.text, limits.MAX_TEXT_CHARS), short(told.call_site), frames
     )

@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from typing import Protocol
 
+from rankwatch.daemon.sources.step_shares import StepSource
+
 from rankwatch.daemon.sources.decoding import placement_from, short
 from rankwatch.daemon.sources.progress import RankProgress
 from rankwatch.daemon.sources.totals import RankTotals
@@ -74,6 +76,7 @@ class Feed:
         self.clock = clock
         self.totals = RankTotals()
         self.times = RankTimes(collector)
+        self.steps = StepSource(self.rank, self.totals, self.times.steps, clock.at)
         self.progress = RankProgress(self.rank, clock.at, is_resumed=bool(hello.run))
         self.changes = 0  # messages that said more than that time has passed, so the lead must hear again
         self.heard_at = math.inf  # when the latest message arrived

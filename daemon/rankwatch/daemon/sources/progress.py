@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rankwatch.common.limits import MAX_SUSPENSIONS
 from rankwatch.daemon.sources.decoding import short
+from rankwatch.daemon.sources.lulls import RankLulls, host_lulls
+from rankwatch.daemon.sources.requests import host_requests
 from rankwatch.diagnosis.model.activity import Interval, Phase, Spell
 from rankwatch.diagnosis.model.departures import left_cleanly, was_told_to_stop
 from rankwatch.diagnosis.model.reconcile import is_gathering
@@ -30,6 +32,7 @@ class RankProgress:
     def __init__(self, rank: Rank, time_of: Callable[[int], float], is_resumed: bool = False) -> None:
         self.rank = rank
         self.marks: deque[Mark] | None = deque(maxlen=MAX_MARKS)
+        self.lulls = RankLulls(rank, time_of)
         self.stepped_at = NEVER
         self.communicated_at = math.inf
         self._time_of = time_of
@@ -42,6 +45,7 @@ class RankProgress:
 
     def take_pauses(self, batch: ingest.Batch) -> None:
         """Before the batch's events, which they may excuse."""
+        self.lulls.take(batch)
         for told in batch.expectations:
             self._expect(told, self._time_of(told.time_ns))
         for step in batch.checkpoints:
@@ -144,6 +148,8 @@ def host_progress(ranks: Sequence[RankProgress], started_at: float, now: float) 
         outcome=max((_outcome(each.rank) for each in ranks), key=OUTCOMES.index),
         steps=max(each.rank.steps for each in ranks),
         pauses=[pause for each in ranks for pause in each.pauses(now)][-MAX_PAUSES:],
+        lulls=host_lulls([each.lulls for each in ranks], max(each.stepped_at for each in ranks), now),
+        requests=host_requests([each.lulls.requests for each in ranks]),
     )
     # One rank's marks serve. Until a rank has stepped, it could be any of them.
     marking = next((each for each in ranks if each.marks), None)

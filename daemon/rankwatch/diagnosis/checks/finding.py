@@ -11,6 +11,7 @@ from rankwatch.diagnosis.checks.doubt import Doubt, Doubts
 from rankwatch.diagnosis.model.snapshot import Job, Operation
 
 Ranks = tuple[int, ...]
+Places = tuple[str, ...]  # hashes of where one rank has been
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Finding:
     partings: tuple[Parting, ...] = ()
     began_at_parting: bool = False  # the first of those is the likely cause
     lost_seconds: float = 0.0  # by a job that runs on
+    places: tuple[Places, ...] = ()  # of each late rank, by which the wait is learnt if it ends by itself
+    is_for_work: bool = False  # the ranks that it names still work
 
     @property
     def named(self) -> Ranks:

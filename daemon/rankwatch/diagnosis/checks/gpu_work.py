@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.finding import Finding, Side, Verdict
+from rankwatch.diagnosis.checks.patience import place_of_call
 from rankwatch.diagnosis.checks.waits import is_unreached
 from rankwatch.diagnosis.model.snapshot import Operation, Rank
 
@@ -61,6 +62,7 @@ def check_gpu_work(context: CheckContext) -> Verdict:
                 focus=first,
                 waited_seconds=_inactive_seconds(context, context.job.ranks[ranks[0]]),
                 sides=(Side(ranks, first),),
+                places=(place_of_call(sort, first),),
             )
     return None
 

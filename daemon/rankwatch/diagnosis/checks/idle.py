@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from rankwatch.diagnosis.checks import patience
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.finding import Finding, Side
 from rankwatch.diagnosis.model.snapshot import Job, Rank
@@ -31,13 +33,18 @@ def check_idle(context: CheckContext) -> Finding | None:
     latest = max(max(rank.activity.busy_until, *rank.active_at) for rank in ranks)
     seconds = max(rank.activity.running_seconds(latest, context.horizon) for rank in ranks)
     threshold = _threshold(job, ranks)
-    if seconds < threshold or any(_is_initialising(rank) for rank in ranks):
+    if any(rank.activity.serves for rank in ranks):
+        seconds = min(seconds, max(_seconds_in_a_request(context, rank) for rank in ranks))
+    if seconds < threshold or any(_is_waited_for(job, rank, seconds) for rank in ranks):
         return None
+    # A threshold that the user has chosen stands.
+    resting = [] if job.idle_after else [rank for rank in ranks if not rank.is_waiting]
     return Idle(
         kind="idle",
         critical=seconds >= CRITICAL_AFTER * threshold,
         waited_seconds=seconds,
         sides=(Side(tuple(sorted(rank.number for rank in ranks))),),
+        places=tuple(dict.fromkeys(patience.places_of(context, rank, seconds) for rank in resting)),
         may_wait=any(track.pending or track.has_unknown_pending for rank in ranks for track in rank.tracks),
     )
 
@@ -48,6 +55,21 @@ def _threshold(job: Job, ranks: list[Rank]) -> float:
     return max(STALL_THRESHOLDS * job.stall_after, min(rank.activity.unusual_pause_seconds for rank in ranks))
 
 
-def _is_initialising(rank: Rank) -> bool:
-    """That wait has a grace of its own, and then an incident."""
-    return any(track.pending and not track.finished for track in rank.tracks if track.channel.group is None)
+def _seconds_in_a_request(context: CheckContext, rank: Rank) -> float:
+    """A rank that waits for its source's next call is in none, whatever its stack shows."""
+    calls = (track.signature(track.started) for track in rank.tracks if track.finished < track.started)
+    if any(call and call.hands_out for call in calls):
+        return 0.0
+    return math.inf if rank.is_waiting else patience.seconds_in_a_request(context, rank, context.horizon)
+
+
+def _is_waited_for(job: Job, rank: Rank, seconds: float) -> bool:
+    """These have a grace of their own, and then an incident."""
+    lull, pending = rank.activity.lull, [op for track in rank.tracks for op in track.pending.values()]
+    if rank.is_in_a_checkpoint or (lull and lull.is_in_a_checkpoint):
+        return seconds < patience.work_limit(job) and not rank.stopped
+    return any(
+        (op.channel.group is None and not op.track.finished)
+        or (patience.is_setting_up(op) and seconds < patience.set_up_limit(job, op) + job.stall_after)
+        for op in pending
+    )

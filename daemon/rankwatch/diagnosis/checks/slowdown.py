@@ -1,4 +1,4 @@
-"""`slowdown`: the whole job's steps take longer than they did, and no one rank is the cause."""
+"""`slowdown`: the whole job's steps or requests take longer than they did, and no one rank is the cause."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from rankwatch.diagnosis.checks.finding import Finding
 from rankwatch.diagnosis.checks.straggler import lost_to
-from rankwatch.diagnosis.model.pace import Slowing
+from rankwatch.diagnosis.model.pace import Slowing, SlowRequests
 from rankwatch.diagnosis.model.snapshot import Job
 from rankwatch.diagnosis.timing.steps import SLOWER_TO_BEGIN
 
@@ -19,7 +19,15 @@ class Slowdown(Finding):
     slowing: Slowing
 
 
+@dataclass(frozen=True, kw_only=True)
+class SlowServer(Finding):
+    slowing: SlowRequests
+
+
 def check_slowdown(job: Job, is_open: bool, has_straggler: bool) -> Finding | None:
+    if (slow := job.slow_requests) and slow.requests >= MIN_STEPS and slow.seconds >= MIN_SECONDS:
+        found = SlowServer(kind="slowdown", critical=False, lost_seconds=slow.lost_seconds, slowing=slow)
+        return None if has_straggler else found
     slowing = job.slowing
     if slowing is None or slowing.steps < MIN_STEPS or slowing.steps * slowing.now < MIN_SECONDS:
         return None

@@ -8,16 +8,15 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, field
 
 MAX_SPELLS = 64
+MAX_PLACES = 16  # the latest of one lull
+SHORTEST_PAUSE_SECONDS = 2.0
 # A rank's next operation may come this long after a pause.
 _AFTER_A_PAUSE_SECONDS = 60.0
 # A job is idle once it has paused this many times as long as it ever did.
 _IDLE_FACTOR = 3
-# A wait that recurs is unusual once it has lasted this many times as long as usual, and this much longer.
-_RECURRING_FACTOR, _RECURRING_MARGIN_SECONDS = 2.0, 2.0
 
 Interval = tuple[float, float]  # from, and until, which is infinite while it lasts
 
@@ -38,7 +37,7 @@ class Phase(enum.IntEnum):
 
 @dataclass(slots=True, eq=False)
 class Spell:
-    """A pause by the job's own design: a block of `expected`, or a checkpoint."""
+    """A pause by the job's own design: a block of `expected`, a checkpoint, or other work."""
 
     phase: Phase
     since: float
@@ -55,8 +54,22 @@ class Spell:
         return self.ended_at is not None and self.ended_at <= self.limit_at
 
 
+@dataclass(slots=True)
+class Lull:
+    """A time in which a rank's training thread makes no call, as samples of its stack show it."""
+
+    since: float
+    work_places: tuple[str, ...] = ()
+    rest_places: tuple[str, ...] = ()  # since it last worked
+    is_in_a_checkpoint: bool = False  # of a library that the hooks do not follow
+    is_at_a_file_lock: bool = False
+    awaited_requests_until: float = -math.inf  # infinite while it may
+
+
 @dataclass(slots=True, eq=False)
 class Activity:
+    lull: Lull | None = None
+    serves: bool = False
     spells: list[Spell] = field(default_factory=list)  # the latest that hold training up, oldest first
     suspensions: list[Interval] = field(default_factory=list)  # the latest times in which it did not run
     worked_at: float | None = None  # also without communicating
@@ -78,6 +91,12 @@ class Activity:
     def expected(self) -> Spell | None:
         """Its latest block of `expected`."""
         return next((each for each in reversed(self.spells) if each.phase is Phase.EXPECTED), None)
+
+    @property
+    def overrun(self) -> Spell | None:
+        """The block of `expected` that it is in. Only past its limit can a finding name the rank."""
+        spell = self.expected
+        return spell if spell and spell.ended_at is None else None
 
     def is_expected_to_be_late(self, at: float, grace: float = 0.0) -> bool:
         """A rank that has left its block in time still needs a moment to get to those who wait."""
@@ -119,9 +138,3 @@ class Activity:
         return any(
             since < continued_at and stopped_at < until for stopped_at, continued_at in self.suspensions
         )
-
-
-def unusual_wait_seconds(earlier: Collection[float]) -> float:
-    """For a wait that has ended by itself after these times."""
-    usual = sorted(earlier)[-2:][0]  # one long wait must not hide the next hang for longer
-    return max(_RECURRING_FACTOR * usual, usual + _RECURRING_MARGIN_SECONDS)

@@ -79,3 +79,8 @@ class Signature:
     @property
     def is_rooted(self) -> bool:
         return self.op in ("broadcast", "reduce", "gather", "scatter")
+
+    @property
+    def hands_out(self) -> bool:
+        """It is how one rank gives the others their work."""
+        return self.op in ("broadcast", "scatter", "recv")

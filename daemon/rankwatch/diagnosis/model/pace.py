@@ -54,3 +54,14 @@ class Slowing:
     collective: tuple[ChannelName, str] | None  # the channel and op that took most of that
     extra: float  # over all those steps, where `now` is of the latest
     is_easing: bool = False  # the very latest steps are not slow
+
+
+@dataclass(frozen=True, slots=True)
+class SlowRequests:
+    """A server's latest requests, which take longer than earlier ones of their size."""
+
+    requests: int
+    seconds: float  # over which they came
+    lost_seconds: float
+    before: float  # these two are of a typical one
+    now: float

@@ -14,10 +14,10 @@ from dataclasses import dataclass, field
 from rankwatch.common.failures import FailureCode
 from rankwatch.common.libraries import LIBRARY_BLIND_SPOTS
 from rankwatch.diagnosis.model.activity import Activity, Interval
-from rankwatch.diagnosis.model.calls import MAIN, CallHistory, Signature
+from rankwatch.diagnosis.model.calls import BACKGROUND, MAIN, CallHistory, Signature
 from rankwatch.diagnosis.model.coverage import Coverage
 from rankwatch.diagnosis.model.hardware import HardwareEvent
-from rankwatch.diagnosis.model.pace import Lateness, Pausing, Slowing
+from rankwatch.diagnosis.model.pace import Lateness, Pausing, Slowing, SlowRequests
 from rankwatch.proto.ring import SETUP_BACKEND
 
 NEVER = -math.inf
@@ -362,6 +362,24 @@ class Rank:
     hardware: list[HardwareEvent] = field(default_factory=list)  # of its GPUs, and of its host's ports
 
     @property
+    def is_in_a_checkpoint(self) -> bool:
+        """In a phase that takes as long as its storage does. Planning takes only what the CPU shows."""
+        return any(not each.phase.endswith("_plan") for each in self.checkpoints.values())
+
+    @property
+    def training_flow(self) -> int:
+        """Under Ray the main thread at most makes groups."""
+        has_moved_data = self.overtaken_before[MAIN] > NEVER or self.overtaken_before[BACKGROUND] == NEVER
+        return MAIN if has_moved_data else BACKGROUND
+
+    @property
+    def is_waiting(self) -> bool:
+        """Its training thread is held by an operation, or its GPU is."""
+        flow = self.training_flow
+        pending = (op for track in self.tracks for op in track.pending.values() if op.flow == flow)
+        return any(op.blocking or not (op.posted or op.end_hidden) for op in pending)
+
+    @property
     def has_unseen_kernels(self) -> bool:
         """Those of a library, which can wait for other GPUs."""
         return not LIBRARY_BLIND_SPOTS.isdisjoint(self.blind_spots)
@@ -393,6 +411,8 @@ class Job:
     lateness: Lateness | None = None
     pausing: Pausing | None = None
     slowing: Slowing | None = None
+    slow_requests: SlowRequests | None = None
+    learnt_waits: dict[str, float] = field(default_factory=dict)  # by place, the longest that ended by itself
     steps: int = 0
     silent_after: float = SILENT_AFTER
     listening_since: float = NEVER  # the end of the sidecar's last pause, or of the job's suspension

@@ -12,13 +12,15 @@ from rankwatch.diagnosis.model.activity import Phase
 
 # Past this many, the older half is added up, and what comes later for that time is left out.
 MAX_STRETCHES = 512
-MAX_LABELS = 32
+MAX_LABELS = 64
 MAX_CULPRITS = 64  # of one hang
 OTHER_LABELS = "(others)"
 MAX_SUSPENSIONS = 64
 HANGS = Phase.HANG, Phase.LONG_WAIT
 NOT_STEPPING = Phase.SUSPENDED, Phase.EXPECTED, Phase.CHECKPOINT, Phase.PAUSE, *HANGS
 _MERGED_WITH_LAST = 8
+_RECENT_STRETCHES = 32
+_AROUND_A_PAUSE_SECONDS = 2.0
 _SHORTEST_SUSPENSION = 0.2
 # An incident opens a moment after the time as of which its ranks are judged.
 _HANG_NOTED_SECONDS = 1.0
@@ -28,9 +30,10 @@ class Cause(NamedTuple):
     phase: Phase
     label: str = ""
     culprits: tuple[int, ...] = ()
+    order: tuple[int, ...] = ()  # among those of its phase
 
-    def precedence(self) -> tuple[int, bool]:
-        return self.phase, not self.culprits
+    def precedence(self) -> tuple[object, ...]:
+        return self.phase, not self.culprits, self.order
 
 
 class Stretch(NamedTuple):
@@ -93,13 +96,13 @@ class Timeline:
         self._add_up(max(at, self._added_up_until))
         self._totals.clear()
 
-    def add(self, cause: Cause, since: float, until: float) -> None:
-        """One that is still going on is added again as it grows."""
+    def add(self, cause: Cause, since: float, until: float) -> Cause:
+        """One that is still going on is added again as it grows. Gives the cause under which it counts."""
         since, stretches = max(since, self._added_up_until), self._stretches
-        if not -math.inf < since < until < math.inf:
-            return
         if cause.label not in self._labels and len(self._labels) > MAX_LABELS:
             cause = cause._replace(label=OTHER_LABELS)
+        if not -math.inf < since < until < math.inf:
+            return cause
         self._labels.add(cause.label)
         for at in reversed(range(len(stretches))[-_MERGED_WITH_LAST:]):
             known = stretches[at]
@@ -109,6 +112,18 @@ class Timeline:
         stretches.append(Stretch(since, until, cause))
         if len(stretches) > MAX_STRETCHES:
             self._add_up(sorted(each.until for each in stretches)[MAX_STRETCHES // 2])
+        return cause
+
+    def drop_explained_waits(self) -> None:
+        """A wait for a pause outlasts it by a moment, which is no hang."""
+
+        def is_explained(each: Stretch) -> bool:
+            paused = self.covered(each.since, each.until, [Phase.PAUSE])
+            return paused > 0 and each.until - each.since - paused < _AROUND_A_PAUSE_SECONDS
+
+        waits = (each for each in self._stretches[-_RECENT_STRETCHES:] if each.cause.phase is Phase.LONG_WAIT)
+        explained = set(filter(is_explained, waits))
+        self._stretches = [each for each in self._stretches if each not in explained]
 
     def seconds(self, since: float, until: float, more: Iterable[Stretch] = ()) -> dict[Cause, float]:
         """Of the whole job, which ran between these times. `more` count as if they had been added."""

@@ -18,6 +18,8 @@ COST_SETTLES_SECONDS = 15.0
 class Hangs(Protocol):
     def note_hangs(self, findings: Iterable[Finding], now: float) -> float: ...
 
+    def note_recovery(self, finding: Finding, seconds: float) -> None: ...
+
     def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None: ...
 
 
@@ -30,6 +32,10 @@ def hang_of(verdict: Finding | Incident, at: float, hangs: Hangs) -> Hang | None
 def cost_of(finding: Finding, hung_at: float, hangs: Hangs) -> float:
     if policy_of(finding.kind).is_about_pace:  # a straggler's hang is another incident's
         return finding.lost_seconds
-    if (hang := hang_of(finding, hung_at, hangs)) and hang.is_whole:
+    if not finding.is_for_work and (hang := hang_of(finding, hung_at, hangs)) and hang.is_whole:
         return hang.seconds
     return finding.waited_seconds if math.isfinite(finding.waited_seconds) else 0
+
+
+def length_of(incident: Incident) -> float:
+    return max(incident.evidence.waited_seconds, incident.closed_at - incident.opened_at)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from rankwatch.diagnosis.checks import Diagnosis, Finding
 from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.checks.patience import learnt_limit
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.diagnosis.model.snapshot import NEVER, Job
 from rankwatch.diagnosis.model.suspensions import is_frozen
@@ -21,7 +23,8 @@ from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.incidents.sameness import is_at, is_same_fault, names_alike, place_of, supersedes
 from rankwatch.history.incidents.stack_samples import StackSamples
 from rankwatch.history.incidents.stacks import MAX_STACKS, StackRound, Subject
-from rankwatch.present.verdict import word_recurrence
+from rankwatch.present.verdict import Circumstances, word_recurrence, word_verdict
+from rankwatch.present.wording.patience import learnt
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -52,6 +55,7 @@ class _Fault:
     opened_at: float
     found_at: float = NEVER
     inspections: dict[int, Inspection] = field(default_factory=dict)  # the latest, from any round
+    unconfirmed: dict[int, tuple[Inspection, float]] = field(default_factory=dict)  # with `_heard_until`
     asked_before: set[int] = field(default_factory=set)
     retake_seconds: float = _RETAKE_SECONDS[0]
     described_at: float = NEVER
@@ -149,13 +153,9 @@ class IncidentTracker:
     def inspected(self, inspection: Inspection) -> None:
         for fault in self._faults:
             if fault.round.take(inspection):
-                fault.inspections[inspection.rank] = inspection
-                if fault.samples:
-                    fault.samples.add(inspection)
-                if len(fault.round.asked) <= MAX_INSPECTIONS or len(fault.round.inspections) == len(
-                    fault.round.asked
-                ):
-                    fault.described_at = NEVER
+                fault.unconfirmed[inspection.rank] = inspection, self._heard_until(inspection.rank)
+                if not _may_end(fault.finding):
+                    self._confirm_stacks(fault)
 
     def end(self, now: Now) -> None:
         """The findings are kept, because a slow relay may yet bring the run back."""
@@ -204,6 +204,9 @@ class IncidentTracker:
         if finding is old or supersedes(finding, old):
             if (finding.kind, finding.named, finding.critical) != (old.kind, old.named, old.critical):
                 fault.described_at = NEVER
+            if _is_another_wait(finding, old):
+                fault.inspections, fault.unconfirmed, fault.asked_before = {}, {}, set()
+                fault.round, fault.described_at = StackRound(self._run, MAX_INSPECTIONS), NEVER
             fault.finding, fault.job = finding, job if finding is not old else fault.job
             fault.hung_at = max(fault.hung_at, held_until)
         elif (
@@ -214,7 +217,25 @@ class IncidentTracker:
         ):
             self._note_recurrence(fault.incident, finding, now)
         fault.found_at = now.monotonic
+        self._confirm_stacks(fault)
         self._ask_for_stacks(fault, now.monotonic)
+
+    def _heard_until(self, number: int) -> float:
+        rank = self._run.job.ranks.get(number)
+        return rank.heard_until if rank else math.inf
+
+    def _confirm_stacks(self, fault: _Fault) -> None:
+        """A wait can end while a stack is taken, so one counts once later news shows the wait to last."""
+        stacks = fault.round
+        for number, (inspection, heard_until) in list(fault.unconfirmed.items()):
+            if _may_end(fault.finding) and self._heard_until(number) == heard_until < math.inf:
+                continue
+            del fault.unconfirmed[number]
+            fault.inspections[number] = inspection
+            if fault.samples:
+                fault.samples.add(inspection)
+            if len(stacks.asked) <= MAX_INSPECTIONS or len(stacks.inspections) == len(stacks.asked):
+                fault.described_at = NEVER
 
     def _gone(self, faults: list[_Fault], now: Now) -> None:
         if now.monotonic >= self._inherited_until:
@@ -233,8 +254,28 @@ class IncidentTracker:
                 fault.incident.evidence.waited_seconds = fault.finding.waited_seconds
                 fault.incident.lost_seconds = cost_of(fault.finding, fault.hung_at, self._hangs)
                 _follow_the_clock(fault, now)
-                fault.incident = self._close(fault.incident, self._why_gone(fault), now)
+                if (reason := self._why_gone(fault)) is CloseReason.JOB_MOVED_ON:
+                    self._learn(fault, now.monotonic)
+                fault.incident = self._close(fault.incident, reason, now)
                 self._just_closed = [*self._just_closed, fault][-MAX_OPEN:]
+
+    def _learn(self, fault: _Fault, now: float) -> None:
+        """What hardware explains is nothing to get used to."""
+        finding, incident = fault.finding, fault.incident
+        if policy_of(finding.kind).is_about_pace:
+            return
+        late = filter(None, map(self._run.job.ranks.get, finding.named or finding.involved))
+        has_ended = all(max(*r.active_at, r.activity.busy_until) > fault.opened_at - 1 for r in late)
+        is_usual = has_ended and finding.places and all(finding.places) and not finding.final
+        seconds = finding.waited_seconds + now - fault.found_at
+        seconds = seconds if is_usual and incident.points_at != "hardware" else 0.0
+        self._hangs.note_recovery(finding, seconds)
+        if finding.is_for_work:  # its summary has said when the job would time out
+            known = Circumstances(inspections=fault.inspections, is_over=True)
+            incident.summary = word_verdict(finding, fault.job, known).summary
+        if seconds:
+            incident.evidence.learnt_limit_seconds = learnt_limit(seconds, finding.focus)
+            incident.evidence.notes.append(learnt(incident.evidence.learnt_limit_seconds))
 
     def _settle_costs(self, now: float) -> None:
         self._just_closed = [each for each in self._just_closed if now - each.found_at < COST_SETTLES_SECONDS]
@@ -336,7 +377,9 @@ class IncidentTracker:
         mark_open(incident)
         incident.owner.CopyFrom(self._run.owner)
         awaited = fault.round.asked - fault.inspections.keys() - fault.asked_before
-        incident.gathering = bool(awaited) and fault.round.is_awaited(now.monotonic)
+        incident.gathering = bool(awaited) and (
+            fault.round.is_awaited(now.monotonic) or bool(fault.unconfirmed)
+        )
         fault.described_at = now.monotonic
         if incident == before:
             return
@@ -394,6 +437,20 @@ def _follow_the_clock(fault: _Fault, now: Now) -> None:
 
 def _gist(incident: Incident) -> object:
     return list(incident.culprits), incident.gathering, incident.points_at, incident.advice
+
+
+def _may_end(finding: Finding) -> bool:
+    return bool(finding.waited_seconds) and not finding.final
+
+
+def _is_another_wait(new: Finding, old: Finding) -> bool:
+    """It has begun since, so the ranks have moved."""
+    return (
+        _may_end(new)
+        and _may_end(old)
+        and new.waited_seconds < old.waited_seconds
+        and (place_of(new) != place_of(old))
+    )
 
 
 def _is_a_guess(finding: Finding) -> bool:

@@ -9,9 +9,10 @@ from typing import Literal
 
 from rankwatch.common.text import printable
 from rankwatch.history.documents import to_document
-from rankwatch.history.incidents.recurring import length_of
+from rankwatch.history.incidents.costs import length_of
 from rankwatch.present.names import hosts_of
 from rankwatch.present.text import count, duration, name_ranks
+from rankwatch.present.wording.patience import learnt
 from rankwatch.proto.v1.query_pb2 import Incident
 
 MAX_LINE_CHARS = 900
@@ -27,7 +28,6 @@ class Notice:
     event: Event
     incident: Incident  # never changed, so other threads may read it
     number: int  # among those of its incident
-    remark: str = ""
 
     def slack_body(self) -> bytes:
         """Slack shows only the text, so it gets no stacks and no source lines."""
@@ -49,7 +49,9 @@ class Notice:
         what = f"{incident.kind} in {incident.job}"
         if self.event == "closed":
             lasted = f" after {duration(length_of(incident))}" if length_of(incident) >= 1 else ""
-            lines = [f"Closed{lasted}, as {incident.closed_because}: {what}", incident.summary, self.remark]
+            limit = incident.evidence.learnt_limit_seconds
+            lines = [f"Closed{lasted}, as {incident.closed_because}: {what}", incident.summary]
+            lines += [learnt(limit)] if limit else []
         else:
             level = incident.severity.capitalize()
             start = level if self.event == "opened" else f"Update, {incident.severity}"

@@ -6,9 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from rankwatch.history.incidents.recurring import RecurringWaits
 from rankwatch.history.notify.notice import Event, Notice
-from rankwatch.present.text import duration
 from rankwatch.proto.v1.query_pb2 import Incident
 
 MAX_REMEMBERED = 2_000
@@ -24,7 +22,6 @@ Unsent = dict[str, tuple[Event, int]]  # by incident: its first notice that has 
 class _Followed:
     incident: Incident
     known_since: float
-    updated_at: float
     told: Incident | None = None
     notices: int = 0
 
@@ -35,7 +32,6 @@ class Notifier:
         self._open: dict[str, _Followed] = {}
         self._closed: dict[str, tuple[int, float]] = {}  # the number of notices, and `closed_at`
         self._forgotten_until = -math.inf
-        self._recurring = RecurringWaits()
 
     def resume(self, oldest_first: Iterable[Incident], now: float, unsent: Unsent | None = None) -> None:
         """An earlier sidecar has told of these, but for what it left unsent."""
@@ -43,13 +39,11 @@ class Notifier:
             if unsent and incident.id in unsent:
                 event, number = unsent[incident.id]
                 known = {"opened": None, "sharpened": Incident(), "closed": incident}[event]
-                self._open[incident.id] = _Followed(incident, now, now, known, number - 1)
+                self._open[incident.id] = _Followed(incident, now, known, number - 1)
             elif not incident.open:
-                self._recurring.count(incident)
                 self._closed[incident.id] = 0, incident.closed_at
             else:
-                told = None if self._recurring.is_routine(incident) else incident
-                self._open[incident.id] = _Followed(incident, now, now, told)
+                self._open[incident.id] = _Followed(incident, now, incident)
 
     def unsent(self, queued: Iterable[Notice]) -> Unsent:
         first: Unsent = {
@@ -68,9 +62,7 @@ class Notifier:
                 return
             # A slow relay can bring a closed incident back.
             notices, _ = self._closed.pop(incident.id, (0, 0))
-            followed = self._open[incident.id] = _Followed(incident, now, now, notices=notices)
-        elif incident.updated_at != followed.incident.updated_at:
-            followed.updated_at = now
+            followed = self._open[incident.id] = _Followed(incident, now, notices=notices)
         followed.incident = incident
         self._look_at(followed, now)
 
@@ -82,13 +74,13 @@ class Notifier:
         """Before a stop, after which no sidecar may run for long. None waits for its stacks."""
         for followed in list(self._open.values()):
             followed.known_since = -math.inf
-            self._look_at(followed, followed.updated_at)
+            self._look_at(followed, 0.0)
 
     def _look_at(self, followed: _Followed, now: float) -> None:
         incident, told = followed.incident, followed.told
         if told is None:
             is_early = incident.open and incident.gathering and now - followed.known_since < STACKS_SECONDS
-            if not is_early and not self._recurring.is_routine(incident, now - followed.updated_at):
+            if not is_early:
                 self._tell("opened", followed)
         elif _verdict(incident) != _verdict(told):
             turned_critical = incident.severity == "critical" != told.severity
@@ -98,22 +90,18 @@ class Notifier:
             self._close(followed)
 
     def _close(self, followed: _Followed) -> None:
-        incident, remark = followed.incident, ""
-        if wait := self._recurring.count(incident):
-            remark = (
-                f"Further waits at {wait.line} are sent only if they pass {duration(wait.limit_seconds)}."
-            )
+        incident = followed.incident
         if followed.told:
-            self._tell("closed", followed, remark)
+            self._tell("closed", followed)
         del self._open[incident.id]
         self._closed[incident.id] = followed.notices, incident.closed_at
         if len(self._closed) > MAX_REMEMBERED:
             _, self._forgotten_until = self._closed.pop(next(iter(self._closed)))
 
-    def _tell(self, event: Event, followed: _Followed, remark: str = "") -> None:
+    def _tell(self, event: Event, followed: _Followed) -> None:
         followed.told = followed.incident
         followed.notices += 1
-        self._send(Notice(event, followed.incident, followed.notices, remark))
+        self._send(Notice(event, followed.incident, followed.notices))
 
 
 def _verdict(incident: Incident) -> object:

@@ -6,9 +6,10 @@ import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rankwatch.common.frames import call_site
+from rankwatch.diagnosis.model.errands import COMPILING
 from rankwatch.present.text import count, name_ranks, sentence
 from rankwatch.present.wording.phrases import quote, subject
 from rankwatch.proto.v1.process_pb2 import Frame, Inspection, ThreadStack
@@ -25,10 +26,13 @@ class StackReading:
     words: str
     points_at: str = "neither"
     advice: str = ""
+    may_be_by_design: bool = True
 
 
 _STOPPED = StackReading(
-    "is stopped by a signal or a debugger", advice="Send it SIGCONT or detach the debugger, and it goes on."
+    "is stopped by a signal or a debugger",
+    advice="Send it SIGCONT or detach the debugger, and it goes on.",
+    may_be_by_design=False,
 )
 _IN_KERNEL = StackReading(
     "is blocked in the kernel", advice="Check the disks and network file systems of its host, and dmesg."
@@ -40,12 +44,12 @@ _AWAITS_WORKERS = StackReading(
     "is waiting for its DataLoader", advice="Look at the DataLoader's workers, and at the storage they read."
 )
 _TEARDOWN = StackReading(
-    "is tearing down", "code", "Find out why it left its training loop before the others."
+    "is tearing down", "code", "Find out why it left its training loop before the others.", False
 )
 
 # By `file:function`, anywhere in the stack. The first match wins.
 _BY_FRAME = (
-    (r"/(pdb|bdb)\.py:", StackReading("is at a debugger's prompt", "code", "Remove the breakpoint.")),
+    (r"/(pdb|bdb)\.py:", StackReading("is at a debugger's prompt", "code", "Remove the breakpoint.", False)),
     (
         r":destroy_process_group$|/threading\.py:_shutdown$|/multiprocessing/util\.py:_exit_function$",
         _TEARDOWN,
@@ -59,16 +63,12 @@ _BY_FRAME = (
         StackReading("is in its DataLoader", advice="Check the dataset's code, and the storage it reads."),
     ),
     (
-        r"/_dynamo/convert_frame\.py:|/_inductor/(compile_fx|async_compile)\.py:|/triton/compiler/"
-        r"|/torch/utils/cpp_extension\.py:",
+        COMPILING,
         StackReading("is compiling", "code", "If only this rank compiles, TORCH_LOGS=recompiles says why."),
     ),
     (
         r"/torch/serialization\.py:|/torch/distributed/checkpoint/",
-        StackReading(
-            "is saving or loading a checkpoint",
-            advice="Check the storage. If it is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
-        ),
+        StackReading("is saving or loading a checkpoint", advice="Check the storage."),
     ),
     (
         r"/torch/cuda/(__init__|streams)\.py:synchronize$",
@@ -95,7 +95,9 @@ def activity_of(inspection: Inspection, thread_name: str = "") -> StackReading |
         text = f"{error.type}: {quote(error.text)}" if error.text else error.type
         if activity.points_at == "code" and (activity is _TEARDOWN or not activity.advice):
             where = f" at {error.call_site}" if error.call_site else ""
-            activity = StackReading("", "code", f"Fix the {error.type}{where}, or let it end the process.")
+            activity = StackReading(
+                "", "code", f"Fix the {error.type}{where}, or let it end the process.", False
+            )
             words = f"is tearing down after an exception ({text})"
         else:
             words += f" after an exception ({text})"
@@ -106,7 +108,7 @@ def activity_of(inspection: Inspection, thread_name: str = "") -> StackReading |
         return StackReading(
             f"{words}, whose worker is at {worker}", advice=f"Check what the dataset reads at {worker}."
         )
-    return StackReading(words, activity.points_at, activity.advice)
+    return replace(activity, words=words)
 
 
 def site_of(frame: Frame) -> str:

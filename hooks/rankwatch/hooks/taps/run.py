@@ -29,6 +29,7 @@ from rankwatch.hooks.ring.recorder import Lane, Recorder
 from rankwatch.hooks.taps import device_marks
 from rankwatch.hooks.taps.calls import CallReader
 from rankwatch.hooks.taps.unseen_libraries import imported_libraries
+from rankwatch.hooks.taps.workload import apparent_workload, chosen_workload
 from rankwatch.proto import ring as layout
 
 OnError = Callable[[Exception], None]
@@ -92,6 +93,7 @@ class TrainerRun:
         self.discovery: LeadSearch | None = None
         self._left: set[str] = set()
         self._is_announced = False
+        self._workload = chosen_workload()
         self._poller = Poller(self._ring, in_flight.poll, self._look_around, on_error, stop_event)
 
     def announce(self, hello: dict[str, Any], groups_made: int) -> None:
@@ -323,6 +325,7 @@ class TrainerRun:
             self.recorder.give_back(*creation)
 
     def _look_around(self) -> None:
+        self._ring.words[layout.WORKLOAD] = apparent_workload() if self._workload is None else self._workload
         for library in imported_libraries() if self._is_announced else ():
             self.recorder.blind_spot(library.value)
         if self.discovery:

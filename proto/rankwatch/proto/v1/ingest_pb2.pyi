@@ -538,7 +538,7 @@ class StackSample(google.protobuf.message.Message):
     """It spins in one call, as a wait for a GPU does."""
     @property
     def frames(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[rankwatch.proto.v1.process_pb2.Frame]:
-        """Innermost first, without their source."""
+        """Innermost first. Only the first has its source."""
 
     def __init__(
         self,

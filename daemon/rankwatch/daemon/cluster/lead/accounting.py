@@ -58,6 +58,8 @@ class LeadAccounting:
                 copy.lost_to_ranks[_CUT_LENGTH:],
                 copy.lost_to_hosts[_CUT_LENGTH:],
                 copy.step_times[:-_CUT_LENGTH],
+                copy.pauses[_CUT_LENGTH:],
+                copy.learnt_waits[:-_CUT_LENGTH],
             )
         data = copy.SerializeToString()
         for host in led.hosts.values():

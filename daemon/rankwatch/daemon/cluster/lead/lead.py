@@ -57,6 +57,7 @@ class Lead:
     def check(self, now: Now) -> None:
         led, at = self.led, now.monotonic
         led.review(at)
+        self.evaluator.recall_waits()
         self.evaluator.note_suspension(at)
         self._compare(at)
         self._advance(at)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from rankwatch.daemon.sources.step_shares import HostSteps
+
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.evaluate.account import Account
 from rankwatch.daemon.sources.progress import encode_intervals, host_progress, host_suspensions
@@ -24,6 +26,7 @@ class Accounting:
         self._account = account
         self._attempts = attempts
         self._key = ""
+        self._steps = HostSteps()
         self._operations = HostOperations()
         self._has_told_of_the_end = False
         self._progress_at = self._recorded_at = self._operations_at = NEVER
@@ -37,6 +40,9 @@ class Accounting:
             self._progress_at, run = now, self._run
             told = host_progress([feed.progress for feed in run.feeds.values()], run.started_at, now)
             told.suspensions.extend(encode_intervals(host_suspensions(run.job, now)))
+            self._steps.tell(
+                told.step_shares, [each.steps for each in run.feeds.values()], run.job.world_size, now
+            )
             self._account.take(told)
             self._account.note_suspensions([None], now)
             if reporter:

@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
+from rankwatch.daemon.sources.step_shares import MAX_STEP_SHARES
+
 from rankwatch.common import limits
 from rankwatch.common.limits import MAX_TEXT_CHARS
 from rankwatch.daemon.cluster import digests
@@ -16,10 +18,12 @@ from rankwatch.daemon.cluster.status import HostStatus
 from rankwatch.daemon.cluster.wire import parsed
 from rankwatch.daemon.evaluate.carrying import LONGEST_SAVE_SECONDS
 from rankwatch.daemon.sources.decoding import short
+from rankwatch.daemon.sources.lulls import MAX_ERRAND_TIMES
 from rankwatch.daemon.sources.peers.channels import define_channel
 from rankwatch.daemon.sources.peers.timings import MAX_TIMINGS_PER_SUMMARY, TimingSampler
 from rankwatch.daemon.sources.peers.writer import HARDWARE, RANK, DetailWriter
 from rankwatch.daemon.sources.progress import MAX_MARKS, MAX_PAUSES
+from rankwatch.daemon.sources.requests import MAX_REQUESTS
 from rankwatch.daemon.sources.runs import HostRun, Membership
 from rankwatch.daemon.sources.validation import MAX_BLIND_SPOTS, MAX_RANKS, require, within
 from rankwatch.diagnosis.model import agreement
@@ -133,8 +137,14 @@ class Reporter:
 
     def add_progress(self, told: peer.Progress) -> None:
         progress = self._progress = self._progress or peer.Progress()
-        del progress.suspensions[:]
+        del progress.suspensions[:], progress.lulls.under_way[:]
         progress.MergeFrom(told)
+        progress.lulls.serving, requests = told.lulls.serving, progress.requests
+        del progress.lulls.ended[:-MAX_ERRAND_TIMES]
+        for column in (requests.ended_at, requests.seconds, requests.operations, requests.bytes):
+            del column[:-MAX_REQUESTS]
+        if len(progress.step_shares.steps) > MAX_STEP_SHARES:
+            del progress.step_shares.steps[:-MAX_STEP_SHARES]
         del progress.marked_steps[:-MAX_MARKS], progress.marked_at[:-MAX_MARKS], progress.pauses[:-MAX_PAUSES]
 
     def add_inspection(self, inspection: Inspection) -> None:

@@ -28,6 +28,9 @@ _HEARTBEAT_FIELDS = {
     "stop_signal_ns",
     "position",
     "optimizer_steps",
+    "serves",
+    "lull",  # the lead gets what it changes of the rank
+    "step_samples",
     "hardware",  # which is no part of a rank's details
 }
 
@@ -67,8 +70,11 @@ class RelayStream:
             feed.totals.dropped_events += batch.dropped_events - delivered
             events.lose_events(rank, clock.at(batch.events.times_ns[0]) if batch.events.kinds else now)
         self._delivered_events = 0  # they are the oldest, so only the first batch can have lost them
+        feed.steps.take(batch)
         if batch.events.kinds:
             events.apply_events(batch.events, clock.offset, self.definitions, feed.totals, feed.times)
+            if batch.serves:
+                feed.progress.lulls.requests.take(batch.events, self.definitions.signatures, rank.number)
             pending = sum(len(track.pending) for track in rank.tracks)
             within(pending, MAX_PENDING_PER_RANK, "pending operations on one rank")
             for track in rank.tracks:

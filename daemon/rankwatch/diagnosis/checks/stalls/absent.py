@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from rankwatch.diagnosis.checks import patience
 from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
 from rankwatch.diagnosis.checks.doubt import Blame, Doubt, blame, blame_all, named_in
 from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side
@@ -24,6 +25,7 @@ class Absent(Stalled):
     awaited_in_focus: frozenset[int]
     gave_up: bool
     timed_out: bool
+    seconds_to_timeout: float | None = None
 
 
 class OutsideTheJob(Absent):
@@ -49,17 +51,27 @@ def find_absent(stall: Stall) -> Finding | None:
     doubts: dict[int, Doubt | None] = {}  # None for a culprit
     expected = expected_among(stall, ends)
     for number, doubt in ends.items():
-        if number in expected or _is_excused(stall, number):
+        if number in expected or _is_excused(stall, number) or _is_waited_for(stall, number):
             continue
         if number not in surely_awaited and not (only_one_can_move and _only_any_source(stall, number)):
             doubt = doubt or Doubt.AWAITED_IS_UNSURE
         doubts[number] = _own_doubt(stall, number) or doubt
     if not doubts:
         return None
-    blamed = blame(doubts, stall.unproven)
+    context, job = stall.context, stall.context.job
+    works = {number: _works(stall, number) for number in doubts}
+    places = {n: patience.places_of(context, job.ranks[n], stall.longest, works[n]) for n in doubts}
+    focus = stall.graph.awaiting(next(iter(doubts)))[0].operation
+    # Where all are late as usual, so is the finding.
+    unusual = {n: doubts[n] for n in doubts if not patience.is_learnt(job, [places[n]], stall.longest, focus)}
+    blamed = blame(unusual or doubts, stall.unproven)
     named = named_in(blamed)
     points = dict.fromkeys(each for number in named for each in stall.graph.awaiting(number))
-    return _finding(Absent, stall, named, min(points, key=WaitPoint.order), blamed)
+    return dataclasses.replace(
+        _finding(Absent, stall, named, min(points, key=WaitPoint.order), blamed),
+        places=tuple(dict.fromkeys(places[number] for number in named)),
+        is_for_work=all(works[number] for number in named),
+    )
 
 
 def find_unheard(stall: Stall) -> Finding | None:
@@ -138,6 +150,29 @@ def _is_excused(stall: Stall, number: int) -> bool:
     return _own_doubt(stall, number) is Doubt.BUSY and not (stall.past_half_timeout or stall.gave_up)
 
 
+def _is_waited_for(stall: Stall, number: int) -> bool:
+    """It waits for requests, or works and there is still time."""
+    context, job, points = stall.context, stall.context.job, stall.graph.awaiting(number)
+    rank, seconds, is_late = job.ranks[number], stall.longest, stall.past_half_timeout
+    if stall.gave_up:
+        return False
+    if rank.activity.serves and all(_is_to_hand_out(number, point) for point in points):
+        seconds, is_late = patience.seconds_in_a_request(context, rank, stall.judged_at), False
+        if seconds < job.stall_after:
+            return True
+    return not is_late and seconds < patience.WORK_PATIENCE * job.stall_after and _works(stall, number)
+
+
+def _works(stall: Stall, number: int) -> bool:
+    context, rank, at = stall.context, stall.context.job.ranks[number], stall.judged_at
+    return patience.is_at_work(context, rank, at) or patience.is_behind_a_worker(context, rank, at)
+
+
+def _is_to_hand_out(number: int, point: WaitPoint) -> bool:
+    signature = point.operation.signature
+    return signature is not None and signature.hands_out and signature.root in (None, number)
+
+
 def _left_on_a_signal(stall: Stall, number: int) -> bool:
     departure = stall.context.job.ranks[number].departure
     return bool(
@@ -202,4 +237,5 @@ def _finding(
         awaited_in_focus=frozenset((*stall.graph.awaited(point), *point.attendance.unheard)),
         gave_up=stall.gave_up,
         timed_out=stall.timed_out,
+        seconds_to_timeout=None if stall.gave_up else stall.seconds_to_timeout,
     )

@@ -10,13 +10,12 @@ from typing import Any, TypeVar
 from rankwatch.diagnosis.checks.context import CheckContext
 from rankwatch.diagnosis.checks.doubt import Blame, Doubt, named_in
 from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side
+from rankwatch.diagnosis.checks.patience import ASSUMED_TIMEOUT
 from rankwatch.diagnosis.checks.stalls.links import may_share_a_link
 from rankwatch.diagnosis.checks.stalls.wait_graph import Node, WaitGraph, points_among, ranks_among
 from rankwatch.diagnosis.checks.waits import Certainty, Wait, is_unreached, timeout_of
 from rankwatch.diagnosis.model.snapshot import NEVER
 
-# torch's default for NCCL, the shorter of its two.
-_ASSUMED_TIMEOUT = 600.0
 # In stall thresholds.
 START_UP_PATIENCE = 6
 # Relays look for ranks that are starting once a second.
@@ -70,8 +69,14 @@ class Stall:
         self.gave_up = bool(given_up)
         self.timed_out = any(wait.timed_out for wait in given_up)
         self.past_half_timeout = any(
-            2 * wait.seconds(context.horizon) >= (timeout_of(wait.operation) or _ASSUMED_TIMEOUT)
+            2 * wait.seconds(context.horizon) >= (timeout_of(wait.operation) or ASSUMED_TIMEOUT)
             for wait in stalled
+        )
+        timeouts = ((timeout_of(wait.operation), wait) for wait in stalled)
+        # A backend's clock runs from the call, also while its process does not.
+        self.seconds_to_timeout = min(
+            (wait.operation.started_at + timeout - context.now for timeout, wait in timeouts if timeout),
+            default=None,
         )
         # Ranks are judged as they were when the first of them gave up, which may be before the threshold.
         self.judged_at = min((wait.until for wait in given_up if wait.until), default=context.horizon)

@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from rankwatch.diagnosis.checks.contained import IN_FLIGHT_SECONDS, may_be_a_neighbours_victim
 from rankwatch.diagnosis.checks.doubt import Doubt, blame_all
 from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side
+from rankwatch.diagnosis.checks.patience import is_setting_up, place_of_call, set_up_limit
 from rankwatch.diagnosis.checks.stalls.links import finishers_of, is_alone
 from rankwatch.diagnosis.checks.stalls.stall import Stall, Stalled
 from rankwatch.diagnosis.checks.stalls.wait_graph import WaitPoint, points_among
 from rankwatch.diagnosis.model.snapshot import State
-
-# NCCL searches the topology and connects its members in a group's first operation, which takes seconds.
-_FIRST_USE_PATIENCE = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +39,7 @@ def find_stuck(stall: Stall) -> Finding | None:
         kind="stuck",
         focus=first.operation,
         sides=(Side(first.waiters, first.operation),),
+        places=(place_of_call(NobodyFinishes, first.operation),),
         are_all_gpus_inside=_are_all_inside(first),
     )
 
@@ -77,6 +76,7 @@ def _left_behind(stall: Stall, points: list[WaitPoint], doubt: Doubt | None) -> 
         kind="stuck",
         focus=first.operation,
         sides=(Side(first.waiters, first.operation), Side(finishers, first.attendance.present[finishers[0]])),
+        places=() if doubt is Doubt.HOST_WENT_SILENT else (place_of_call(LeftBehind, first.operation),),
     )
 
 
@@ -92,10 +92,9 @@ def _unproven(stall: Stall, named: Ranks, point: WaitPoint) -> Doubt | None:
 def _is_stuck(stall: Stall, point: WaitPoint) -> bool:
     if point.is_on_the_gpu or point.attendance.missing or point.is_any_source:
         return False
-    channel = point.operation.channel
-    is_connecting = channel.is_nccl and point.operation.sequence == 1 and not channel.finished
-    patience = stall.context.job.stall_after * (
-        _FIRST_USE_PATIENCE if is_connecting and not stall.gave_up else 1
+    job, operation = stall.context.job, point.operation
+    patience = (
+        set_up_limit(job, operation) if is_setting_up(operation) and not stall.gave_up else job.stall_after
     )
     return stall.judged_at - _last_moved_at(stall, point) >= patience
 

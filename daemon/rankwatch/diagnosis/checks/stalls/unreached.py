@@ -5,6 +5,7 @@ from __future__ import annotations
 from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
 from rankwatch.diagnosis.checks.doubt import Doubt, blame, named_in
 from rankwatch.diagnosis.checks.finding import Finding, Side
+from rankwatch.diagnosis.checks.patience import place_of_call
 from rankwatch.diagnosis.checks.stalls.expected import expected_among
 from rankwatch.diagnosis.checks.stalls.stall import Stall, Stalled
 from rankwatch.diagnosis.checks.stalls.wait_graph import WaitPoint, points_among
@@ -36,6 +37,7 @@ def find_unreached(stall: Stall) -> Finding | None:
         kind="stuck",
         focus=operation,
         sides=(Side(named, operation), Side(awaiting.waiters, awaiting.operation)),
+        places=tuple(dict.fromkeys(place_of_call(NeverReached, late[number].operation) for number in named)),
     )
 
 

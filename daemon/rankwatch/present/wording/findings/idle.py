@@ -17,5 +17,5 @@ def _idle(finding: Idle, job: Job) -> Words:
         " operation",
         unseen_communication(job, finding.sides[0].ranks)
         or f"Find out what they wait for, such as {_USUAL_CAUSES}.",
-        advice_while_running="If the job pauses by design, raise RANKWATCH_IDLE_AFTER for it.",
+        may_be_by_design=True,
     )

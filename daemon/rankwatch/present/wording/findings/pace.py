@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankwatch.diagnosis.checks.doubt import Doubt
-from rankwatch.diagnosis.checks.slowdown import Slowdown
+from rankwatch.diagnosis.checks.slowdown import Slowdown, SlowServer
 from rankwatch.diagnosis.checks.straggler import Straggler, lost_to
 from rankwatch.diagnosis.model.pace import Lateness
 from rankwatch.diagnosis.model.snapshot import Job
@@ -84,4 +84,18 @@ def _slowdown(finding: Slowdown, job: Job) -> Words:
         headline_when_over=f"from step {slowing.since_step:,}, {count(slowing.steps, 'step')} took"
         f" {step_time(slowing.before + slowing.extra)} instead of {before}, which cost"
         f" {duration(finding.lost_seconds)}; the time went {where}",
+    )
+
+
+@words_for.register
+def _slow_server(finding: SlowServer, job: Job) -> Words:
+    slowing = finding.slowing
+    times = f"{step_time(slowing.now)} instead of {step_time(slowing.before)}"
+    return Words(
+        f"requests take {times}, {slowing.now / slowing.before:.1f} times as long as earlier ones"
+        " of their size",
+        "Look at what all ranks share: longer contexts, the GPUs' clocks, and other traffic on the links."
+        " `rankwatch stacks` shows where the ranks are.",
+        headline_when_over=f"{count(slowing.requests, 'request')} took {times}, which cost"
+        f" {duration(finding.lost_seconds)}",
     )

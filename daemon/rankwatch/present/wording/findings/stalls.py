@@ -49,7 +49,7 @@ def _absent(finding: Absent, job: Job) -> Words:
         + (f" to the call that the others make at {site}." if site else " there.")
         + why_all_must_come(operation)
         + (f" {check_the_network(named)}" if named[0] in finding.doubts.get(Doubt.SHARED_LINK, ()) else ""),
-        advice_while_running="If that is slow by design, raise RANKWATCH_STALL_AFTER for this job.",
+        may_be_by_design=not finding.gave_up,
     )
 
 
@@ -61,7 +61,7 @@ def _outside(finding: OutsideTheJob, job: Job) -> Words:
         f" outside the job{_further(finding)}",
         f"The group{f' used at {site}' if site else ''} has members that this sidecar does not watch."
         " Look at their processes, such as an inference server's.",
-        advice_while_running="If they are slow by design, raise RANKWATCH_STALL_AFTER for this job.",
+        may_be_by_design=not finding.gave_up,
     )
 
 
@@ -177,4 +177,5 @@ def _several_ends(finding: SeveralEnds, job: Job) -> Words:
         " ".join(each.advice for each in parts),
         tuple(dict.fromkeys(note for part in finding.parts for note in not_sure(part.doubts))),
         parts[-1].advice_while_running,
+        parts[-1].may_be_by_design,
     )

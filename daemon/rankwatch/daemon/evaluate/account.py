@@ -123,6 +123,7 @@ class Account:
             self._take_marks(told, host, offset)
         self._step_split.take(told, host, offset)
         self._pauses.take(told.lulls, host, offset, job)
+        self._attribution.is_serving = self._pauses.is_serving
         if told.requests.ended_at:
             self._take_requests(told.requests, host, offset)
 

@@ -9,10 +9,9 @@ from __future__ import annotations
 import math
 from typing import Protocol
 
-from rankwatch.daemon.sources.step_shares import StepSource
-
 from rankwatch.daemon.sources.decoding import placement_from, short
 from rankwatch.daemon.sources.progress import RankProgress
+from rankwatch.daemon.sources.step_shares import StepSource
 from rankwatch.daemon.sources.totals import RankTotals
 from rankwatch.diagnosis.model.snapshot import Job, Rank
 from rankwatch.diagnosis.timing.collector import TimingCollector

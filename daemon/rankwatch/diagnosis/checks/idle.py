@@ -44,7 +44,7 @@ def check_idle(context: CheckContext) -> Finding | None:
         critical=seconds >= CRITICAL_AFTER * threshold,
         waited_seconds=seconds,
         sides=(Side(tuple(sorted(rank.number for rank in ranks))),),
-        places=tuple(dict.fromkeys(patience.places_of(context, rank, seconds) for rank in resting)),
+        places=tuple(dict.fromkeys(patience.places_of(context, rank) for rank in resting)),
         may_wait=any(track.pending or track.has_unknown_pending for rank in ranks for track in rank.tracks),
     )
 

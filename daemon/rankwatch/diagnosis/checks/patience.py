@@ -75,10 +75,10 @@ def set_up_limit(job: Job, operation: Operation) -> float:
     return max(min(patience * job.stall_after, work_limit(job, operation)), job.stall_after)
 
 
-def places_of(context: CheckContext, rank: Rank, seconds: float, works: bool = False) -> Places:
-    """Where a rank has been late for that long. Empty if that is nothing to get used to."""
-    lull, now = rank.activity.lull, context.now
-    if rank.stopped or not context.hears(rank) or rank.activity.was_suspended(now - seconds, now):
+def places_of(context: CheckContext, rank: Rank, works: bool = False) -> Places:
+    """Where a rank is late. Empty if that is nothing to get used to."""
+    lull = rank.activity.lull
+    if rank.stopped or not context.hears(rank):
         return ()
     if seen := lull and (lull.work_places or lull.rest_places if works else lull.rest_places):
         return tuple(place_key(each, works) for each in seen)

@@ -264,8 +264,14 @@ class IncidentTracker:
         finding, incident = fault.finding, fault.incident
         if policy_of(finding.kind).is_about_pace:
             return
-        late = filter(None, map(self._run.job.ranks.get, finding.named or finding.involved))
-        has_ended = all(max(*r.active_at, r.activity.busy_until) > fault.opened_at - 1 for r in late)
+        late, since = (
+            filter(None, map(self._run.job.ranks.get, finding.named or finding.involved)),
+            fault.opened_at,
+        )
+        has_ended = all(
+            max(*r.active_at, r.activity.busy_until) > since - 1 and not r.activity.was_suspended(since, now)
+            for r in late
+        )
         is_usual = has_ended and finding.places and all(finding.places) and not finding.final
         seconds = finding.waited_seconds + now - fault.found_at
         seconds = seconds if is_usual and incident.points_at != "hardware" else 0.0

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from rankwatch.daemon.sources.step_shares import HostSteps
-
 from rankwatch.daemon.cluster.member.reporter import Reporter
 from rankwatch.daemon.evaluate.account import Account
 from rankwatch.daemon.sources.progress import encode_intervals, host_progress, host_suspensions
 from rankwatch.daemon.sources.recent_operations import recent_operations
 from rankwatch.daemon.sources.runs import HostRun
+from rankwatch.daemon.sources.step_shares import HostSteps
 from rankwatch.diagnosis.model.reconcile import is_gathering
 from rankwatch.diagnosis.model.snapshot import NEVER
 from rankwatch.history.attempts import Attempts

@@ -8,8 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import TypeVar
 
-from rankwatch.daemon.sources.step_shares import MAX_STEP_SHARES
-
 from rankwatch.common import limits
 from rankwatch.common.limits import MAX_TEXT_CHARS
 from rankwatch.daemon.cluster import digests
@@ -25,6 +23,7 @@ from rankwatch.daemon.sources.peers.writer import HARDWARE, RANK, DetailWriter
 from rankwatch.daemon.sources.progress import MAX_MARKS, MAX_PAUSES
 from rankwatch.daemon.sources.requests import MAX_REQUESTS
 from rankwatch.daemon.sources.runs import HostRun, Membership
+from rankwatch.daemon.sources.step_shares import MAX_STEP_SHARES
 from rankwatch.daemon.sources.validation import MAX_BLIND_SPOTS, MAX_RANKS, require, within
 from rankwatch.diagnosis.model import agreement
 from rankwatch.diagnosis.model.hardware import HardwareEvent

@@ -60,7 +60,7 @@ def find_absent(stall: Stall) -> Finding | None:
         return None
     context, job = stall.context, stall.context.job
     works = {number: _works(stall, number) for number in doubts}
-    places = {n: patience.places_of(context, job.ranks[n], stall.longest, works[n]) for n in doubts}
+    places = {n: patience.places_of(context, job.ranks[n], works[n]) for n in doubts}
     focus = stall.graph.awaiting(next(iter(doubts)))[0].operation
     # Where all are late as usual, so is the finding.
     unusual = {n: doubts[n] for n in doubts if not patience.is_learnt(job, [places[n]], stall.longest, focus)}

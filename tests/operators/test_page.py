@@ -373,6 +373,24 @@ def test_an_idle_incident_marks_its_suspects_and_their_hosts(capsys):
     assert cards(fleet.hosts[0])[0].map.states["suspect"] == "ranks 5,12 on node-0, node-1"
 
 
+def test_a_crash_that_opens_no_incident_has_its_rank_and_reason():
+    sim = steps(Sim(3), 10)
+    sim[0].finish(), sim[2].finish()
+    sim.advance(2)[1].raise_and_exit("OSError: disk full")
+    assert sim.advance(4).incidents == []
+    assert "Rank 1 raised OSError: disk full." in overview(sim.host)
+    with scenes.served(Host(attempts=list(sim.host.sidecar.registry.attempts))) as root:
+        for address in ("", "?q=rank+1+crashed", "report"):
+            assert "ank 1 raised OSError: disk full." in fetch(root + address)[0]
+
+
+def test_a_rank_that_fails_after_destroying_its_groups_has_its_exit_code():
+    sim = steps(Sim(2), 10)
+    sim[0].finish(), sim[1].leave("DESTROYED")
+    sim.advance(2)[1].die(3)
+    assert "Rank 1 destroyed its groups and then exited with code 3." in overview(sim.advance(4).host)
+
+
 def test_search_understands_ranks_dates_and_the_pages_words():
     host = scenes.job_of_each_kind()
     jobs, attempts = (
@@ -461,3 +479,15 @@ def test_a_job_is_starting_until_it_moves_data_and_is_not_frozen_before_its_firs
     assert cards(sim.advance(8).host)[0].view.condition is Condition.STARTING
     assert cards(sim.together("broadcast").advance(8).host)[0].view.condition is Condition.PAUSED
     assert cards(steps(sim, 10).host)[0].view.condition is Condition.RUNNING
+
+
+def test_a_pause_on_another_host_is_on_every_hosts_card():
+    calls = {"path": ["train.py:10 in step"]}
+    fleet = steps(Fleet(4, 2).advance(0.5), 30, **calls)
+    fleet.start([1, 2, 3], **calls)
+    fleet[0].be_at("train.py:31 in evaluate", "train.py:88 in step", works=True)
+    for (card,) in map(cards, fleet.advance(8).hosts):
+        assert card.view.condition is Condition.PAUSED and card.map.states["waiting"].startswith("ranks 1-3")
+        assert card.view.pause.startswith(
+            "ranks 1-3 wait for evaluate (train.py:88) on rank 0, which has comp"
+        )

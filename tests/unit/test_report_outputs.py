@@ -21,7 +21,7 @@ from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import GetReportRequest, JobReport
 from rankwatch.proto.v1.step_split_pb2 import StepSplit
 from support.fleet import Fleet
-from support.pace import finish, report_of, steps
+from support.pace import finish, report_of, step, steps
 from support.reports import large_report, with_overlapping_operations
 from support.sim import Sim
 
@@ -223,3 +223,28 @@ def test_a_job_that_is_killed_in_a_short_hang_ended_in_it(capsys, word):
         relay.die(-15 if word == "stopped" else -9)
     lines = shown(capsys, report_of(sim.advance(4))).splitlines()
     assert lines[0].split()[1] == word and re.match(r"It ended in a hang of .*: Rank 1 has not", lines[2])
+
+
+def test_a_mismatch_that_hangs_its_job_is_told_as_both(capsys):
+    sim = steps(Sim(3), 30)
+    sim.start([0, 2]), sim.start([1], "broadcast")
+    for relay in sim.advance(8).relays.values():
+        relay.signal(), relay.die(-15)
+    first, second = shown(capsys, report_of(sim.advance(4))).splitlines()[2:4]
+    assert first.startswith("Its results may be wrong from step 30: Rank 1 called broadcast")
+    assert re.fullmatch(r"It ended in a hang of [78]\.\d s\.", second)
+
+
+def test_the_plots_labels_are_true_and_a_long_step_keeps_its_length(capsys):
+    sim, made_at = Sim(2), []
+    for number in range(300):
+        step(sim, compute=15 if number == 123 else 0.1)
+        made_at.append(sim.host.clock.wall)
+    report = report_of(finish(sim))
+    plot = step_plot(report)
+    for x, _, label in plot.time_ticks[1:]:
+        made = sum(at <= report.started_at + x * report.seconds for at in made_at)
+        assert int(label.split()[1]) == pytest.approx(made, abs=1)
+    assert len(plot.time_ticks) > 2 and plot.longest == "the longest step took 15 s"
+    assert [span.label for span in plot.off_scale] == ["15 s at step 123"]
+    assert "the longest step took 15 s" in shown(capsys, report)

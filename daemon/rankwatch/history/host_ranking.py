@@ -181,7 +181,9 @@ def _rests_on_a_contained_error(incident: Incident) -> bool:
 
 
 def _may_be_the_hosts(incident: Incident) -> bool:
-    may_pass = incident.severity != "critical" and incident.open
+    may_pass = incident.severity != "critical" and (
+        incident.open or was_closed_as(incident, CloseReason.JOB_MOVED_ON)
+    )
     return (
         incident.kind in _KINDS_A_HOST_CAN_CAUSE
         and incident.points_at != "code"

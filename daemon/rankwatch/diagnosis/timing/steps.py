@@ -10,6 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from rankwatch.diagnosis.model.activity import Phase
 from rankwatch.diagnosis.model.pace import ChannelName, Slowing
+from rankwatch.diagnosis.timing.step_spans import StepSpans
 from rankwatch.diagnosis.timing.timeline import NOT_STEPPING, Timeline
 
 SLOWER_TO_BEGIN, SLOWER_TO_STAY = 1.3, 1.15
@@ -59,6 +60,7 @@ class StepTimes:
     def __init__(self, timeline: Timeline) -> None:
         self.marks: EvenSample[Mark] = EvenSample()
         self.last: Mark | None = None  # where the open stretch began
+        self.spans = StepSpans()
         self._timeline = timeline
         self._all: EvenSample[float] = EvenSample()
         self._usual: EvenSample[float] = EvenSample()
@@ -76,6 +78,7 @@ class StepTimes:
         return median(self._recent or [0.0])
 
     def add(self, mark: Mark, transfers: Transfers) -> None:
+        self.spans.add(mark.steps, mark.at, self.recent_seconds)
         last = self.last
         if last and (mark.steps <= last.steps or mark.at - last.at < _STRETCH_SECONDS):
             return

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from rankwatch.diagnosis.model.errands import AWAITING_REQUESTS
 from rankwatch.present.text import count, duration, name_ranks
 from rankwatch.present.views.parts import given
 from rankwatch.present.wording.phrases import subject
 from rankwatch.proto.v1.attempt_pb2 import Errand, PauseTotal
 from rankwatch.proto.v1.query_pb2 import Job, JobReport
 
-# The name of a server's errand while it is idle.
-WAITING_FOR_REQUESTS = "waiting for requests"
+WAITING_FOR_REQUESTS = AWAITING_REQUESTS.name
 
 # By CurrentPause.work. These follow "has".
 _WORK = {

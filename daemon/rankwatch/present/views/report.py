@@ -211,11 +211,17 @@ def _verdicts(report: JobReport) -> Iterator[tuple[str, Incident]]:
         how = f"{'are' if _ran_on(report, first) else 'may be'} wrong{f' from {step}' if step else ''}"
         yield f"its results {how}", first
     fault = last_fault(each for each in report.incidents if each.run == last.run)
-    if fault and is_hang(fault.kind) and last.state not in ("running", "finished"):
+    if fault and _has_hung(report, fault) and last.state not in ("running", "finished"):
         how = "was last seen" if last.state == "unknown" else "ended"
         length = fault.lost_seconds or fault.evidence.waited_seconds
         hang = f"a hang of {duration(length)}" if length else "a hang"
         yield f"it {how} in {hang}", fault
+
+
+def _has_hung(report: JobReport, fault: Incident) -> bool:
+    if policy_of(fault.kind).corrupts_results:
+        return fault.lost_seconds >= _NOTABLE_SECONDS and not _ran_on(report, fault)
+    return is_hang(fault.kind)
 
 
 def _ran_on(report: JobReport, incident: Incident) -> bool:
@@ -231,9 +237,10 @@ def _ran_on(report: JobReport, incident: Incident) -> bool:
 def _findings(report: JobReport, worst_first: list[Incident]) -> Iterator[Line]:
     """What to know first: what is wrong with the job or ended it, and then what cost most."""
     verdicts = list(_verdicts(report))
-    for verdict, incident in verdicts:
+    for index, (verdict, incident) in enumerate(verdicts):
         lead_in = ". At the time:" if is_hang(incident.kind) else ":"
-        yield Line(sentence(f"{verdict}{lead_in} {incident.summary}"), "critical")
+        is_told = index and incident.id == verdicts[0][1].id
+        yield Line(sentence(verdict if is_told else f"{verdict}{lead_in} {incident.summary}"), "critical")
     untold = [each for each in worst_first if all(each.id != told.id for _, told in verdicts)]
     yield from map(Line, _last_news(report, untold, bool(verdicts)))
     if lost := _lost_parts(report):

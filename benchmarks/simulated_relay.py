@@ -70,7 +70,9 @@ class Script:
                 ended, self._pending = sorted(self._pending[:_RUN_AHEAD]), self._pending[_RUN_AHEAD:]
                 rows += [(layout.END, *each, at, 0, each[1], layout.COARSE) for each in ended]
         self._issued += count
-        return _batch_of(rows)
+        batch = _batch_of(rows)
+        batch.optimizer_steps = self._issued // STEP
+        return batch
 
     def last_operation(self, culprit: int | None) -> ingest.Batch:
         signature = _ODD_SIGNATURE if self._rank == culprit else 1

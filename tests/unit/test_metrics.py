@@ -13,7 +13,7 @@ from rankwatch.daemon.serve import metrics
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.peer_pb2 import Introduction
-from support.pace import steps
+from support.pace import finish, steps
 from support.sim import TIMEOUT_TEXT, Host, Sim
 
 ROOT = Path(__file__).parents[2]
@@ -154,3 +154,12 @@ def test_a_standstill_without_work_is_a_pause_only_as_long_as_a_known_wait(pause
     attempt = sim.host.sidecar.registry.attempts.get(sim[0].run.incident_key)
     attempt.MergeFrom(Attempt(pause=pause, learnt_waits=[{"place": "a", "seconds": 20}]))
     assert values(sim, "job_paused") == {"": is_paused}
+
+
+def test_a_running_job_gives_the_parts_of_its_step():
+    sim = steps(Sim(2), 20, compute=0.1, transfer=0.3)
+    parts = {'part="communication"': 0.3, 'part="rest"': 0.1}
+    assert values(sim, "job_step_part_seconds") == pytest.approx(parts, abs=0.01)
+    assert values(sim, "job_bound_by") == {'part="communication"': 1}
+    assert list(values(sim, "job_exposed_communication_seconds")) == ['group="default_pg",op="all_reduce"']
+    assert not values(finish(sim), "job_step_part_seconds")

@@ -106,9 +106,9 @@ class InputSampler:
             if steps != self._words[layout.OPTIMIZER_STEPS]:
                 steps, stepped_at = self._words[layout.OPTIMIZER_STEPS], time.monotonic()
             if credit > 0 and time.monotonic() - stepped_at < _STEPPING_SECONDS:
-                before = _cpu_seconds()
+                before = cpu_seconds()
                 yield
-                credit -= _cpu_seconds() - before
+                credit -= cpu_seconds() - before
 
 
 def record(pid: int) -> Recording:
@@ -175,6 +175,7 @@ def _has_workers(pid: int) -> bool:
     return False
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
+    """Of this thread, and of the programs that the process has run."""
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.thread_time() + children.ru_utime + children.ru_stime

@@ -1,0 +1,91 @@
+"""DDP jobs that are bound by one thing each. They sleep in place of work, so that load matters little."""
+
+import os
+import time
+
+import kit
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset
+
+
+class Slow(Dataset):
+    def __init__(self, seconds):
+        self._seconds = seconds
+
+    def __len__(self):
+        return 10**6
+
+    def __getitem__(self, index):
+        time.sleep(self._seconds(index))
+        return torch.ones(8)
+
+
+class Model(torch.nn.Module):
+    """Its large parameters cost the backward pass little, and the all_reduce much."""
+
+    def __init__(self, seconds, elements):
+        super().__init__()
+        self._seconds = seconds
+        self.weights = torch.nn.ParameterList(torch.ones(elements) for _ in range(4))
+
+    def forward(self, batch):
+        time.sleep(self._seconds)
+        return sum((weight[:8] * batch).sum() for weight in self.weights)
+
+
+def _train(loading=lambda index: 0.005, computing=0.02, elements=8, hook=None):
+    model = torch.nn.parallel.DistributedDataParallel(Model(computing, elements), bucket_cap_mb=1)
+    if hook:
+        model.register_comm_hook(None, hook)
+    optimizer = torch.optim.SGD([model.module.weights[0]], lr=0.0)
+    for batch in DataLoader(Slow(loading), num_workers=int(os.environ.get("WORKERS", "0"))):
+        model(batch).backward()
+        optimizer.step()
+        stop = torch.tensor([float(kit.allowed("end"))])
+        dist.all_reduce(stop)
+        if stop:
+            return
+
+
+def by_input(rank):
+    _train(loading=lambda index: 0.15)
+
+
+def by_one_ranks_input(rank):
+    _train(loading=lambda index: 0.15 * (rank == 1))
+
+
+def by_input_in_turn(rank):
+    _train(loading=lambda index: 0.15 * (index % kit.SIZE == rank))
+
+
+def by_compute(rank):
+    _train(computing=0.15)
+
+
+def by_communication(rank):
+    """Each bucket goes round many times, since loopback is as fast as the copies that DDP makes."""
+
+    def hook(state, bucket):
+        data = bucket.buffer()
+        rounds = [dist.all_reduce(data, dist.ReduceOp.MAX, async_op=True).get_future() for _ in range(12)]
+        return torch.futures.collect_all(rounds).then(lambda _: data)
+
+    _train(elements=1_000_000, hook=hook)
+
+
+def asynchronously(rank):
+    """It computes for longer than its transfer takes, and only then waits.
+
+    The transfer outlasts the 25 ms for which the native tap does not say who holds a handle.
+    """
+    weight, data = torch.nn.Parameter(torch.ones(8)), torch.ones(40_000_000)
+    optimizer, stop = torch.optim.SGD([weight], lr=0.0), torch.zeros(1)
+    while not stop:
+        work = dist.all_reduce(data, dist.ReduceOp.MAX, async_op=True)
+        time.sleep(0.5)
+        work.wait()
+        optimizer.step()
+        stop = torch.tensor([float(kit.allowed("end"))])
+        dist.all_reduce(stop)

@@ -28,6 +28,8 @@ _RANK_STEPS_PER_SECOND, _MOST_PER_SECOND, _FEWEST_PER_SECOND = 512, 32.0, 0.25
 _LOOK_SECONDS = 2.0
 # Of a rank's bytes. DDP's broadcast of a few buffers is no reason for doubt.
 _UNTIMED_SHARE = 0.01
+# There, the stream waits as soon as DDP takes a bucket's future, which the hooks do not see.
+_NCCL2_WAITS_EARLY = "2.14.", "2.15."
 _LONGEST_SECONDS = 1e6
 _IS_CALL = bytes(kind in (START, REPLAY_START) for kind in range(256))
 
@@ -36,8 +38,15 @@ class StepSource:
     """Of one rank."""
 
     def __init__(
-        self, rank: Rank, totals: RankTotals, steps: RankSteps, time_of: Callable[[int], float]
+        self,
+        rank: Rank,
+        totals: RankTotals,
+        steps: RankSteps,
+        time_of: Callable[[int], float],
+        torch_version: str = "",
     ) -> None:
+        if torch_version.startswith(_NCCL2_WAITS_EARLY):
+            steps.unseen_waits = "nccl2"
         self.rank = rank
         self.has_loader = False
         self.problem = ""

@@ -89,6 +89,7 @@ class WaitAttribution:
     def __init__(self, hang_seconds: float = math.inf) -> None:
         self.timeline = Timeline()
         self.pauses = Pauses()
+        self.is_serving = False
         self.transfers: defaultdict[tuple[ChannelName, str], float] = defaultdict(float)
         self._counted_from = self._charged_until = self._held_until = NEVER
         self._names: dict[Channel, ChannelName] = {}
@@ -219,6 +220,10 @@ class WaitAttribution:
 
     def _charge(self, timed: OperationTimings, stands_for: int) -> None:
         last = min(timed.timings, key=lambda timing: timing.seconds)
+        if (
+            self.is_serving and last.signature.hands_out
+        ):  # the ranks wait for a client, and not for their source
+            return
         weight = stands_for * max(timing.weight for timing in timed.timings)
         holds_training = self._holds_training(timed)
         if holds_training and last.seconds < self._hang_seconds:

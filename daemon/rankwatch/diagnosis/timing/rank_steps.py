@@ -53,6 +53,9 @@ class _Step:
 class RankSteps:
     def __init__(self) -> None:
         self.largest_timed: dict[tuple[Track, str], int] = {}  # in bytes, by op
+        self.unseen_waits = (
+            ""  # a backend whose streams can wait for an asynchronous call before the job does
+        )
         self._open: dict[int, _Step] = {}  # oldest first
         self._closed = 0, NEVER  # the last step that was, and its end
         self._sampled: deque[tuple[float, float, bool]] = deque(maxlen=MAX_SAMPLED_TIMES)
@@ -92,7 +95,8 @@ class RankSteps:
     def on_device(self, track: Track, timing: Timing) -> None:
         signature = timing.signature
         if (step := self._open.get(timing.step)) and (timing.blocking or timing.span):
-            self._note_timed(track, signature)
+            if not (timing.span and track.channel.backend == self.unseen_waits):
+                self._note_timed(track, signature)
             may_overlap = not timing.span and signature.op in _PREFETCHED
             step.expose((track, signature.op, signature.flow, may_overlap), timing.seconds * timing.weight)
 

@@ -21,6 +21,7 @@ from rankwatch.daemon.sources.runs import KEEP_ENDED_SECONDS, HostRun
 from rankwatch.daemon.sources.totals import DURATION_BUCKETS, Durations
 from rankwatch.daemon.sources.validation import Refusal
 from rankwatch.diagnosis.checks.kinds import KINDS
+from rankwatch.diagnosis.checks.patience import LEARNT_FACTOR
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.diagnosis.model.snapshot import ChannelKind, Track
 from rankwatch.history.incidents.closing import was_closed_as
@@ -39,8 +40,6 @@ MAX_BANDWIDTHS_PER_LED_JOB = 1_024
 MAX_CULPRITS_PER_INCIDENT = 64
 MAX_PAUSES_PER_JOB = 16
 
-# A wait that has ended by itself opens no incident until it lasts this many times as long.
-_LEARNT_FACTOR = 3
 # Less is a barrier or a broadcast of the start-up.
 _TRAINING_SECONDS = 1.0
 _WAITS = "absent", "stuck", "idle", "unreachable"
@@ -261,7 +260,7 @@ def _sample_standstill(samples: _Samples, attempt: Attempt, job: str) -> None:
     """The reasons for which a healthy job may not communicate."""
     pause, split = attempt.pause, attempt.split
     longest_learnt = max((each.seconds for each in attempt.learnt_waits), default=0.0)
-    is_known = 0 < pause.seconds <= _LEARNT_FACTOR * longest_learnt
+    is_known = 0 < pause.seconds <= LEARNT_FACTOR * longest_learnt
     has_begun = attempt.steps or split.training >= _TRAINING_SECONDS or split.hangs
     samples.put("job_expecting", bool(attempt.expecting), job)
     samples.put("job_suspended", attempt.suspended, job)

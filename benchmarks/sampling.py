@@ -8,7 +8,7 @@ from collections import Counter
 
 from harness import print_table, with_spread
 
-from rankwatch.client.relay.input_sampler import cpu_seconds, record, sampled_times
+from rankwatch.client.relay.input_sampler import Recorder, cpu_seconds, sampled_times
 
 TURNS = 10
 _TRAINER = """
@@ -31,7 +31,7 @@ def _turns(depth: int) -> list[str]:
             costs, seen = [], Counter[bool]()
             for _ in range(TURNS):
                 before = cpu_seconds()
-                for each in sampled_times(record(trainer.pid), Counter()):
+                for each in sampled_times(Recorder(trainer.pid).record(), Counter()):
                     seen[each.awaits_input] += each.until_ns - each.since_ns
                 costs.append(1e3 * (cpu_seconds() - before))
         finally:

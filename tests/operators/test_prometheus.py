@@ -27,6 +27,7 @@ SHOWN_FOR = {
     "Bytes": "saves",
     "Failed checkpoints": "cannot-save",
     "Failures": "times-out",
+    "Pauses": "pauses",
     "Hardware in incidents": "flaps",
     "Hardware events": "flaps",
 }
@@ -67,6 +68,7 @@ def fleet(fork_server):
             stack.callback(ranks.close)
             return ranks
 
+        start("pauses", "bound.pauses_once", size=2)
         start("saves", "checkpoints.saves_and_loads").wait()
         start("cannot-save", "checkpoints.planner_raises").allow("end")
         start("times-out", "faults.times_out")

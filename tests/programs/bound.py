@@ -89,3 +89,15 @@ def asynchronously(rank):
         optimizer.step()
         stop = torch.tensor([float(kit.allowed("end"))])
         dist.all_reduce(stop)
+
+
+def pauses_once(rank):
+    """Rank 0 computes alone for a few seconds, between two stretches of training."""
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(8))], lr=0.0)
+    for step in range(200):
+        until = time.monotonic() + 4 * (rank == 0 and step == 100)
+        while time.monotonic() < until:
+            sorted(str(each) for each in range(10_000))
+        time.sleep(0.05)
+        kit.all_reduce()
+        optimizer.step()

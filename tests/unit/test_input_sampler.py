@@ -86,3 +86,15 @@ def test_the_ranks_of_a_host_take_turns_within_one_budget(monkeypatch):
         if clock.now > 10_000:
             break
     assert 4 * clock.cpu == pytest.approx(1 + 0.004 * clock.now, rel=0.02)
+
+
+def test_py_spy_does_not_outlive_its_relay(monkeypatch, tmp_path):
+    program, started = tmp_path / "py-spy", tmp_path / "pid"
+    program.write_text(f"#!/bin/sh\necho $$ > {started}\nexec sleep 60\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("RANKWATCH_PY_SPY", str(program))
+    sampler = InputSampler(os.getpid(), SimpleNamespace(words={layout.OPTIMIZER_STEPS: 1}), 0, [0])
+    sampler.add_to(Batch(optimizer_steps=1))
+    pid = int(until(lambda: started.exists() and started.read_text(), "py-spy to start"))
+    sampler.close()
+    assert not os.path.exists(f"/proc/{pid}")

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
@@ -13,6 +14,7 @@ from rankwatch.daemon.serve import metrics
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.peer_pb2 import Introduction
+from support.fleet import Fleet
 from support.pace import finish, steps
 from support.sim import TIMEOUT_TEXT, Host, Sim
 
@@ -163,3 +165,29 @@ def test_a_running_job_gives_the_parts_of_its_step():
     assert values(sim, "job_bound_by") == {'part="communication"': 1}
     assert list(values(sim, "job_exposed_communication_seconds")) == ['group="default_pg",op="all_reduce"']
     assert not values(finish(sim), "job_step_part_seconds")
+
+
+def test_every_host_says_that_the_job_waits_for_a_rank_that_works():
+    sim = steps(Fleet(2, hosts=2), 20)
+    hosts = [SimpleNamespace(host=each) for each in sim.hosts]
+    sim[1].be_at("train.py:30 in evaluate", "train.py:88 in main", works=True)
+    waiting = sim[0].start()
+    sim.advance(10)
+    assert [values(each, "job_paused") for each in hosts] == [{"": 1}] * 2
+    for operation in (waiting, sim[1].start()):
+        operation.end()
+    steps(sim, 50)
+    assert [values(each, "job_paused") for each in hosts] == [{"": 0}] * 2
+    assert list(values(hosts[0], "job_pause_seconds").values()) == [pytest.approx(10, abs=1)]
+    assert sum(values(hosts[0], "job_step_part_seconds").values()) == pytest.approx(0.2, abs=0.01)
+
+
+def test_an_idle_server_is_paused_and_has_no_incident():
+    sim = Sim(2)
+    for relay in sim.relays.values():
+        relay.serves = True
+    sim.train(2)[1].start("broadcast", root=0)
+    sim[0].be_at("serve.py:12 in next_request", "serve.py:40 in main", works=False)
+    sim.advance(20)
+    assert (values(sim, "job_paused"), values(sim, "job_serving")) == ({"": 1}, {"": 1})
+    assert not values(sim, "open_incidents")

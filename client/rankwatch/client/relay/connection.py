@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 import time
 from collections.abc import Iterable
@@ -54,6 +55,10 @@ class SidecarConnection:
 
     def serve(self) -> None:
         """Return once the end is delivered, or a try made after the end has failed."""
+        with contextlib.closing(self._input):
+            self._serve()
+
+    def _serve(self) -> None:
         while True:
             last_try, pause = self._trainer.end is not None, _RETRY_SECONDS
             if not (problem := socket_problem(self._socket)):

@@ -11,6 +11,7 @@ import os
 import re
 import resource
 import subprocess
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,7 +36,7 @@ _FIRST_CPU_SECONDS, _CPU_SHARE = 1.0, 0.004
 _TURN_SECONDS = 1
 # At random intervals, so that they keep no time with the steps.
 _SAMPLES_PER_SECOND = 50
-_PY_SPY_SECONDS = 5.0
+_PY_SPY_SECONDS, _EXIT_SECONDS = 5.0, 0.5
 _MAX_FAILURES = 5  # in a row
 _STEPPING_SECONDS = 600.0
 _WORKER_NAME = "pt_data_worker"
@@ -61,6 +62,7 @@ class Recording(NamedTuple):
 class InputSampler:
     def __init__(self, pid: int, ring: Ring, rank: int, local_ranks: Sequence[int]) -> None:
         self._pid = pid
+        self._recorder = Recorder(pid)
         self._words = ring.words
         sharing = sorted({rank, *local_ranks})
         self._place, self._places = sharing.index(rank), len(sharing)
@@ -79,18 +81,22 @@ class InputSampler:
             batch.step_samples.times.append(self._unsent.popleft())
             batch.step_samples.has_loader = self._has_loader
 
+    def close(self) -> None:
+        self._recorder.close()
+
     def _sample(self) -> None:
         failures = 0
         for _ in self._turns():
             try:
-                recording = record(self._pid)
-            except NoStacks as error:
+                times = list(sampled_times(self._recorder.record(), self._training))
+            except (NoStacks, KeyError, TypeError) as error:  # the last two from another py-spy's format
                 failures += 1
                 if isinstance(error, Denied) or failures >= _MAX_FAILURES:
-                    self._problem = printable(str(error), MAX_NAME_CHARS)
+                    why = str(error) if isinstance(error, NoStacks) else "py-spy's trace cannot be read"
+                    self._problem = printable(why, MAX_NAME_CHARS)
                     return
             else:
-                failures, times = 0, list(sampled_times(recording, self._training))
+                failures = 0
                 is_seen = self._has_loader or any(each.awaits_input for each in times)
                 self._has_loader = is_seen or _has_workers(self._pid)
                 self._unsent.extend(times)
@@ -111,31 +117,57 @@ class InputSampler:
                 credit -= cpu_seconds() - before
 
 
-def record(pid: int) -> Recording:
-    if not (program := find_py_spy()):
-        raise Denied("py-spy is not installed")
-    options = f"--nonblocking --idle --threads --nolineno --full-filenames --format chrometrace --pid {pid}"
-    options += f" --rate {_SAMPLES_PER_SECOND} --duration {_TURN_SECONDS}"
-    try:
-        with open(os.memfd_create("rankwatch-samples"), "rb") as trace:
-            began_ns = time.monotonic_ns()
-            done = subprocess.run(
-                [program, "record", *options.split(), "--output", f"/proc/self/fd/{trace.fileno()}"],
-                capture_output=True,
-                pass_fds=[trace.fileno()],
-                timeout=_PY_SPY_SECONDS,
-                check=False,
+class Recorder:
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._starting = threading.Lock()
+        self._running: subprocess.Popen[bytes] | None = None
+        self._is_closed = False
+
+    def record(self) -> Recording:
+        """One turn."""
+        try:
+            with open(os.memfd_create("rankwatch-samples"), "rb") as trace:
+                began_ns = time.monotonic_ns()
+                with self._start(trace.fileno()) as py_spy:
+                    try:
+                        complaint = py_spy.communicate(timeout=_PY_SPY_SECONDS)[1].decode(errors="replace")
+                    finally:
+                        py_spy.kill()
+                if py_spy.returncode == 0:
+                    text = trace.read(MAX_TRACE_BYTES).decode(errors="replace")
+                    return Recording(began_ns, list(json.loads(text)))
+        except (OSError, ValueError, subprocess.TimeoutExpired) as error:
+            raise NoStacks(f"py-spy failed: {type(error).__name__}") from error
+        if "permission" in complaint.lower() or "not permitted" in complaint.lower():
+            raise Denied("ptrace is denied")
+        raise NoStacks(f"py-spy failed: {complaint.strip().partition(chr(10))[0]}")
+
+    def close(self) -> None:
+        """A py-spy that outlived its relay would become the child of a trainer that is PID 1."""
+        with self._starting:
+            self._is_closed = True
+        if self._running:
+            self._running.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._running.wait(_EXIT_SECONDS)
+
+    def _start(self, output: int) -> subprocess.Popen[bytes]:
+        if not (program := find_py_spy()):
+            raise Denied("py-spy is not installed")
+        options = "record --nonblocking --idle --threads --nolineno --full-filenames --format chrometrace"
+        options += f" --rate {_SAMPLES_PER_SECOND} --duration {_TURN_SECONDS}"
+        options += f" --pid {self._pid} --output /proc/self/fd/{output}"
+        with self._starting:
+            if self._is_closed:
+                raise Denied("the rank has ended")
+            self._running = subprocess.Popen(
+                [program, *options.split()],
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=[output],
             )
-            if done.returncode == 0:
-                return Recording(
-                    began_ns, list(json.loads(trace.read(MAX_TRACE_BYTES).decode(errors="replace")))
-                )
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        raise NoStacks(f"py-spy failed: {type(error).__name__}") from error
-    complaint = done.stderr.decode(errors="replace").strip()
-    if "permission" in complaint.lower() or "not permitted" in complaint.lower():
-        raise Denied("ptrace is denied")
-    raise NoStacks(f"py-spy failed: {complaint.partition(chr(10))[0]}")
+            return self._running
 
 
 def sampled_times(recording: Recording, training: Counter[int]) -> Iterator[SampledTime]:

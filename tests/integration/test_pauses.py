@@ -1,0 +1,43 @@
+"""Real ranks that work, or wait for requests, are waited for. Those that only look busy are not."""
+
+import json
+
+import pytest
+
+from support.sidecar import rankwatch, verdict
+from support.waiting import until
+
+
+def long_pause(sidecar):
+    """Past the threshold of a stall."""
+
+    def found():
+        return [job["pause"] for job in sidecar.jobs() if (job.get("pause") or {}).get("seconds", 0) > 4]
+
+    return until(found, "a pause")[0]
+
+
+def test_a_rank_that_works_is_waited_for_and_named(sidecar, start):
+    ranks = start("pauses.rank_0_works", size=2)
+    pause = long_pause(sidecar)
+    assert (pause["errand"]["name"], pause["errand"]["ranks"], pause["work"]) == ("tokenise", [0], "computing")
+    ranks.allow("tokenised")
+    ranks.succeed()
+    sidecar.ended_jobs()
+    report = json.loads(rankwatch("report", "--json", f"--socket={sidecar.socket}").stdout)
+    assert [each["errand"]["name"] for each in report["pauses"]] == ["tokenise"]
+    assert report["split"]["hangs"] == 0 and sidecar.incidents() == []
+
+
+@pytest.mark.parametrize("program", ["rank_1_spins", "rank_1_sleeps_beside_a_busy_thread"])
+def test_a_rank_that_only_looks_busy_is_absent(sidecar, start, program):
+    start(f"pauses.{program}", size=2)
+    incident = sidecar.incident()
+    assert verdict(incident) == ("absent", [1], []) and incident["evidence"]["waited_seconds"] < 30
+
+
+def test_a_server_waits_for_requests_and_its_hang_is_found(sidecar, start):
+    ranks = start("pauses.serves", size=2)
+    assert long_pause(sidecar)["work"] == "requests" and sidecar.incidents() == []
+    ranks.allow("request")
+    assert verdict(sidecar.incident()) == ("absent", [1], [])

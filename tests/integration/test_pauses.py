@@ -20,7 +20,11 @@ def long_pause(sidecar):
 def test_a_rank_that_works_is_waited_for_and_named(sidecar, start):
     ranks = start("pauses.rank_0_works", size=2)
     pause = long_pause(sidecar)
-    assert (pause["errand"]["name"], pause["errand"]["ranks"], pause["work"]) == ("tokenise", [0], "computing")
+    assert (pause["errand"]["name"], pause["errand"]["ranks"], pause["work"]) == (
+        "tokenise",
+        [0],
+        "computing",
+    )
     ranks.allow("tokenised")
     ranks.succeed()
     sidecar.ended_jobs()

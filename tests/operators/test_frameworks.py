@@ -8,12 +8,12 @@ import sys
 import pytest
 
 from rankwatch.history.report_format import read_job_report
-from support.run import Run
-from support.webhook import WebhookServer
 from support.ports import reserve_port
 from support.ranks import PROGRAMS, QUIET_TORCH
+from support.run import Run
 from support.sidecar import verdict
 from support.waiting import until
+from support.webhook import WebhookServer
 
 pytestmark = pytest.mark.slow
 

@@ -61,4 +61,4 @@ def test_a_fine_tune_with_long_pauses_on_rank_0_is_quiet_and_they_are_named(fold
         times, pause = [seconds for each, seconds in logged if each == name], named[name]
         assert (pause.errand.line, list(pause.errand.ranks)) == (f"fine_tune.py:{line}", [0])
         assert (pause.times, pause.seconds) == (len(times), pytest.approx(sum(times), rel=0.1))
-    assert report.split.hangs == 0
+    assert report.split.hangs == 0 and report.step_seconds < 0.5

@@ -10,7 +10,7 @@ import types
 
 import torch
 import torch.distributed as dist
-from kit import RANK, all_reduce, allowed, hang, pause, warm_up
+from kit import all_reduce, allowed, hang, pause, warm_up
 
 
 def tokenise():
@@ -19,37 +19,37 @@ def tokenise():
             hashlib.sha256(bytes(word % 100))
 
 
-def rank_0_works():
+def rank_0_works(rank):
     warm_up()
-    if RANK == 0:
+    if rank == 0:
         tokenise()
     all_reduce(3)
 
 
-def rank_1_spins():
+def rank_1_spins(rank):
     warm_up()
     never = threading.Event()
-    while RANK == 1 and not never.is_set():
+    while rank == 1 and not never.is_set():
         pass
     all_reduce()
 
 
-def rank_1_sleeps_beside_a_busy_thread():
+def rank_1_sleeps_beside_a_busy_thread(rank):
     warm_up()
-    if RANK == 1:
+    if rank == 1:
         threading.Thread(target=tokenise, daemon=True).start()
         hang()
     all_reduce()
 
 
-def serves():
+def serves(rank):
     """The second request hangs on rank 1."""
     sys.modules["vllm"], inbox = types.ModuleType("vllm"), queue.Queue()
     warm_up()
     threading.Thread(target=lambda: (inbox.put(1), pause("request"), inbox.put(2)), daemon=True).start()
     with contextlib.suppress(RuntimeError):
         while True:
-            request = torch.tensor([inbox.get() if RANK == 0 else 0])
+            request = torch.tensor([inbox.get() if rank == 0 else 0])
             dist.broadcast(request, src=0)
-            time.sleep(600 if (RANK, int(request)) == (1, 2) else 0)
+            time.sleep(600 if (rank, int(request)) == (1, 2) else 0)
             all_reduce()

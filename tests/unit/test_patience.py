@@ -53,6 +53,17 @@ def test_work_is_waited_for_and_named_in_the_report(make):
     assert report.split.pauses == pytest.approx(36, abs=1) and report.step_seconds == pytest.approx(0.2, 0.05)
 
 
+def test_pauses_that_come_often_are_no_part_of_the_step_time():
+    sim = steps(Sim(2), 4, **STEP)
+    for _ in range(6):
+        started = sim.start([1], **STEP)
+        sim[0].be_at(*EVALUATE, works=True)
+        for operation in started + sim.advance(8).start([0], **STEP):
+            operation.end(ring.WAITED)
+        steps(sim, 4, **STEP)
+    assert report_of(finish(sim)).step_seconds == pytest.approx(0.2, abs=0.05)
+
+
 @on_one_host_or_two
 def test_a_pause_shows_while_it_lasts(make):
     sim = hold(trained(make(4)), 0, (EVALUATE, 8, True), ends=False)

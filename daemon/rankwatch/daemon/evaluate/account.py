@@ -119,11 +119,11 @@ class Account:
             decode_intervals(told.suspensions, offset),
             ended_at if ended_at < math.inf else None,
         )
+        self._pauses.take(told.lulls, host, offset, job)
+        self._attribution.is_serving = self._pauses.is_serving
         if told.marked_steps:
             self._take_marks(told, host, offset)
         self._step_split.take(told, host, offset)
-        self._pauses.take(told.lulls, host, offset, job)
-        self._attribution.is_serving = self._pauses.is_serving
         if told.requests.ended_at:
             self._take_requests(told.requests, host, offset)
 
@@ -267,6 +267,7 @@ class Account:
 
     def _count_marks(self) -> None:
         step_times = self._step_times
+        self._pauses.show_open_ones(self._subject.job)
         while self._marks:
             if step_times.last is None and not self._earlier:
                 self._attribution.forget_costs()  # those of its start-up
@@ -287,7 +288,6 @@ class Account:
 
     def _open_stretches(self, since: float, until: float, has_ended: bool) -> Iterator[Stretch]:
         yield Stretch(self._suspended_since, until, Cause(Phase.SUSPENDED))
-        yield from self._pauses.open_stretches(self._subject.job)
         if not self._has_start_up:
             yield Stretch(since, self._training_since(), Cause(Phase.START_UP))
         if has_ended:

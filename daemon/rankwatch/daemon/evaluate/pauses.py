@@ -93,13 +93,13 @@ class PauseAccount:
         for pause in [each for each in due if self._counts(each, job) and each.until > counted_from]:
             label = self._timeline.add(pause.cause, max(pause.since, counted_from), pause.until).label
             self._totals[label].count(pause)
+        self.show_open_ones(job)
         if due:
             self._timeline.drop_explained_waits()
 
-    def open_stretches(self, job: Job) -> Iterator[Stretch]:
-        return (
-            Stretch(each.since, each.until, each.cause) for each in self._open() if self._counts(each, job)
-        )
+    def show_open_ones(self, job: Job) -> None:
+        counting = (each for each in self._open() if self._counts(each, job))
+        self._timeline.provisional = [Stretch(each.since, each.until, each.cause) for each in counting]
 
     def totals(self, by_cause: Mapping[Cause, float], job: Job) -> list[attempt.PauseTotal]:
         seconds, totals = defaultdict[str, float](float), defaultdict[str, _Total](_Total)

@@ -75,7 +75,7 @@ class Feed:
         self.clock = clock
         self.totals = RankTotals()
         self.times = RankTimes(collector)
-        self.steps = StepSource(self.rank, self.totals, self.times.steps, clock.at)
+        self.steps = StepSource(self.rank, self.totals, self.times.steps, clock.at, self.torch_version)
         self.progress = RankProgress(self.rank, clock.at, is_resumed=bool(hello.run))
         self.changes = 0  # messages that said more than that time has passed, so the lead must hear again
         self.heard_at = math.inf  # when the latest message arrived

@@ -118,4 +118,9 @@ def _matches(pattern: str, stack: Stack) -> Iterator[bool]:
 
 
 def _is_in(pattern: str, frame: Frame) -> bool:
-    return frame.library and bool(re.search(pattern, f"{frame.file}:{frame.function}"))
+    """To import a module is not to use it."""
+    return (
+        frame.library
+        and frame.function != "<module>"
+        and bool(re.search(pattern, f"{frame.file}:{frame.function}"))
+    )

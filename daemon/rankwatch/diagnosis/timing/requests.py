@@ -13,7 +13,7 @@ SLOWER_TO_BEGIN, SLOWER_TO_STAY = 2.5, 1.75
 MAX_SIZES = 256
 # Of one size: those that set its usual time, and the fewest that do.
 _USUAL_REQUESTS, _FEWEST_USUAL = 64, 10
-_RECENT_REQUESTS = 15
+_RECENT_REQUESTS = 9
 # Longer gaps between requests are idle time, which says nothing of how long it has been slow.
 _LONGEST_GAP_SECONDS = 5.0
 

@@ -50,6 +50,7 @@ class Hang(NamedTuple):
 
 class Timeline:
     def __init__(self, counted_from: float = -math.inf) -> None:
+        self.provisional: list[Stretch] = []  # they count until they are replaced
         self._stretches: list[Stretch] = []
         self._added_up_until = counted_from
         self._totals: defaultdict[Cause, float] = defaultdict(float)
@@ -127,13 +128,19 @@ class Timeline:
 
     def seconds(self, since: float, until: float, more: Iterable[Stretch] = ()) -> dict[Cause, float]:
         """Of the whole job, which ran between these times. `more` count as if they had been added."""
-        totals = _by_cause([*self._stretches, *more], max(since, self._added_up_until), until)
+        totals = _by_cause(
+            [*self._stretches, *self.provisional, *more], max(since, self._added_up_until), until
+        )
         for cause, seconds in self._totals.items():
             totals[cause] += seconds
         return totals
 
     def covered(self, since: float, until: float, phases: Collection[Phase]) -> float:
-        chosen = [each for each in self._stretches if each.until > since and each.cause.phase in phases]
+        chosen = [
+            each
+            for each in (*self._stretches, *self.provisional)
+            if each.until > since and each.cause.phase in phases
+        ]
         return sum(_by_cause(chosen, since, until).values())
 
     def label_since(self, time: float) -> str:

@@ -182,3 +182,18 @@ def test_thinning_keeps_long_steps_and_where_they_were():
         (pytest.approx(made, abs=5), 1, pytest.approx(15.1 + made % 40_000 / 10_000, abs=0.1))
         for made in range(5_000, 240_000, 10_000)
     ]
+
+
+def test_a_long_step_among_quick_ones_in_one_batch_keeps_its_length_before_the_pace_is_known():
+    sim = Sim(2)
+    for _ in range(3):
+        for _ in range(40):
+            sim.together().host.now += 0.002
+            for relay in sim.relays.values():
+                relay.steps += 1
+        sim.advance(21)
+    points = report_of(finish(sim)).step_times
+    assert [(each.step, each.steps, round(each.seconds)) for each in points if each.seconds > 0.1] == [
+        (40, 1, 21),
+        (80, 1, 21),
+    ]

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from rankwatch.common.limits import MAX_SUSPENSIONS
 from rankwatch.daemon.sources.decoding import short
 from rankwatch.daemon.sources.lulls import RankLulls, host_lulls
+from rankwatch.daemon.sources.marks import first_mark_after, latest_mark
 from rankwatch.daemon.sources.requests import host_requests
 from rankwatch.diagnosis.model.activity import Interval, Phase, Spell
 from rankwatch.diagnosis.model.departures import left_cleanly, was_told_to_stop
 from rankwatch.diagnosis.model.reconcile import is_gathering
 from rankwatch.diagnosis.model.snapshot import NEVER, Job, Rank
 from rankwatch.diagnosis.model.suspensions import is_frozen, suspensions_of
+from rankwatch.diagnosis.timing.step_spans import LONG_STEP_SECONDS
 from rankwatch.diagnosis.timing.steps import Mark
-from rankwatch.proto.ring import REPLAY_START, START
 from rankwatch.proto.v1 import ingest_pb2 as ingest
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.peer_pb2 import Pause, Progress
@@ -36,7 +37,7 @@ class RankProgress:
         self.stepped_at = NEVER
         self.communicated_at = math.inf
         self._time_of = time_of
-        self._marked_steps = 0
+        self._marked_steps, self._marked_at = 0, NEVER
         # The steps that a rank has made before a stream was resumed are no progress now.
         self._counted_steps: int | None = None if is_resumed else 0
         self._suspended_until = NEVER
@@ -88,14 +89,7 @@ class RankProgress:
         )
 
     def _mark(self, marks: deque[Mark], batch: ingest.Batch) -> None:
-        events, found = batch.events, None
-        for kind, steps, time_ns in zip(
-            events.kinds[::-1], events.details[::-1], events.times_ns[::-1], strict=True
-        ):
-            if kind in (START, REPLAY_START):
-                if found and steps != found.steps:
-                    break
-                found = Mark(steps, self._time_of(time_ns))
+        found = latest_mark(batch, self._time_of)
         # A rank that has stepped twice with no operation between may not communicate for long.
         if (
             self.stepped_at > NEVER
@@ -103,7 +97,11 @@ class RankProgress:
         ):
             found = Mark(self.rank.steps, self.stepped_at)
         if found and found.steps > self._marked_steps:
-            self._marked_steps = found.steps
+            # One mark for each batch would spread a long step over the quick ones that follow it.
+            if found.at - self._marked_at >= LONG_STEP_SECONDS:
+                first = first_mark_after(self._marked_steps, batch, self._time_of)
+                marks.extend([first] if first and first.steps < found.steps else [])
+            self._marked_steps, self._marked_at = found
             marks.append(found)
 
     def _take_suspensions(self, told: Sequence[ingest.Suspension]) -> None:

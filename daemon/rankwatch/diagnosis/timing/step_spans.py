@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 MAX_SPANS = 256
-_SPAN_SECONDS = 1.0
+LONG_STEP_SECONDS = 1.0  # shorter ones are joined until they make up this much
 # Steps that are reported together held a pause if they took this many times as long as usual.
 _PAUSED = 3.0
 
@@ -42,16 +42,16 @@ class StepSpans:
         if self._at < math.inf:
             if steps <= 0 or seconds <= 0:
                 return
-            # A rank reports while it pauses, so the step with the pause is the first of the next report.
+            # Steps without operations have no times of their own, so a pause is taken to be in the first.
             rest = (steps - 1) * usual_seconds
-            if rest and seconds - rest >= _SPAN_SECONDS and seconds >= _PAUSED * steps * usual_seconds:
+            if rest and seconds - rest >= LONG_STEP_SECONDS and seconds >= _PAUSED * steps * usual_seconds:
                 self._append(StepSpan(at - rest, self._step + 1, 1, seconds - rest, seconds - rest))
                 steps, seconds = steps - 1, rest
             self._append(StepSpan(at, step, steps, seconds, seconds / steps))
         self._step, self._at = step, at
 
     def _append(self, span: StepSpan) -> None:
-        if self.items and max(self.items[-1].seconds, span.seconds) < _SPAN_SECONDS:
+        if self.items and max(self.items[-1].seconds, span.seconds) < LONG_STEP_SECONDS:
             span = self.items.pop().joined(span)
         self.items.append(span)
         if len(self.items) > MAX_SPANS:

@@ -24,6 +24,7 @@ from rankwatch.present.terminal import listings, top
 from rankwatch.present.terminal.drawing import show
 from rankwatch.present.terminal.incident import explain
 from rankwatch.present.views.conditions import Condition
+from rankwatch.proto import ring
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import GetSidecarResponse, Incident, Job
 from support.fleet import Fleet
@@ -481,13 +482,17 @@ def test_a_job_is_starting_until_it_moves_data_and_is_not_frozen_before_its_firs
     assert cards(steps(sim, 10).host)[0].view.condition is Condition.RUNNING
 
 
-def test_a_pause_on_another_host_is_on_every_hosts_card():
+def test_a_pause_is_on_every_hosts_card_and_darkens_no_rank():
     calls = {"path": ["train.py:10 in step"]}
     fleet = steps(Fleet(4, 2).advance(0.5), 30, **calls)
-    fleet.start([1, 2, 3], **calls)
+    waiting = fleet.start([1, 2, 3], **calls)
     fleet[0].be_at("train.py:31 in evaluate", "train.py:88 in step", works=True)
     for (card,) in map(cards, fleet.advance(8).hosts):
         assert card.view.condition is Condition.PAUSED and card.map.states["waiting"].startswith("ranks 1-3")
         assert card.view.pause.startswith(
             "ranks 1-3 wait for evaluate (train.py:88) on rank 0, which has comp"
         )
+    for operation in [*waiting, *fleet.start([0], **calls)]:
+        operation.end(ring.WAITED)
+    for (card,) in map(cards, steps(fleet, 40, **calls).hosts):
+        assert card.view.condition is Condition.RUNNING and card.map.costliest == []

@@ -13,6 +13,7 @@ from rankwatch.history.owners import Caller
 from rankwatch.present.html.heat_map import RankView
 from rankwatch.present.html.overview import WatchedJob
 from rankwatch.present.views.endings import was_never_over
+from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident, Job, RankStatus
 
 
@@ -30,6 +31,7 @@ def watched_jobs(sidecar: Sidecar, now: Now, caller: Caller) -> Iterator[Watched
         still = max(attempt.until - attempt.last_progress_at, 0) if attempt and job.last_progress_at else None
         known = {rank.number: rank for rank in _led_ranks(lead.led, now)} if lead else {}
         known |= {rank.placement.rank: _own_rank(rank) for rank in job.ranks}
+        known = _without_pauses(known, attempt) if attempt and attempt.pauses else known
         since = lead.led.job.first_heard_at if lead else own[job.run].started_at
         until = (lead.ended_at if lead else own[job.run].ended_at) or now.monotonic
         seconds = attempt.until - attempt.started_at - attempt.split.suspended if attempt else until - since
@@ -39,6 +41,12 @@ def watched_jobs(sidecar: Sidecar, now: Now, caller: Caller) -> Iterator[Watched
 def _current(job: Job, incidents: Sequence[Incident]) -> list[Incident]:
     """Those that are open, or that the job never came back from."""
     return [each for each in incidents if each.open or (job.state != "running" and was_never_over(each))]
+
+
+def _without_pauses(ranks: dict[int, RankView], attempt: Attempt) -> dict[int, RankView]:
+    """A rank's own count has all waits for it, but the account charges none that were for its work."""
+    lost = {each.rank: each.seconds for each in attempt.lost_to_ranks}
+    return {n: rank._replace(caused=min(rank.caused, lost.get(n, 0.0))) for n, rank in ranks.items()}
 
 
 def _own_rank(rank: RankStatus) -> RankView:

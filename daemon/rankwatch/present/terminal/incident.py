@@ -15,8 +15,8 @@ def explain(incident: Incident, detail: Detail = USUAL) -> Parts:
     entry = view.entry
     yield row(
         Line(entry.kind, entry.tone if entry.is_open else "dim"),
-        "" if entry.is_open else "closed",
         *view.place,
+        "" if entry.is_open else "(closed)",
     )
     yield from (
         text(line, "bold") for line in given(entry.over * entry.is_dated, entry.summary, view.suspects)

@@ -47,7 +47,7 @@ def _job(job: JobView, lead: str) -> Parts:
     )
     pace = given(
         job.pause,
-        f"step {job.steps}" if job.steps else "no optimizer step",
+        f"step {job.steps}" if job.steps else "" if job.is_server else "no optimizer step",
         job.step_time and f"{job.step_time} a step",
         f"ended {job.ended}" if job.ended else job.last_progress and f"last progress {job.last_progress}",
     )

@@ -27,6 +27,7 @@ class JobView:
     name: str
     full_name: str  # as a command or a link takes it
     condition: Condition
+    is_server: bool
     pause: str
     crash: str  # where no incident tells of it
     steps: str
@@ -60,6 +61,7 @@ def view_job(job: Job, incidents: Sequence[Incident], still: float | None, now: 
         name=job_name(job.name, job.owner),
         full_name=full_name(job.name, job.owner),
         condition=condition,
+        is_server=job.serving,
         pause=_pause(job, condition),
         crash="" if last_fault(incidents) else job.crash,
         steps=f"{job.steps:,}" if job.steps else "",

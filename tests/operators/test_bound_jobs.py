@@ -3,19 +3,18 @@
 import pytest
 
 from support.ranks import PTRACE_DENIED
+from support.sidecar import verdict
 from support.waiting import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.measures_time]
 
-SECONDS = 15
 
-
-def split_of(sidecar, ranks):
+def split_of(sidecar, ranks, seconds=15):
     def measured():
         split = sidecar.jobs() and sidecar.report()["step_split"]
-        return split and split["steps"] * split["seconds"] >= SECONDS
+        return split and split["steps"] * split["seconds"] >= seconds
 
-    until(measured, lambda: f"{SECONDS} s of steps:\n{ranks.logs()}", 90)
+    until(measured, lambda: f"{seconds} s of steps:\n{ranks.logs()}", 90)
     ranks.allow("end")
     ranks.succeed()
     sidecar.ended_jobs()
@@ -54,5 +53,18 @@ def test_without_ptrace_a_slow_loader_is_not_called_compute(sidecar, start):
 
 @pytest.mark.both_taps
 def test_a_transfer_that_compute_hides_is_not_exposed(sidecar, start):
-    split = split_of(sidecar, start("bound.asynchronously", size=2))
-    assert split["communication_seconds"] < 0.05 * split["seconds"] and split["caveats"] == ["no_loader"]
+    ranks = start("bound.asynchronously", size=2)
+    split = split_of(sidecar, ranks)
+    assert split["communication_seconds"] < ranks.result(0) + 0.01 and split["caveats"] == ["no_loader"]
+
+
+def test_a_worker_that_is_only_out_of_phase_makes_no_straggler(sidecar, start):
+    split = split_of(sidecar, start("bound.by_input_out_of_phase", size=2, WORKERS="1"), seconds=25)
+    assert split["bound_by"] == "input" and sidecar.incidents() == []
+    caused = sidecar.by_rank("caused_wait_seconds_total")
+    assert max(caused.values()) > 0.15 * 25  # which would have been enough
+
+
+def test_a_worker_that_is_slower_makes_a_straggler(sidecar, start):
+    start("bound.by_the_slower_worker", size=2, WORKERS="1")
+    assert verdict(sidecar.incident()) == ("straggler", [1], [])

@@ -79,16 +79,21 @@ def asynchronously(rank):
     """It computes for longer than its transfer takes, and only then waits.
 
     The transfer outlasts the 25 ms for which the native tap does not say who holds a handle.
+    It reports its mean wait, since on a busy machine the transfer can take longer after all.
     """
     weight, data = torch.nn.Parameter(torch.ones(8)), torch.ones(40_000_000)
     optimizer, stop = torch.optim.SGD([weight], lr=0.0), torch.zeros(1)
+    waits = []
     while not stop:
         work = dist.all_reduce(data, dist.ReduceOp.MAX, async_op=True)
         time.sleep(0.5)
+        began = time.monotonic()
         work.wait()
-        optimizer.step()
         stop = torch.tensor([float(kit.allowed("end"))])
         dist.all_reduce(stop)
+        waits.append(time.monotonic() - began)
+        optimizer.step()
+    kit.report(sum(waits) / len(waits))
 
 
 def pauses_once(rank):
@@ -101,3 +106,12 @@ def pauses_once(rank):
         time.sleep(0.05)
         kit.all_reduce()
         optimizer.step()
+
+
+def by_input_out_of_phase(rank):
+    """Rank 1's worker is as fast as the other's, but its batches are ready at another time."""
+    _train(loading=lambda index: (0.12 * rank - time.monotonic()) % 0.25)
+
+
+def by_the_slower_worker(rank):
+    _train(loading=lambda index: 0.25 + 0.1 * (rank == 1))

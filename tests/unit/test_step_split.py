@@ -21,14 +21,16 @@ on_one_host_and_two = pytest.mark.parametrize(
 )
 
 
-def arrive(sim, loading, computing, call, sampled=True, has_loader=True):
+def arrive(sim, loading, computing, call, sampled=True, has_loader=True, workers=False):
     """Each rank loads, computes and then calls. All times are in ticks, by rank."""
     started, ends = [], [a + b for a, b in zip(loading, computing, strict=True)]
     for rank, relay in sim.relays.items():
         relay.began = relay.host.stamp()
         if sampled:
             loaded = relay.began + int(loading[rank] * TICK * 1e9)
-            relay.batch.step_samples.times.add(since_ns=relay.began, until_ns=loaded, awaits_input=True)
+            relay.batch.step_samples.times.add(
+                since_ns=relay.began, until_ns=loaded, awaits_input=True, awaits_workers=workers
+            )
             relay.batch.step_samples.has_loader = has_loader
     for tick in range(1, max(ends) + 1):
         sim.advance(TICK)
@@ -81,6 +83,18 @@ def slow_in_turn(usual):
 @pytest.mark.parametrize("loading", [(0, 4), slow_in_turn(0)], ids=["always one", "in turn"])
 def test_waiting_for_a_peer_that_waits_for_input_is_inputs_fault(make, loading):
     assert ticks(split_of(train(make(), loading=loading, transfer=1))) == [4, 1, 1]
+
+
+@on_one_host_and_two
+@pytest.mark.parametrize(
+    ("loading", "workers", "verdicts"),
+    [((2, 3), True, []), ((0, 3), True, [("straggler", [1])]), ((2, 3), False, [("straggler", [1])])],
+    ids=["out of phase", "slower workers", "no workers"],
+)
+def test_a_late_rank_costs_nothing_while_its_peer_waits_for_workers_too(make, loading, workers, verdicts):
+    sim = train(make(), 60, loading=loading, workers=workers)
+    assert sim.verdicts == verdicts
+    assert (report_of(sim).split.waits > 3) == bool(verdicts)
 
 
 def test_waiting_for_a_peer_that_computes_is_computes_fault():

@@ -46,6 +46,7 @@ _LOADER = re.compile(
     r"/torch/utils/data/dataloader\.py$|/(?:site|dist)-packages/"
     r"(?:torchdata/|webdataset/|datasets/iterable_dataset\.py|nvidia/dali/plugin/|ray/data/iterator\.py)"
 )
+_FROM_WORKERS = "_get_data"  # the function in which a DataLoader waits for its workers
 _TRAINING = re.compile(r"/torch/(?:autograd|optim)/")
 _MAIN_THREAD = ": MainThread"
 
@@ -57,6 +58,11 @@ class Denied(NoStacks):
 class Recording(NamedTuple):
     began_ns: int
     events: list[dict[str, Any]]  # in the Trace Event format: a frame is entered or left
+
+
+class _State(NamedTuple):
+    awaits_input: bool
+    awaits_workers: bool
 
 
 class InputSampler:
@@ -177,22 +183,25 @@ def sampled_times(recording: Recording, training: Counter[int]) -> Iterator[Samp
     main = [each["tid"] for each in entered if each["name"].endswith(_MAIN_THREAD)]
     for thread in [thread for thread, _ in training.most_common(1)] or main[:1]:
         own = (each for each in recording.events if each["tid"] == thread)
-        for since, until, awaits_input in _stretches(own):
+        for since, until, state in _stretches(own):
             since_ns, until_ns = (recording.began_ns + 1_000 * each for each in (since, until))
-            yield SampledTime(since_ns=since_ns, until_ns=until_ns, awaits_input=awaits_input)
+            yield SampledTime(since_ns=since_ns, until_ns=until_ns, **state._asdict())
 
 
-def _stretches(events: Iterable[dict[str, Any]]) -> list[tuple[int, int, bool]]:
-    """In microseconds, and whether the thread was in a loader."""
-    found: list[tuple[int, int, bool]] = []
-    loaders, at = 0, None
+def _stretches(events: Iterable[dict[str, Any]]) -> list[tuple[int, int, _State]]:
+    """In microseconds."""
+    found: list[tuple[int, int, _State]] = []
+    loaders, queues, at = 0, 0, None
     for event in events:
         if at is not None and event["ts"] > at:
-            since = found.pop()[0] if found and found[-1][2] == (loaders > 0) else at
-            found.append((since, event["ts"], loaders > 0))
+            state = _State(loaders > 0, queues > 0)
+            since = found.pop()[0] if found and found[-1][2] == state else at
+            found.append((since, event["ts"], state))
         at = event["ts"]
         if _LOADER.search(event["args"]["filename"]):
-            loaders += 1 if event["ph"] == "B" else -1
+            change = 1 if event["ph"] == "B" else -1
+            loaders += change
+            queues += change * event["name"].endswith(_FROM_WORKERS)
     return found
 
 

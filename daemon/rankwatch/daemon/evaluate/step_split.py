@@ -89,6 +89,8 @@ class StepSplitAccount:
         """The rest of the attempt is filled in already."""
         if attempt.serving:
             return
+        if waiting := self._unsettled.shares():
+            attribution.starved = max(waiting, key=lambda each: (each.ranks, each.step)).starved
         unsettled = self._settle(job, attribution.timeline)
         whole, recent = (self._split(each, unsettled, job) for each in (self._whole, self._recent))
         attempt.step_split.CopyFrom(whole)

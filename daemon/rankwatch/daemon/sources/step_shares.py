@@ -12,7 +12,7 @@ from rankwatch.daemon.sources.decoding import short
 from rankwatch.daemon.sources.totals import RankTotals
 from rankwatch.diagnosis.model.snapshot import NEVER, ChannelKind, Rank, Track
 from rankwatch.diagnosis.timing.rank_steps import FIRST_STEP, MAX_SAMPLED_TIMES, RankSteps
-from rankwatch.diagnosis.timing.step_shares import GPU, UNTIMED, Exposure, LeastWaiting, Share
+from rankwatch.diagnosis.timing.step_shares import GPU, MAX_STARVED, UNTIMED, Exposure, LeastWaiting, Share
 from rankwatch.proto.ring import REPLAY_START, START
 from rankwatch.proto.v1.ingest_pb2 import Batch
 from rankwatch.proto.v1.step_split_pb2 import StepShares
@@ -72,13 +72,14 @@ class StepSource:
             self.has_loader, self.problem = self.has_loader or told.has_loader, short(told.problem)
             for each in told.times[:MAX_SAMPLED_TIMES]:
                 since, until = self._time_of(each.since_ns), self._time_of(each.until_ns)
-                self._steps.note_sampled(since, until, each.awaits_input)
+                self._steps.note_sampled(since, until, each.awaits_input, each.awaits_workers)
 
     def shares(self, per_second: float, now: float) -> Iterator[Share]:
         for share in self._steps.close(self.rank.heard_until - _SAMPLES_SECONDS, per_second):
             if now - self._looked_at >= _LOOK_SECONDS:
                 self._looked_at, self._caveats = now, frozenset(self._find_caveats())
-            yield replace(share, caveats=share.caveats | self._caveats) if self._caveats else share
+            starved = (self.rank.number,) * self._steps.is_starved
+            yield replace(share, caveats=share.caveats | self._caveats, starved=starved)
 
     def _traffic(self) -> dict[tuple[Track, str], tuple[int, int]]:
         return {
@@ -140,6 +141,7 @@ def _write(told: StepShares, share: Share) -> None:
         sampled=share.sampled,
         input_seconds=share.input_seconds,
         caveats=sorted(share.caveats),
+        starved_ranks=share.starved,
     )
     for each in heapq.nlargest(MAX_EXPOSURES, share.exposed, key=share.exposed.__getitem__):
         step.communication.add(seconds=share.exposed[each], **each._asdict())
@@ -166,4 +168,5 @@ def read_shares(told: StepShares, offset: float) -> Iterator[Share]:
                 *sampled,
                 caveats,
                 step.ranks,
+                tuple(step.starved_ranks[:MAX_STARVED]),
             )

@@ -40,7 +40,7 @@ _MAIN_THREAD_SECONDS = 60.0
 _STILL_LATE_SHARE = 0.05
 # A relay reports an operation within this time of its end.
 _REPORTED_SECONDS = 1.0
-_CARRIED = "timeline", "pauses", "transfers", "waited", "_caused", "_cost", "_main_thread_at"
+_CARRIED = "timeline", "pauses", "transfers", "waited", "_caused", "_cost", "_main_thread_at", "starved"
 
 Seconds = defaultdict[int, float]
 
@@ -90,6 +90,7 @@ class WaitAttribution:
         self.timeline = Timeline()
         self.pauses = Pauses()
         self.is_serving = False
+        self.starved: tuple[int, ...] = ()  # some ranks whose loaders' workers do not keep up
         self.transfers: defaultdict[tuple[ChannelName, str], float] = defaultdict(float)
         self._counted_from = self._charged_until = self._held_until = NEVER
         self._names: dict[Channel, ChannelName] = {}
@@ -199,7 +200,12 @@ class WaitAttribution:
                 total.began_at = each.began_at
                 _merge(total, each)
         seconds = age(total.began_at)
-        return self._summarise(total, seconds) if total.caused and seconds > 0 else None
+        found = self._summarise(total, seconds) if total.caused and seconds > 0 else None
+        return None if found and self._costs_nothing(found.rank) else found
+
+    def _costs_nothing(self, late: int) -> bool:
+        """Workers fetch on while their rank waits for a peer. If it waits for them too, they set the pace."""
+        return any(rank != late for rank in self.starved)
 
     def _summarise(self, total: _Slice, seconds: float) -> Lateness:
         rank = max(total.caused, key=total.caused.__getitem__)
@@ -256,6 +262,8 @@ class WaitAttribution:
             self.timeline.add(
                 Cause(Phase.LONG_WAIT, culprits=(most,)), self.timeline.earlier(timed.at, longest), timed.at
             )
+            return
+        if self._costs_nothing(most):
             return
         if last.may_inherit:
             current.may_inherit.add(last.rank)

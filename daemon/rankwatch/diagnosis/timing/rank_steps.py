@@ -30,6 +30,8 @@ _POLL_SECONDS = 0.005
 _SHORTEST_POLLED_STEP = 4 * _POLL_SECONDS
 # FSDP makes these calls synchronously, but on a stream of their own.
 _PREFETCHED = "all_gather", "reduce_scatter"
+# Of about this much sampled time. Taking a batch that is ready costs far less.
+_STARVED_SHARE, _STARVED_SECONDS = 0.1, 1.5
 _NO_DESCRIPTION = "", "undefined"
 _NAME_CHARS = 12  # of a name that is a hash
 
@@ -60,7 +62,7 @@ class RankSteps:
         self._closed = 0, NEVER  # the last step that was, and its end
         self._sampled: deque[tuple[float, float, bool]] = deque(maxlen=MAX_SAMPLED_TIMES)
         self._waited_until = NEVER
-        self._step_seconds = 0.0  # lately
+        self._step_seconds = self._starved_share = 0.0  # lately
 
     def forget(self, channels: set[Channel]) -> None:
         self.largest_timed = {k: v for k, v in self.largest_timed.items() if k[0].channel not in channels}
@@ -79,10 +81,17 @@ class RankSteps:
             elif number > next(reversed(self._open), self._closed[0]):
                 self._open[number] = _Step(at)
 
-    def note_sampled(self, since: float, until: float, awaits_input: bool) -> None:
+    def note_sampled(self, since: float, until: float, awaits_input: bool, awaits_workers: bool) -> None:
         since = max(since, self._sampled[-1][1]) if self._sampled else since
         if since < until:
             self._sampled.append((since, until, awaits_input))
+            kept = math.exp((since - until) / max(_STARVED_SECONDS, 2 * self._step_seconds))
+            self._starved_share = kept * self._starved_share + (1 - kept) * awaits_workers
+
+    @property
+    def is_starved(self) -> bool:
+        """By its latest samples, its loader's workers do not keep up."""
+        return self._starved_share >= _STARVED_SHARE
 
     def on_host(self, ends: Iterable[HostEnd], blocks: Iterable[TimedBlock]) -> None:
         if not self._open:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 MAX_WAITING_STEPS = 1_024
+MAX_STARVED = 2  # so that one of them is not the rank that came last
 # Of a step. Ranks that waited alike to within this are equally good, and one that was sampled says more.
 _ALIKE = 0.02
 
@@ -38,6 +39,7 @@ class Share:
     input_seconds: float = 0.0  # within what was sampled
     caveats: frozenset[str] = frozenset()
     ranks: int = 1  # that it was chosen from
+    starved: tuple[int, ...] = ()  # of those, some whose loaders' workers do not keep up
 
     @property
     def waited(self) -> float:
@@ -70,6 +72,7 @@ class LeastWaiting:
                 seconds=(best.seconds * best.ranks + share.seconds * share.ranks) / ranks,
                 caveats=best.caveats | share.caveats,
                 ranks=ranks,
+                starved=(*best.starved, *share.starved)[:MAX_STARVED],
             )
 
     def shares(self) -> list[Share]:

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#rankwatch/proto/v1/step_split.proto\x12\x12rankwatch.proto.v1\"b\n\x0bStepSamples\x12.\n\x05times\x18\x01 \x03(\x0b\x32\x1f.rankwatch.proto.v1.SampledTime\x12\x12\n\nhas_loader\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\"G\n\x0bSampledTime\x12\x10\n\x08since_ns\x18\x01 \x01(\x06\x12\x10\n\x08until_ns\x18\x02 \x01(\x06\x12\x14\n\x0c\x61waits_input\x18\x03 \x01(\x08\"_\n\nStepShares\x12,\n\x05steps\x18\x01 \x03(\x0b\x32\x1d.rankwatch.proto.v1.StepShare\x12\x12\n\nhas_loader\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\"\xd1\x01\n\tStepShare\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\r\n\x05steps\x18\x02 \x01(\r\x12\r\n\x05until\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x02\x12\r\n\x05ranks\x18\x05 \x01(\r\x12?\n\rcommunication\x18\x06 \x03(\x0b\x32(.rankwatch.proto.v1.ExposedCommunication\x12\x0f\n\x07sampled\x18\x07 \x01(\x02\x12\x15\n\rinput_seconds\x18\x08 \x01(\x02\x12\x0f\n\x07\x63\x61veats\x18\t \x03(\t\"W\n\x14\x45xposedCommunication\x12\r\n\x05group\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x13\n\x0bmay_overlap\x18\x04 \x01(\x08\"\xd2\x02\n\tStepSplit\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x10\n\x08\x62ound_by\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x1a\n\rinput_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x15\x63ommunication_seconds\x18\x06 \x01(\x01\x12\x14\n\x0crest_seconds\x18\x07 \x01(\x01\x12?\n\rcommunication\x18\x08 \x03(\x0b\x32(.rankwatch.proto.v1.ExposedCommunication\x12\x0f\n\x07\x63\x61veats\x18\t \x03(\t\x12\x18\n\x10sampling_problem\x18\n \x01(\t\x12\x33\n\x06recent\x18\x0b \x01(\x0b\x32#.rankwatch.proto.v1.RecentStepSplitB\x10\n\x0e_input_seconds\"\xc7\x01\n\x0fRecentStepSplit\x12\x10\n\x08\x62ound_by\x18\x01 \x01(\t\x12\x1a\n\rinput_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x15\x63ommunication_seconds\x18\x03 \x01(\x01\x12\x14\n\x0crest_seconds\x18\x04 \x01(\x01\x12?\n\rcommunication\x18\x05 \x03(\x0b\x32(.rankwatch.proto.v1.ExposedCommunicationB\x10\n\x0e_input_secondsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#rankwatch/proto/v1/step_split.proto\x12\x12rankwatch.proto.v1\"b\n\x0bStepSamples\x12.\n\x05times\x18\x01 \x03(\x0b\x32\x1f.rankwatch.proto.v1.SampledTime\x12\x12\n\nhas_loader\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\"_\n\x0bSampledTime\x12\x10\n\x08since_ns\x18\x01 \x01(\x06\x12\x10\n\x08until_ns\x18\x02 \x01(\x06\x12\x14\n\x0c\x61waits_input\x18\x03 \x01(\x08\x12\x16\n\x0e\x61waits_workers\x18\x04 \x01(\x08\"_\n\nStepShares\x12,\n\x05steps\x18\x01 \x03(\x0b\x32\x1d.rankwatch.proto.v1.StepShare\x12\x12\n\nhas_loader\x18\x02 \x01(\x08\x12\x0f\n\x07problem\x18\x03 \x01(\t\"\xe8\x01\n\tStepShare\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\r\n\x05steps\x18\x02 \x01(\r\x12\r\n\x05until\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x02\x12\r\n\x05ranks\x18\x05 \x01(\r\x12?\n\rcommunication\x18\x06 \x03(\x0b\x32(.rankwatch.proto.v1.ExposedCommunication\x12\x0f\n\x07sampled\x18\x07 \x01(\x02\x12\x15\n\rinput_seconds\x18\x08 \x01(\x02\x12\x0f\n\x07\x63\x61veats\x18\t \x03(\t\x12\x15\n\rstarved_ranks\x18\n \x03(\r\"W\n\x14\x45xposedCommunication\x12\r\n\x05group\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x13\n\x0bmay_overlap\x18\x04 \x01(\x08\"\xd2\x02\n\tStepSplit\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12\x10\n\x08\x62ound_by\x18\x02 \x01(\t\x12\r\n\x05steps\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x1a\n\rinput_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x15\x63ommunication_seconds\x18\x06 \x01(\x01\x12\x14\n\x0crest_seconds\x18\x07 \x01(\x01\x12?\n\rcommunication\x18\x08 \x03(\x0b\x32(.rankwatch.proto.v1.ExposedCommunication\x12\x0f\n\x07\x63\x61veats\x18\t \x03(\t\x12\x18\n\x10sampling_problem\x18\n \x01(\t\x12\x33\n\x06recent\x18\x0b \x01(\x0b\x32#.rankwatch.proto.v1.RecentStepSplitB\x10\n\x0e_input_seconds\"\xc7\x01\n\x0fRecentStepSplit\x12\x10\n\x08\x62ound_by\x18\x01 \x01(\t\x12\x1a\n\rinput_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x1d\n\x15\x63ommunication_seconds\x18\x03 \x01(\x01\x12\x14\n\x0crest_seconds\x18\x04 \x01(\x01\x12?\n\rcommunication\x18\x05 \x03(\x0b\x32(.rankwatch.proto.v1.ExposedCommunicationB\x10\n\x0e_input_secondsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,15 +24,15 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STEPSAMPLES']._serialized_start=59
   _globals['_STEPSAMPLES']._serialized_end=157
   _globals['_SAMPLEDTIME']._serialized_start=159
-  _globals['_SAMPLEDTIME']._serialized_end=230
-  _globals['_STEPSHARES']._serialized_start=232
-  _globals['_STEPSHARES']._serialized_end=327
-  _globals['_STEPSHARE']._serialized_start=330
-  _globals['_STEPSHARE']._serialized_end=539
-  _globals['_EXPOSEDCOMMUNICATION']._serialized_start=541
-  _globals['_EXPOSEDCOMMUNICATION']._serialized_end=628
-  _globals['_STEPSPLIT']._serialized_start=631
-  _globals['_STEPSPLIT']._serialized_end=969
-  _globals['_RECENTSTEPSPLIT']._serialized_start=972
-  _globals['_RECENTSTEPSPLIT']._serialized_end=1171
+  _globals['_SAMPLEDTIME']._serialized_end=254
+  _globals['_STEPSHARES']._serialized_start=256
+  _globals['_STEPSHARES']._serialized_end=351
+  _globals['_STEPSHARE']._serialized_start=354
+  _globals['_STEPSHARE']._serialized_end=586
+  _globals['_EXPOSEDCOMMUNICATION']._serialized_start=588
+  _globals['_EXPOSEDCOMMUNICATION']._serialized_end=675
+  _globals['_STEPSPLIT']._serialized_start=678
+  _globals['_STEPSPLIT']._serialized_end=1016
+  _globals['_RECENTSTEPSPLIT']._serialized_start=1019
+  _globals['_RECENTSTEPSPLIT']._serialized_end=1218
 # @@protoc_insertion_point(module_scope)

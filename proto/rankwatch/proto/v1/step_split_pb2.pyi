@@ -49,18 +49,22 @@ class SampledTime(google.protobuf.message.Message):
     SINCE_NS_FIELD_NUMBER: builtins.int
     UNTIL_NS_FIELD_NUMBER: builtins.int
     AWAITS_INPUT_FIELD_NUMBER: builtins.int
+    AWAITS_WORKERS_FIELD_NUMBER: builtins.int
     since_ns: builtins.int
     until_ns: builtins.int
     awaits_input: builtins.bool
     """The thread was in a data loader."""
+    awaits_workers: builtins.bool
+    """There, it waited for a batch that workers fetch ahead."""
     def __init__(
         self,
         *,
         since_ns: builtins.int = ...,
         until_ns: builtins.int = ...,
         awaits_input: builtins.bool = ...,
+        awaits_workers: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["awaits_input", b"awaits_input", "since_ns", b"since_ns", "until_ns", b"until_ns"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["awaits_input", b"awaits_input", "awaits_workers", b"awaits_workers", "since_ns", b"since_ns", "until_ns", b"until_ns"]) -> None: ...
 
 global___SampledTime = SampledTime
 
@@ -104,6 +108,7 @@ class StepShare(google.protobuf.message.Message):
     SAMPLED_FIELD_NUMBER: builtins.int
     INPUT_SECONDS_FIELD_NUMBER: builtins.int
     CAVEATS_FIELD_NUMBER: builtins.int
+    STARVED_RANKS_FIELD_NUMBER: builtins.int
     step: builtins.int
     """The optimizer's count."""
     steps: builtins.int
@@ -123,6 +128,10 @@ class StepShare(google.protobuf.message.Message):
     def caveats(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """As in a StepSplit."""
 
+    @property
+    def starved_ranks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Up to two of those ranks whose loaders' workers do not keep up."""
+
     def __init__(
         self,
         *,
@@ -135,8 +144,9 @@ class StepShare(google.protobuf.message.Message):
         sampled: builtins.float = ...,
         input_seconds: builtins.float = ...,
         caveats: collections.abc.Iterable[builtins.str] | None = ...,
+        starved_ranks: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["caveats", b"caveats", "communication", b"communication", "input_seconds", b"input_seconds", "ranks", b"ranks", "sampled", b"sampled", "seconds", b"seconds", "step", b"step", "steps", b"steps", "until", b"until"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caveats", b"caveats", "communication", b"communication", "input_seconds", b"input_seconds", "ranks", b"ranks", "sampled", b"sampled", "seconds", b"seconds", "starved_ranks", b"starved_ranks", "step", b"step", "steps", b"steps", "until", b"until"]) -> None: ...
 
 global___StepShare = StepShare
 

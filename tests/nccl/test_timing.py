@@ -33,7 +33,6 @@ def test_a_slow_gpu_is_found_and_charged_with_no_setting(sidecar, start):
 
 
 @pytest.mark.only("nccl")
-@pytest.mark.alone  # in slow steps, a seldom used group can go unsampled long enough to count as untimed
 def test_device_timing_finds_a_slow_gpu_from_a_sample(sidecar, start):
     ranks = start("nccl_faults.one_slow_gpu", size=4, RANKWATCH_DEVICE_TIMING="2", WITH_A_WORK="1")
     assert verdict(sidecar.incident()) == ("straggler", [1], [])

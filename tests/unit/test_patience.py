@@ -90,6 +90,26 @@ def test_the_hang_begins_when_the_work_ends():
     assert report.lost_to_hosts[0].recovered_seconds == 0
 
 
+def test_a_limit_that_the_job_has_set_stands_while_the_rank_works():
+    sim = trained(Sim())
+    sim[0].expect("evaluation", 5)
+    assert hold(sim, 0, (EVALUATE, 6, True), ends=False).verdict == ("absent", [0], [])
+    assert "up_to" in sim.incident.advice
+
+
+def test_a_checkpoint_is_waited_for_with_no_sign_of_work_and_so_is_the_way_back_from_it():
+    sim = hold(trained(Sim()), 0, (SAVE, 30, False), (READ, 1, False))
+    assert sim.incidents == [] and named(report_of(sim))[0][:2] == ("save", "train.py:90")
+
+
+def test_what_all_ranks_do_before_their_first_step_is_start_up():
+    sim = Sim(2).together()
+    for relay in sim.relays.values():
+        relay.be_at(*READ, works=True)
+    report = report_of(finish(trained(sim.advance(20))))
+    assert named(report) == [] and report.split.start_up == pytest.approx(20, abs=1)
+
+
 def test_one_rank_at_work_hides_no_other_unless_that_waits_for_its_lock():
     for stack, verdicts in [(READ, [("absent", [1])]), (("filelock/_api.py:3 in acquire", MAIN), [])]:
         sim = trained(Sim())

@@ -47,7 +47,7 @@ class Motion:
 
     def __init__(self, now: float, has_gpu: bool = False) -> None:
         self.varied_at = now
-        self.spins = self.awaits_gpu = False
+        self.spins = self.awaits_gpu = self.has_varied = False
         self._has_gpu = has_gpu
         self._places: set[Place] = set()
         self._visited: set[Place] = set()
@@ -69,7 +69,7 @@ class Motion:
         before, self._places = self._places, {empty_loop or places[0], *places[1:]}
         if before and (new := self._places - before - self._visited):
             self._visited = self._visited | new if len(self._visited) + len(new) <= _FEW_PLACES else set()
-            self.varied_at = now
+            self.varied_at, self.has_varied = now, True
         if self._places != before or self._standing_since is None:
             self._standing_since = now, use
         since, use_then = self._standing_since

@@ -72,7 +72,7 @@ class WorkMeter:
             if motion.is_computing(at):
                 self._computed_ns = since_ns
             elif motion.spins:
-                self._computed_ns = min(self._computed_ns, int(motion.varied_at * 1e9))
+                self._computed_ns = min(self._computed_ns, int(motion.varied_at * 1e9) * motion.has_varied)
 
     def _awake_until_ns(self, since_ns: int) -> int:
         """A main thread in one long sleep awaits no other thread or process, so their work is not its own."""

@@ -171,14 +171,12 @@ class Account:
             del self._lasting_hangs[oldest]
         return until
 
-    def note_recovery(self, finding: Finding, seconds: float) -> None:
-        """The wait has ended by itself after that long. It is learnt unless `seconds` is 0."""
+    def note_recovery(self, culprits: Collection[int], places: Iterable[str], seconds: float) -> None:
+        """The wait has ended by itself after that long. It is learnt for these places."""
         self._lasting_hangs = {
-            own: at for own, at in self._lasting_hangs.items() if set(own).isdisjoint(finding.culprits)
+            own: at for own, at in self._lasting_hangs.items() if set(own).isdisjoint(culprits)
         }
-        if seconds:
-            places = itertools.chain.from_iterable(finding.places)
-            learnt_waits.learn(self._subject.job.learnt_waits, places, seconds)
+        learnt_waits.learn(self._subject.job.learnt_waits, places, seconds)
 
     def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None:
         return self._timeline.hang_at(at, due_to)

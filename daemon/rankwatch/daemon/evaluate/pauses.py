@@ -38,6 +38,7 @@ class _Pause:
     work: str
     is_part_of_a_step: bool
     is_waiting: bool
+    is_before_training: bool
     ranks: set[int]
     rank_count: int
 
@@ -135,11 +136,12 @@ class PauseAccount:
         return _joined([*self._unsettled, *(each for own in self._under_way.values() for each in own)])
 
     def _counts(self, pause: _Pause, job: Job) -> bool:
-        """A rank's errand is no pause while the others train on. Short waits for an idle rank stay waits."""
+        """Not a short wait for an idle rank, nor what all do to start, nor an errand beside training."""
         since, until, half, covered = pause.since, pause.until, pause.seconds / 2, self._timeline.covered
         standstills = *self._standstills, (self._moved_at, math.inf)
         return (
             pause.seconds >= (SHORTEST_PAUSE_SECONDS if pause.work else job.stall_after)
+            and not (pause.is_before_training and pause.rank_count >= job.world_size)
             and sum(max(min(until, b) - max(since, a), 0.0) for a, b in standstills) >= half
             and covered(since, until, _BEFORE_PAUSES) < half
             and (not pause.is_part_of_a_step or covered(since, until, [Phase.LONG_WAIT]) >= half)
@@ -156,6 +158,7 @@ def _decode(told: Iterable[peer.ErrandTime], offset: float, job: Job) -> Iterato
                 each.work if each.work in _WORKS else "",
                 each.is_part_of_a_step,
                 each.is_waiting,
+                each.is_before_training,
                 {number for number in each.errand.ranks[:MAX_RANKS_NAMED] if number < job.world_size},
                 min(each.errand.rank_count, job.world_size),
             )

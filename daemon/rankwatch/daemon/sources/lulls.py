@@ -54,6 +54,7 @@ class ErrandTime(NamedTuple):
     work: Work | None
     is_part_of_a_step: bool
     is_waiting: bool
+    is_before_training: bool
 
 
 class RankLulls:
@@ -74,18 +75,21 @@ class RankLulls:
     def take(self, batch: ingest.Batch) -> None:
         """Before the batch's events, which a pause excuses."""
         activity, told = self.rank.activity, batch.lull
-        activity.serves = batch.serves
         for path in map(path_of, batch.paths):
             if len(self._calling_lines) < MAX_CALLING_LINES:
                 self._calling_lines.update(path.own, path.installed)
         if batch.HasField("usage"):
-            self._moves_data = batch.usage.moves_data
+            activity.serves, self._moves_data = batch.serves, batch.usage.moves_data
         if self._spell and batch.optimizer_steps > self._stepped[0]:
             self._spell.ended_at, self._spell = self._time_of(batch.complete_until_ns), None
         if told.since_ns:
             self._take_lull(told)
         if activity.lull:
             self._review(activity.lull)
+        if batch.complete_until_ns and self._is_in_a_checkpoint(
+            self._samples[-1].stack if self._samples else ()
+        ):
+            activity.checkpointed_at = self._time_of(batch.complete_until_ns)
         self._count_steps(batch)
 
     def take_ended(self) -> list[ErrandTime]:
@@ -109,20 +113,20 @@ class RankLulls:
         if activity.lull is None:
             awaits = math.inf if activity.serves else NEVER
             activity.lull = Lull(self._time_of(told.since_ns), awaited_requests_until=awaits)
-            self._samples, self._has_waited, self._samples_in_a_request = [], False, 0
+            self._has_waited, self._samples_in_a_request = False, 0
         for sample in told.samples[:MAX_SAMPLES_PER_BATCH]:
             self._take_sample(activity.lull, sample)
         if told.until_ns:
             lull, activity.lull = activity.lull, None
             self._end(lull, self._time_of(told.until_ns))
+            self._samples = []
 
     def _take_sample(self, lull: Lull, told: ingest.StackSample) -> None:
         at, stack = self._time_of(told.time_ns), tuple(map(frame_of, told.frames[:MAX_FRAMES_PER_THREAD]))
-        lull.is_in_a_checkpoint = errands.is_in_a_checkpoint(stack)
         lull.is_at_a_file_lock = errands.is_at_a_file_lock(stack)
         errand = errands.errand_of(stack, self._calling_lines)
         work = Work.MOVING_DATA if self._moves_data else Work.COMPUTING
-        if lull.is_in_a_checkpoint or self.rank.is_in_a_checkpoint:
+        if self._is_in_a_checkpoint(stack):
             work = Work.CHECKPOINT
         elif errands.is_compiling(stack):
             work = Work.COMPILING
@@ -139,6 +143,12 @@ class RankLulls:
         )
         if len(self._samples) > MAX_SAMPLES:
             del self._samples[1::2]
+
+    def _is_in_a_checkpoint(self, stack: Stack) -> bool:
+        """In a phase that takes as long as its storage does. Planning takes only what the CPU shows."""
+        if followed := self.rank.checkpoints:
+            return any(not each.phase.endswith("_plan") for each in followed.values())
+        return errands.is_in_a_checkpoint(stack)
 
     def _review(self, lull: Lull) -> None:
         rank, worked_at = self.rank, self.rank.activity.worked_at or NEVER
@@ -177,8 +187,9 @@ class RankLulls:
                 work in (Work.REQUESTS, Work.CHECKPOINT) or worked_at >= (since + ends) / 2 - 1 > since - 1
             )
             usual = work is not Work.REQUESTS and self._is_part_of_a_step(errand, lull.since, until)
+            is_early = not self._stepped[0] and work is not Work.REQUESTS
             waits = any(each.is_waiting for each in run[-1:])
-            times.append(ErrandTime(errand, since, ends, work if works else None, usual, waits))
+            times.append(ErrandTime(errand, since, ends, work if works else None, usual, waits, is_early))
             since = ends
         return times
 
@@ -242,6 +253,8 @@ def _encode(times: Iterable[tuple[int, ErrandTime]]) -> list[peer.ErrandTime]:
 
 def _runs(samples: Sequence[_Sample]) -> Iterator[Sequence[_Sample]]:
     """Errands that take turns are one loop."""
+    # A stack can be too deep for its outer frames to be read.
+    samples = [each for each in samples if each.errand != errands.UNSEEN] or samples
     last = {each.errand: at for at, each in enumerate(samples)}
     first = until = 0
     for at, each in enumerate(samples):

@@ -35,7 +35,7 @@ def check_idle(context: CheckContext) -> Finding | None:
     threshold = _threshold(job, ranks)
     if any(rank.activity.serves for rank in ranks):
         seconds = min(seconds, max(_seconds_in_a_request(context, rank) for rank in ranks))
-    if seconds < threshold or any(_is_waited_for(job, rank, seconds) for rank in ranks):
+    if seconds < threshold or any(_is_waited_for(context, rank, seconds) for rank in ranks):
         return None
     # A threshold that the user has chosen stands.
     resting = [] if job.idle_after else [rank for rank in ranks if not rank.is_waiting]
@@ -63,11 +63,11 @@ def _seconds_in_a_request(context: CheckContext, rank: Rank) -> float:
     return math.inf if rank.is_waiting else patience.seconds_in_a_request(context, rank, context.horizon)
 
 
-def _is_waited_for(job: Job, rank: Rank, seconds: float) -> bool:
+def _is_waited_for(context: CheckContext, rank: Rank, seconds: float) -> bool:
     """These have a grace of their own, and then an incident."""
-    lull, pending = rank.activity.lull, [op for track in rank.tracks for op in track.pending.values()]
-    if rank.is_in_a_checkpoint or (lull and lull.is_in_a_checkpoint):
-        return seconds < patience.work_limit(job) and not rank.stopped
+    job, pending = context.job, [op for track in rank.tracks for op in track.pending.values()]
+    if patience.is_in_a_checkpoint(context, rank, context.horizon):
+        return seconds < patience.work_limit(job)
     return any(
         (op.channel.group is None and not op.track.finished)
         or (patience.is_setting_up(op) and seconds < patience.set_up_limit(job, op) + job.stall_after)

@@ -32,29 +32,30 @@ def work_limit(job: Job, operation: Operation | None = None) -> float:
 
 def is_at_work(context: CheckContext, rank: Rank, at: float) -> bool:
     """At something other than communicating, as of that time."""
-    job, activity = context.job, rank.activity
+    activity, lull = rank.activity, rank.activity.lull
     if rank.stopped or rank.departure or not context.hears(rank):
         return False
-    if rank.is_in_a_checkpoint or (activity.lull and activity.lull.is_in_a_checkpoint):
+    if is_in_a_checkpoint(context, rank, at):
         return True
-    window = max(job.stall_after, _WORK_SEEN_SECONDS)
-    # Outside a lull, what a relay calls work may be only a side thread's calls.
-    if activity.lull is None and activity.running_seconds(max(rank.active_at), at) < window:
+    # Outside a lull, what a relay calls work may be only calls.
+    if lull is None and _is_recent(context, rank, max(rank.active_at), at):
         return False
     worked_at = activity.worked_at or NEVER
-    return worked_at > (activity.lull.since if activity.lull else NEVER) and (
-        activity.running_seconds(worked_at, at) < window
-    )
+    return worked_at > (lull.since if lull else NEVER) and _is_recent(context, rank, worked_at, at)
+
+
+def is_in_a_checkpoint(context: CheckContext, rank: Rank, at: float) -> bool:
+    return not rank.stopped and _is_recent(context, rank, rank.activity.checkpointed_at, at)
 
 
 def is_behind_a_worker(context: CheckContext, rank: Rank, at: float) -> bool:
     """Ranks that fill one cache take turns at its lock."""
 
     def any_works() -> bool:
-        ranks = (each for each in context.all_ranks if not _is_at_a_file_lock(each) and not each.is_waiting)
-        return any(is_at_work(context, each, at) for each in ranks)
+        others = (each for each in context.all_ranks if not _is_at_a_file_lock(each))
+        return any(_is_recent(context, each, each.activity.worked_at or NEVER, at) for each in others)
 
-    return _is_at_a_file_lock(rank) and context.once((is_behind_a_worker, at), any_works)
+    return _is_at_a_file_lock(rank) and not rank.stopped and context.once((is_behind_a_worker, at), any_works)
 
 
 def seconds_in_a_request(context: CheckContext, rank: Rank, at: float) -> float:
@@ -105,6 +106,11 @@ def is_learnt(job: Job, places: Sequence[Places], seconds: float, operation: Ope
     known = (max((job.learnt_waits.get(place, 0.0) for place in own), default=0.0) for own in places)
     earlier = min(known, default=0.0)
     return earlier > 0 and seconds < learnt_limit(earlier, operation)
+
+
+def _is_recent(context: CheckContext, rank: Rank, then: float, at: float) -> bool:
+    window = max(context.job.stall_after, _WORK_SEEN_SECONDS)
+    return then > NEVER and rank.activity.running_seconds(then, at) < window
 
 
 def _is_at_a_file_lock(rank: Rank) -> bool:

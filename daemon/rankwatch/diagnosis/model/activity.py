@@ -61,7 +61,6 @@ class Lull:
     since: float
     work_places: tuple[str, ...] = ()
     rest_places: tuple[str, ...] = ()  # since it last worked
-    is_in_a_checkpoint: bool = False  # of a library that the hooks do not follow
     is_at_a_file_lock: bool = False
     awaited_requests_until: float = -math.inf  # infinite while it may
 
@@ -73,6 +72,7 @@ class Activity:
     spells: list[Spell] = field(default_factory=list)  # the latest that hold training up, oldest first
     suspensions: list[Interval] = field(default_factory=list)  # the latest times in which it did not run
     worked_at: float | None = None  # also without communicating
+    checkpointed_at: float = -math.inf  # when it was last seen to stage, write or read one
     longest_pause: float = 0.0  # in which it neither worked nor waited, and from which it came back
     peers_starting_at: float | None = None  # when a rank of its host was last seen on its way to initialising
 

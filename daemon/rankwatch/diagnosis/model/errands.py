@@ -64,9 +64,10 @@ def errand_of(stack: Stack, calling_lines: Container[str]) -> Errand:
     names = (
         *(frame.function for frame in named[:1] if not frame.library),
         *["compiling"] * is_compiling(stack),
+        *["importing"] * (bool(called) and called[0].file.startswith("<frozen importlib")),
         *["loading data"] * (bool(called) and _is_in(_LOADER, called[0])),
         *(frame.function for frame in named if not frame.function.startswith("_")),
-        site.function,
+        "top-level code" if site.function == "<module>" else site.function,
     )
     return Errand(names[0], f"{site.short_file}:{site.line}")
 

@@ -362,11 +362,6 @@ class Rank:
     hardware: list[HardwareEvent] = field(default_factory=list)  # of its GPUs, and of its host's ports
 
     @property
-    def is_in_a_checkpoint(self) -> bool:
-        """In a phase that takes as long as its storage does. Planning takes only what the CPU shows."""
-        return any(not each.phase.endswith("_plan") for each in self.checkpoints.values())
-
-    @property
     def training_flow(self) -> int:
         """Under Ray the main thread at most makes groups."""
         has_moved_data = self.overtaken_before[MAIN] > NEVER or self.overtaken_before[BACKGROUND] == NEVER

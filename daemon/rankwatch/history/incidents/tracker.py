@@ -32,6 +32,7 @@ MAX_OPEN = 16  # for each run
 MAX_INSPECTED_RANKS = 8
 MAX_INSPECTIONS = 32
 MAX_RECURRENCES_NOTED = 8
+MAX_PLACES_LEARNT = 32  # from one incident
 
 _REFRESH_SECONDS = 1.0
 _RANKS_DESCRIBED_PER_SECOND = 2_000
@@ -56,6 +57,7 @@ class _Fault:
     found_at: float = NEVER
     inspections: dict[int, Inspection] = field(default_factory=dict)  # the latest, from any round
     unconfirmed: dict[int, tuple[Inspection, float]] = field(default_factory=dict)  # with `_heard_until`
+    places: dict[str, None] = field(default_factory=dict)  # all at which its late ranks have been
     asked_before: set[int] = field(default_factory=set)
     retake_seconds: float = _RETAKE_SECONDS[0]
     described_at: float = NEVER
@@ -205,9 +207,12 @@ class IncidentTracker:
             if (finding.kind, finding.named, finding.critical) != (old.kind, old.named, old.critical):
                 fault.described_at = NEVER
             if _is_another_wait(finding, old):
-                fault.inspections, fault.unconfirmed, fault.asked_before = {}, {}, set()
+                fault.inspections, fault.unconfirmed, fault.places, fault.asked_before = {}, {}, {}, set()
                 fault.round, fault.described_at = StackRound(self._run, MAX_INSPECTIONS), NEVER
             fault.finding, fault.job = finding, job if finding is not old else fault.job
+            if len(fault.places) < MAX_PLACES_LEARNT:
+                seen = itertools.chain.from_iterable(finding.places)
+                fault.places.update(dict.fromkeys(itertools.islice(seen, MAX_PLACES_LEARNT)))
             fault.hung_at = max(fault.hung_at, held_until)
         elif (
             _stays_open(finding.kind)
@@ -274,12 +279,12 @@ class IncidentTracker:
         )
         is_usual = has_ended and finding.places and all(finding.places) and not finding.final
         seconds = finding.waited_seconds + now - fault.found_at
-        seconds = seconds if is_usual and incident.points_at != "hardware" else 0.0
-        self._hangs.note_recovery(finding, seconds)
+        places = list(fault.places) if is_usual and incident.points_at != "hardware" else []
+        self._hangs.note_recovery(finding.culprits, places, seconds)
         if finding.is_for_work:  # its summary has said when the job would time out
             known = Circumstances(inspections=fault.inspections, is_over=True)
             incident.summary = word_verdict(finding, fault.job, known).summary
-        if seconds:
+        if places:
             incident.evidence.learnt_limit_seconds = learnt_limit(seconds, finding.focus)
             incident.evidence.notes.append(learnt(incident.evidence.learnt_limit_seconds))
 

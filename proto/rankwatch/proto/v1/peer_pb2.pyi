@@ -427,6 +427,7 @@ class ErrandTime(google.protobuf.message.Message):
     WORK_FIELD_NUMBER: builtins.int
     IS_PART_OF_A_STEP_FIELD_NUMBER: builtins.int
     IS_WAITING_FIELD_NUMBER: builtins.int
+    IS_BEFORE_TRAINING_FIELD_NUMBER: builtins.int
     since: builtins.float
     until: builtins.float
     work: builtins.str
@@ -435,6 +436,8 @@ class ErrandTime(google.protobuf.message.Message):
     """It is no longer than the rank's steps are."""
     is_waiting: builtins.bool
     """Its line reads as a wait for somebody else."""
+    is_before_training: builtins.bool
+    """Their optimizers have not stepped yet."""
     @property
     def errand(self) -> rankwatch.proto.v1.attempt_pb2.Errand: ...
     def __init__(
@@ -446,9 +449,10 @@ class ErrandTime(google.protobuf.message.Message):
         work: builtins.str = ...,
         is_part_of_a_step: builtins.bool = ...,
         is_waiting: builtins.bool = ...,
+        is_before_training: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["errand", b"errand"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["errand", b"errand", "is_part_of_a_step", b"is_part_of_a_step", "is_waiting", b"is_waiting", "since", b"since", "until", b"until", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["errand", b"errand", "is_before_training", b"is_before_training", "is_part_of_a_step", b"is_part_of_a_step", "is_waiting", b"is_waiting", "since", b"since", "until", b"until", "work", b"work"]) -> None: ...
 
 global___ErrandTime = ErrandTime
 

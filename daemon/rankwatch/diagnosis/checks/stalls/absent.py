@@ -10,7 +10,7 @@ from rankwatch.diagnosis.checks import patience
 from rankwatch.diagnosis.checks.contained import may_be_a_neighbours_victim
 from rankwatch.diagnosis.checks.doubt import Blame, Doubt, blame, blame_all, named_in
 from rankwatch.diagnosis.checks.finding import Finding, Ranks, Side
-from rankwatch.diagnosis.checks.stalls.expected import expected_among
+from rankwatch.diagnosis.checks.stalls.expected import expected_among, has_overrun
 from rankwatch.diagnosis.checks.stalls.stall import Stall, Stalled
 from rankwatch.diagnosis.checks.stalls.wait_graph import Node, WaitPoint, points_among, ranks_among
 from rankwatch.diagnosis.checks.waits import Certainty, is_unreached, may_wait_unseen
@@ -60,7 +60,10 @@ def find_absent(stall: Stall) -> Finding | None:
         return None
     context, job = stall.context, stall.context.job
     works = {number: _works(stall, number) for number in doubts}
-    places = {n: patience.places_of(context, job.ranks[n], works[n]) for n in doubts}
+    places = {
+        n: () if has_overrun(stall, n) else patience.places_of(context, job.ranks[n], works[n])
+        for n in doubts
+    }
     focus = stall.graph.awaiting(next(iter(doubts)))[0].operation
     # Where all are late as usual, so is the finding.
     unusual = {n: doubts[n] for n in doubts if not patience.is_learnt(job, [places[n]], stall.longest, focus)}
@@ -154,7 +157,7 @@ def _is_waited_for(stall: Stall, number: int) -> bool:
     """It waits for requests, or works and there is still time."""
     context, job, points = stall.context, stall.context.job, stall.graph.awaiting(number)
     rank, seconds, is_late = job.ranks[number], stall.longest, stall.past_half_timeout
-    if stall.gave_up:
+    if stall.gave_up or has_overrun(stall, number):
         return False
     if rank.activity.serves and all(_is_to_hand_out(number, point) for point in points):
         seconds, is_late = patience.seconds_in_a_request(context, rank, stall.judged_at), False

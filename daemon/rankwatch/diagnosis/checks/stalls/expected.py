@@ -27,3 +27,10 @@ def expected_among(stall: Stall, late: Collection[int]) -> set[int]:
         for number in late
         if not job.ranks[number].stopped and marked.issuperset(stall.graph.awaiting(number))
     }
+
+
+def has_overrun(stall: Stall, number: int) -> bool:
+    """A limit that the job has set stands, whether the late rank works or not."""
+    marked = number, *(waiter for point in stall.graph.awaiting(number) for waiter in list(point.waits)[:1])
+    spells = (stall.context.job.ranks[each].activity.overrun for each in marked)
+    return any(spell and spell.limit_at < stall.judged_at for spell in spells)

@@ -19,7 +19,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: rankwatch
-          image: registry.example.com/rankwatch:0.3.0
+          image: registry.example.com/rankwatch:0.4.0
           restartPolicy: Always
           env:
             - name: RANKWATCH_HOST_NAME

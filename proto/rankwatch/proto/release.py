@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-RELEASE = "0.3.0"  # as in pyproject.toml
+RELEASE = "0.4.0"  # as in pyproject.toml
 # In the gRPC metadata with which a sidecar refuses a stream.
 RELEASE_KEY = "rankwatch-release"
 UPGRADE_BOTH = "upgrade both to the same release"

@@ -18,7 +18,8 @@ from rankwatch.history.report_format import write_report
 from rankwatch.present.terminal.drawing import BLANK, rendered, text
 from rankwatch.present.terminal.incident import explain
 from rankwatch.present.text import count, duration, name_ranks
-from rankwatch.present.views.incident import BRIEF
+from rankwatch.present.views.incident import BRIEF, incident_entry
+from rankwatch.present.views.parts import local_time
 from rankwatch.present.wording.patience import learnt
 from rankwatch.proto.v1.query_pb2 import Incident, Job
 
@@ -107,7 +108,7 @@ class IncidentPrinter:
                 alike_ones[0].incident,
                 f" ({len(alike_ones):,} times)" if alike_ones[1:] else "",
             )
-            say(f"{incident.kind}{_blame(incident)}{times}: {incident.summary}")
+            say(f"{incident.kind}{_blame(incident)}{times}: {incident_entry(incident, local_time).told}")
             say(f"  more: rankwatch explain {alike_ones[0].report or incident.id}")
         if rest := sum(map(len, list(alike.values())[MAX_SUMMED_UP:])):
             say(f"{count(rest, 'more incident')}: see rankwatch incidents")

@@ -24,6 +24,7 @@ def test_sidecars_post_once_for_a_job_and_not_again_after_a_restart(cluster):
         cluster[0].stop()
         cluster.restart(0)
         cluster.hears(0, 3)
+        ranked = rankwatch("hosts", "--json", f"--socket={cluster[0].socket}")
         (ranks.folder / "allow-late").touch()
         first = server.posts[0]["incident"]["id"]
         until(
@@ -31,7 +32,6 @@ def test_sidecars_post_once_for_a_job_and_not_again_after_a_restart(cluster):
             lambda: server.events,
         )
         shown = cluster[0].get("/") + cluster[0].get("/metrics") + str(describe(cluster[0].socket))
-        listed = rankwatch("hosts", "--json", f"--socket={cluster[0].socket}")
         cluster.close()
     assert [post["event"] for post in server.posts if post["incident"]["kind"] == "absent"] == [
         "opened",
@@ -39,7 +39,7 @@ def test_sidecars_post_once_for_a_job_and_not_again_after_a_restart(cluster):
     ]
     assert "rank 1 on host1\nRank 1 has not come" in server.posts[0]["text"]
     assert SECRET not in shown + cluster[0].log
-    assert json.loads(listed.stdout)["hosts"][0]["host"] == "host1"
+    assert json.loads(ranked.stdout)["hosts"][0]["host"] == "host1"
 
 
 def test_the_launchers_of_two_hosts_tell_of_a_crash_once(cluster, folder):

@@ -147,8 +147,16 @@ def test_the_summary_begins_with_the_worst_and_every_report_is_final(run, folder
     )
     reports = [json.loads(path.read_text())["incident"] for path in (folder / "reports").glob("*.json")]
     assert len(reports) > 34 and not any(each["open"] for each in reports)
-    assert re.search(r"30 waits at faults.py:\d+ in \w+ have ended by themselves", job.log), job.log
-    assert job.log.count("rankwatch: incident") < 10, job.log
+
+
+def test_a_wait_that_keeps_ending_by_itself_is_told_once_in_two_runs(run):
+    logs = []
+    for _ in range(2):
+        job = run("--stall-after=3s", *torchrun("faults.waits_again_and_again", ranks=2))
+        assert job.wait() == 0
+        logs.append(job.log)
+    assert " 1 incident" in logs[0] and logs[0].count("opens no further incident") == 1, logs[0]
+    assert " 0 incidents" in logs[1], logs[1]
 
 
 def test_reports_are_final_although_the_sidecar_is_gone(run, sidecar, folder):

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import signal
 import time
@@ -74,11 +75,19 @@ exits_early = _only_rank_1(lambda: exit(0))
 hangs_in_clean_up = _only_rank_1(_hang_in_clean_up)
 holds_the_gil = _only_rank_1(_hold_the_gil)
 stopped = _only_rank_1(lambda: os.kill(os.getpid(), signal.SIGSTOP))
-collects = _only_rank_1(_collect_for_ever)
 compiles = _only_rank_1(_compile_for_ever)
 loads = _only_rank_1(lambda: next(iter(torch.utils.data.DataLoader(_Unreadable(), num_workers=1))))
 broadcasts = _only_rank_1(lambda: dist.broadcast(torch.tensor([1]), src=0))
 sends_too_much = _only_rank_1(lambda: dist.all_reduce(torch.ones(5000)))
+
+
+def collects(rank):
+    """That is work, which is waited for until half the timeout."""
+    group = dist.new_group(timeout=timedelta(seconds=30))
+    warm_up()
+    if rank == 1:
+        _collect_for_ever()
+    all_reduce(group=group)
 
 
 def wrong_reduction(rank):
@@ -186,15 +195,24 @@ def stalls_when_told(rank):
 
 
 def mismatch_and_many_waits(rank):
+    """Each wait follows a call from a new line, so that none is learnt."""
     kit.warm_up()
     dist.all_reduce(torch.ones(8), op=dist.ReduceOp.MAX if rank == 1 else dist.ReduceOp.SUM)
     all_reduce(200)
-    stop = torch.zeros(1)
-    while not stop:
+    for line in itertools.count():
         time.sleep(0.2)
         time.sleep(0.4 * (rank == 2))
         stop = torch.tensor([float(kit.allowed("end"))])
-        dist.all_reduce(stop)
+        exec(compile("\n" * line + "dist.all_reduce(stop)", "steps.py", "exec"))
+        if stop:
+            return
+
+
+def waits_again_and_again(rank):
+    for _ in range(3):
+        all_reduce()
+        time.sleep(5 * (rank == 1))
+    all_reduce()
 
 
 def remakes_groups_and_is_absent(rank):

@@ -24,7 +24,6 @@ from rankwatch.history.incidents.sameness import is_at, is_same_fault, names_ali
 from rankwatch.history.incidents.stack_samples import StackSamples
 from rankwatch.history.incidents.stacks import MAX_STACKS, StackRound, Subject
 from rankwatch.present.verdict import Circumstances, word_recurrence, word_verdict
-from rankwatch.present.wording.patience import learnt
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -286,7 +285,6 @@ class IncidentTracker:
             incident.summary = word_verdict(finding, fault.job, known).summary
         if places:
             incident.evidence.learnt_limit_seconds = learnt_limit(seconds, finding.focus)
-            incident.evidence.notes.append(learnt(incident.evidence.learnt_limit_seconds))
 
     def _settle_costs(self, now: float) -> None:
         self._just_closed = [each for each in self._just_closed if now - each.found_at < COST_SETTLES_SECONDS]

@@ -15,6 +15,7 @@ from rankwatch.present.text import count, duration, name_ranks, ranges, sentence
 from rankwatch.present.views.endings import was_never_over
 from rankwatch.present.views.parts import Line, Table, When, given, more
 from rankwatch.present.views.stacks import Card, Cards, in_the_past, merged, process_stacks, stack
+from rankwatch.present.wording.patience import learnt
 from rankwatch.present.wording.phrases import MAX_QUOTED_CHARS
 from rankwatch.proto.v1.query_pb2 import Call, Consequence, HardwareEvidence, Incident, RankEvidence, Side
 
@@ -147,9 +148,7 @@ def view_incident(incident: Incident, detail: Detail, when: When, now: float = 0
         if entry.is_dated and incident.advice
         else incident.advice,
         suspects=_suspects(incident) if evidence.stacks.groups and incident.suspects else "",
-        learnt=f"The same wait opens no further incident until it lasts {duration(learnt)}."
-        if (learnt := evidence.learnt_limit_seconds)
-        else "",
+        learnt=learnt(evidence.learnt_limit_seconds) if evidence.learnt_limit_seconds else "",
     )
 
 

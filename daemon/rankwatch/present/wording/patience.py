@@ -36,5 +36,4 @@ def time_left(finding: Finding) -> str:
 
 
 def learnt(limit_seconds: float) -> str:
-    limit = duration(limit_seconds)
-    return f"It ended by itself, so this wait opens another incident only if it passes {limit}."
+    return f"The same wait opens no further incident until it lasts {duration(limit_seconds)}."

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support.ranks import PTRACE_DENIED
 from support.sidecar import rankwatch, verdict
 from support.waiting import until
 
@@ -17,8 +18,9 @@ def long_pause(sidecar):
     return until(found, "a pause")[0]
 
 
-def test_a_rank_that_works_is_waited_for_and_named(sidecar, start):
-    ranks = start("pauses.rank_0_works", size=2)
+@pytest.mark.parametrize("env", [{}, PTRACE_DENIED], ids=["py-spy", "ptrace denied"])
+def test_a_rank_that_works_is_waited_for_and_named(sidecar, start, env):
+    ranks = start("pauses.rank_0_works", size=2, **env)
     pause = long_pause(sidecar)
     assert (pause["errand"]["name"], pause["errand"]["ranks"], pause["work"]) == (
         "tokenise",
@@ -33,9 +35,10 @@ def test_a_rank_that_works_is_waited_for_and_named(sidecar, start):
     assert report["split"]["hangs"] == 0 and sidecar.incidents() == []
 
 
+@pytest.mark.parametrize("env", [{}, PTRACE_DENIED], ids=["py-spy", "ptrace denied"])
 @pytest.mark.parametrize("program", ["rank_1_spins", "rank_1_sleeps_beside_a_busy_thread"])
-def test_a_rank_that_only_looks_busy_is_absent(sidecar, start, program):
-    start(f"pauses.{program}", size=2)
+def test_a_rank_that_only_looks_busy_is_absent(sidecar, start, program, env):
+    start(f"pauses.{program}", size=2, **env)
     incident = sidecar.incident()
     assert verdict(incident) == ("absent", [1], []) and incident["evidence"]["waited_seconds"] < 30
 

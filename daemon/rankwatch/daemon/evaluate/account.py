@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import heapq
 import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from rankwatch.common.limits import MAX_LOSSES
 from rankwatch.daemon.evaluate.crash import crash_of
+from rankwatch.daemon.evaluate.losses import LossAccount
 from rankwatch.daemon.evaluate.pauses import PauseAccount
 from rankwatch.daemon.evaluate.step_points import step_points
 from rankwatch.daemon.evaluate.step_split import StepSplitAccount
@@ -33,19 +32,17 @@ from rankwatch.history.clock import Now
 from rankwatch.history.incidents.stacks import Subject
 from rankwatch.history.job_report import add_attempts
 from rankwatch.proto.v1 import peer_pb2 as peer
-from rankwatch.proto.v1.attempt_pb2 import Attempt, HostLoss, RankLoss, TimeSplit
+from rankwatch.proto.v1.attempt_pb2 import Attempt, TimeSplit
 from rankwatch.proto.v1.peer_pb2 import Progress
 
 _OF_SPELLS = {each.name: each for each in (Phase.EXPECTED, Phase.CHECKPOINT, Phase.BACKGROUND_CHECKPOINT)}
 # Hosts report an expected wait that is under way at least this often.
 _REPORTED_SECONDS = 2.0
-_LEAST_LOSS_SECONDS = 0.01
 _MARKS_SECONDS = 60.0
 _NOBODY = object()
 _CARRIED = (
     "_timeline", "_step_times", "_started_at", "_communicated_at", "_progressed_at", "_counted_from",
-    "_hosts", "_has_start_up", "_marks", "_step_split", "_pauses", "_request_times", "_hung_at",
-    "_lasting_hangs",
+    "_losses", "_has_start_up", "_marks", "_step_split", "_pauses", "_request_times", "_hung_at",
 )  # fmt: skip
 
 
@@ -57,16 +54,15 @@ class Account:
         self._step_times = StepTimes(attribution.timeline)
         self._step_split = StepSplitAccount()
         self._pauses = PauseAccount(attribution.timeline)
+        self._losses = LossAccount(attribution.timeline)
         self._request_times = RequestTimes()
         self._timed_by: tuple[object, float] = _NOBODY, NEVER  # the host whose requests count, and until when
         self._hung_at = NEVER
-        self._lasting_hangs: dict[tuple[int, ...], float] = {}  # by culprits, a time within it
         self._marked_by: object = _NOBODY
         self._marks: deque[Mark] = deque(maxlen=MAX_MARKS)
         self._started_at = self._communicated_at = self._left_at = math.inf
         self._progressed_at = self._ended_at = self._counted_from = NEVER
         self._outcome = ""
-        self._hosts: dict[int, str] = {}  # of culprits, which a lead that screens forgets
         self._has_start_up = False
         self._earlier: Attempt | None = None
         self._suspensions: dict[object, tuple[list[Interval], float | None]] = {}  # by host, with its end
@@ -161,21 +157,16 @@ class Account:
                 since = max(finding.focus.started_at, self._progressed_at)
             own = tuple(number for number in finding.culprits[:MAX_CULPRITS] if type(number) is int)
             ranks = self._subject.job.ranks
-            self._hosts |= {number: ranks[number].placement.host for number in own if number in ranks}
+            self._losses.note_hosts(own, self._subject.job)
             # Ranks that wait for one that has gone are on their way out, unless that takes long.
             if finding.waited_seconds or until - since >= self._subject.job.stall_after:
                 self._add(Cause(Phase.HANG, culprits=own), max(since, _worked_until(own, ranks)), until)
-                self._lasting_hangs.pop(own, None)
-                self._lasting_hangs[own] = until
-        for oldest in list(self._lasting_hangs)[:-MAX_CULPRITS]:
-            del self._lasting_hangs[oldest]
+                self._losses.note_hang(own, until)
         return until
 
     def note_recovery(self, culprits: Collection[int], places: Iterable[str], seconds: float) -> None:
         """The wait has ended by itself after that long. It is learnt for these places."""
-        self._lasting_hangs = {
-            own: at for own, at in self._lasting_hangs.items() if set(own).isdisjoint(culprits)
-        }
+        self._losses.note_recovery(culprits)
         learnt_waits.learn(self._subject.job.learnt_waits, places, seconds)
 
     def hang_at(self, at: float, due_to: Collection[int | None]) -> Hang | None:
@@ -223,7 +214,7 @@ class Account:
         for cause, seconds in by_cause.items():
             if cause.phase is Phase.EXPECTED:
                 attempt.expected.add(label=cause.label, seconds=seconds)
-        self._add_losses(attempt, waits, by_cause)
+        self._losses.fill(attempt, job, waits, by_cause)
         self._step_split.fill(attempt, job, self._attribution)
         if earlier := self._earlier:
             add_attempts(attempt, [earlier, attempt])
@@ -290,41 +281,6 @@ class Account:
             yield Stretch(since, self._training_since(), Cause(Phase.START_UP))
         if has_ended:
             yield Stretch(max(self._left_at, self._progressed_at), until, Cause(Phase.SHUTDOWN))
-
-    def _add_losses(self, attempt: Attempt, waits: dict[int, float], by_cause: dict[Cause, float]) -> None:
-        ranks, hung = self._subject.job.ranks, defaultdict[int, float](float)
-        for cause, seconds in by_cause.items():
-            for number in cause.culprits:
-                hung[number] += seconds / len(cause.culprits)
-        lost = {number: waits.get(number, 0.0) + hung.get(number, 0.0) for number in {*waits, *hung}}
-        hosts = {
-            number: ranks[number].placement.host if number in ranks else self._hosts.get(number, "")
-            for number in lost
-        }
-        by_host, hung_by_host = defaultdict[str, float](float), defaultdict[str, float](float)
-        for number, host in hosts.items():
-            by_host[host] += lost[number]
-            hung_by_host[host] += hung.get(number, 0.0)
-        recovered = hung_by_host.copy()
-        for own, at in self._lasting_hangs.items():
-            if hang := self._timeline.hang_at(at, own):
-                for number in own:
-                    recovered[hosts.get(number, "")] -= hang.seconds / len(own) if hang.is_whole else math.inf
-        attempt.lost_to_ranks.extend(
-            RankLoss(rank=number, host=hosts[number], seconds=lost[number], hang_seconds=hung[number])
-            for number in heapq.nlargest(MAX_LOSSES, lost, key=lost.__getitem__)
-            if lost[number] >= _LEAST_LOSS_SECONDS
-        )
-        attempt.lost_to_hosts.extend(
-            HostLoss(
-                host=host,
-                seconds=by_host[host],
-                hang_seconds=hung_by_host[host],
-                recovered_seconds=max(recovered[host], 0.0),
-            )
-            for host in heapq.nlargest(MAX_LOSSES, by_host, key=by_host.__getitem__)
-            if host and by_host[host] >= _LEAST_LOSS_SECONDS
-        )
 
 
 def _worked_until(culprits: Iterable[int], ranks: dict[int, Rank]) -> float:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 
-from rankwatch.daemon.evaluate import account, step_split
+from rankwatch.daemon.evaluate import account, losses, step_split
 from rankwatch.daemon.evaluate import evaluator as evaluators
 from rankwatch.daemon.evaluate import pauses as pause_account
 from rankwatch.daemon.evaluate.evaluator import Evaluator
@@ -20,8 +20,8 @@ from rankwatch.history.incidents.stacks import Subject
 from rankwatch.proto.v1.owner_pb2 import Owner
 
 CARRIED_MODULES = (
-    sys.modules[__name__], account, activity, attribution, errands, evaluators, pace, pause_account, pauses,
-    requests, stack_samples, step_spans, step_split, steps, timeline,
+    sys.modules[__name__], account, activity, attribution, errands, evaluators, losses, pace, pause_account,
+    pauses, requests, stack_samples, step_spans, step_split, steps, timeline,
 )  # fmt: skip
 SAVE_SECONDS = 2.0
 LONGEST_SAVE_SECONDS = 8.0

@@ -17,9 +17,8 @@ MAX_LINES = 1_024
 
 class RankRequests:
     def __init__(self, time_of: Callable[[int], float]) -> None:
-        self.lines: set[str] = (
-            set()
-        )  # of the user's, that lead to a request's work and not to its handing out
+        # Of the user's, that lead to a request's work and not to its handing out.
+        self.lines: set[str] = set()
         self.finished: deque[Request] = deque(maxlen=MAX_REQUESTS)
         self._time_of = time_of
         self._handed_by: Signature | None = None

@@ -48,3 +48,8 @@ def test_a_server_waits_for_requests_and_its_hang_is_found(sidecar, start):
     assert long_pause(sidecar)["work"] == "requests" and sidecar.incidents() == []
     ranks.allow("request")
     assert verdict(sidecar.incident()) == ("absent", [1], [])
+
+
+def test_a_trainer_that_imports_a_server_is_none(sidecar, start):
+    start("pauses.trainer_hangs_in_its_first_rollout", size=2)
+    assert verdict(sidecar.incident()) == ("absent", [0], [])

@@ -42,6 +42,15 @@ def rank_1_sleeps_beside_a_busy_thread(rank):
     all_reduce()
 
 
+def trainer_hangs_in_its_first_rollout(rank):
+    sys.modules["vllm"] = types.ModuleType("vllm")
+    torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
+    warm_up()
+    if rank == 0:
+        threading.Event().wait()
+    dist.broadcast(torch.zeros(1), src=0)
+
+
 def serves(rank):
     """The second request hangs on rank 1."""
     sys.modules["vllm"], inbox = types.ModuleType("vllm"), queue.Queue()

@@ -4,7 +4,8 @@ import itertools
 
 import pytest
 
-from rankwatch.client.relay.motion import CpuUse, Motion, Place
+from rankwatch.client.relay.loops import Place
+from rankwatch.client.relay.motion import CpuUse, Motion
 
 
 def computes(lines, seconds, kernel_share=0.0, faults_a_second=0, file="train.py"):
@@ -40,6 +41,10 @@ def test_a_poll_at_one_place_is_no_work_unless_its_time_goes_to_page_faults():
         ("while True:\n    pass", False),
         ("while not state.done:\n    continue", False),
         ("while not stop.is_set():\n    pass", False),
+        ("while not (folder / 'done').exists():\n    pass", False),
+        ("while True:\n    try: return inbox.get_nowait()\n    except Empty: continue", False),
+        ("while True:\n    hash(data)", True),
+        ("while len(found) < limit:\n    found = found + [0]", True),
         ("while step():\n    pass", True),
         ("while total < limit:\n    total += total % 7", True),
         ("while (\n", True),

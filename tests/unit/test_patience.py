@@ -81,6 +81,29 @@ def test_work_that_does_not_end_is_absent_in_the_end(timeout, limit, left):
     assert sim.incident.summary.endswith(f"the job will time out within {left}.")
 
 
+def test_work_that_outlasts_its_job_has_cost_all_its_time():
+    sim = trained(Sim(2, timeout=40))
+    (waiting,) = sim.start([0], **STEP)
+    sim[1].be_at(*EVALUATE, works=True)
+    sim.advance(40)
+    waiting.fail("Timed out waiting 40000ms for recv operation to complete")
+    sim.advance(1)[0].die(1)
+    sim.advance(1)[1].signal(), sim[1].die(-15)
+    assert sim.advance(5).verdict == ("absent", [1], [])
+    assert sim.incident.lost_seconds == pytest.approx(40, abs=2)
+
+
+@on_one_host_or_two
+def test_short_evaluations_before_a_barrier_are_no_slowdown(make):
+    sim = steps(trained(make(2)), 100, compute=0.1, **STEP)
+    for _ in range(30):
+        started = sim.start([1], "barrier")
+        for operation in started + sim.advance(1.6).start([0], "barrier"):
+            operation.end(ring.WAITED)
+        steps(sim, 8, compute=0.1, **STEP)
+    assert sim.incidents == []
+
+
 def test_the_hang_begins_when_the_work_ends():
     sim = hold(trained(Sim()), 1, (EVALUATE, 20, True), (READ, 1.5, False), ends=False)
     assert sim.incidents == []
@@ -265,6 +288,15 @@ def test_so_is_any_other_rank_and_a_hang_in_the_model_is_idle():
     sim = request(server(Sim()))
     sim[2].be_at("torch/nn/modules/module.py:9 in _call_impl", MAIN)
     assert sim.advance(14).verdict[0] == "idle"
+
+
+def test_a_long_wait_for_requests_hides_no_later_hang():
+    sim = request(server(Sim()))
+    for relay in sim.relays.values():
+        relay.be_at(*INBOX)
+    request(request(sim.advance(60)))
+    sim[2].be_at("torch/nn/modules/module.py:9 in _call_impl", MAIN)
+    assert sim.advance(14).verdict[0] == "idle" and "WORKLOAD" not in sim.incident.advice
 
 
 @on_one_host_or_two

@@ -16,9 +16,18 @@ from rankwatch.proto.v1.ingest_pb2 import Batch
 
 SAMPLES = 6
 PRELUDE = (
-    "import hashlib, os, subprocess, sys, threading, time\ndata, stop = bytes(2**22), threading.Event()\n"
+    "import hashlib, os, pathlib, subprocess, sys, threading, time\n"
+    "data, stop = bytes(2**22), threading.Event()\n"
 )
 CHILD = "subprocess.Popen([sys.executable, '-c', 'while True: pass'])"
+THREAD = """
+def go():
+    while not stop.wait({rest}):
+        until = time.monotonic() + 0.04
+        while time.monotonic() < until: hashlib.sha256(data[:2**16])
+threading.Thread(target=go).start()
+"""
+MONITOR, HELPER = THREAD.format(rest=0.16), THREAD.format(rest=0)
 
 
 def works(folder, code):
@@ -50,6 +59,10 @@ def works(folder, code):
         ("while not stop.is_set(): pass", False),
         (f"{CHILD}.wait()", True),
         (f"{CHILD}\ntime.sleep(600)", False),
+        (f"child = {CHILD}\nwhile child.poll() is None: time.sleep(600)", True),
+        ("flag = pathlib.Path('/no/flag')\nwhile not flag.exists(): pass", False),
+        (f"{MONITOR}\nstop.wait()", False),
+        (f"{HELPER}\nstop.wait()", True),
     ],
 )
 def test_what_counts_as_work(tmp_path, code, is_work):

@@ -11,7 +11,8 @@ from typing import Any
 
 from rankwatch.client.relay import stacks
 from rankwatch.client.relay.calls import CallClock
-from rankwatch.client.relay.motion import Motion, Place, cpu_use, is_a_sleep
+from rankwatch.client.relay.loops import Place, is_a_plain_sleep
+from rankwatch.client.relay.motion import Motion, cpu_use
 from rankwatch.client.relay.thread_stacks import sampled_frames
 from rankwatch.client.relay.threads import start_thread
 from rankwatch.proto.ring import Ring
@@ -27,6 +28,8 @@ _LEAST_GAP_SECONDS, _GAP_AT_WORK_SECONDS, _GAP_AT_REST_SECONDS = 0.4, 2.0, 10.0
 _SPARE_SAMPLES = 30
 _ANSWER_SECONDS = 10.0
 _UNWATCHED_SECONDS = 3.0
+# How deep below a waiting loop a sample can fall, as in `Path.exists`.
+_FRAMES_OF_A_QUESTION = 8
 
 
 @dataclass(eq=False)
@@ -87,21 +90,25 @@ class LullWatcher:
         places = [_place(frame) for thread in threads for frame in thread["frames"][:1]]
         frames = sampled_frames(threads[0]) if threads else []
         if motion := lull.motion:
-            callers = list(map(_place, threads[0]["frames"][1:3])) if threads else []
+            callers = list(map(_place, threads[0]["frames"][1:_FRAMES_OF_A_QUESTION])) if threads else []
             motion.add_look(places, cpu_use(self._pid), time.monotonic(), callers)
         if frames:
-            is_asleep = self.calls.thread == "MainThread" and is_a_sleep(frames[0].source)
+            is_asleep = self.calls.thread == "MainThread" and is_a_plain_sleep(
+                Place(frames[0].file, frames[0].line), frames[0].source
+            )
             lull.asleep_ns = time_ns if is_asleep else 0
             awaits_gpu = bool(motion and motion.awaits_gpu)
             lull.samples.append(ingest.StackSample(time_ns=time_ns, frames=frames, awaits_gpu=awaits_gpu))
 
     def _threads(self) -> stacks.Threads:
         if self._py_spy_serves:
-            with contextlib.suppress(stacks.NoStacks):
+            try:
                 return stacks.py_spy_stacks(self._pid)
+            except stacks.Denied:  # each such try leaves a line in the kernel's log
+                self._py_spy_serves = False
+            except stacks.NoStacks:
+                pass
         answer = stacks.trainers_answer(self._ring, stacks.ask_trainer(self._ring), _ANSWER_SECONDS)
-        # Each try that is denied leaves a line in the kernel's log.
-        self._py_spy_serves = not answer.get("threads")
         if not answer:
             raise stacks.NoStacks
         return list(answer["threads"])

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import linecache
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+from rankwatch.client.relay.loops import Place, empty_loop_at
 
 # A loop through no more places than this, with no new one for this long, is taken for a spinning wait.
 _FEW_PLACES = 8
@@ -20,17 +20,8 @@ _KERNEL_SHARE = 0.05
 _PAGE_FAULT_SECONDS = 20e-6
 # A host that waits for its GPU spins on one core.
 _SPINNING_CORES = 1.5
-_MAX_FILES = 64
 
 _SYNCHRONISES = re.compile(r"synchronize\(|\.(item|cpu|cuda|to|tolist|numpy|nonzero|copy_)\(")
-_SLEEPS = re.compile(r"\bsleep\(")
-# Functions that only ask, so that a loop around them does nothing.
-_ASKS = re.compile(r"(is|has)_?\w+|exists|empty|full|done|ready|poll|query|locked|check|qsize|len")
-
-
-class Place(NamedTuple):
-    file: str
-    line: int
 
 
 class CpuUse(NamedTuple):
@@ -64,8 +55,7 @@ class Motion:
         if not places:
             self.varied_at, self.spins, self.awaits_gpu = now, False, False
             return
-        loops = (_empty_loops(each.file).get(each.line) for each in (places[0], *callers))
-        empty_loop = next(filter(None, loops), None)
+        empty_loop = next(filter(None, map(empty_loop_at, (places[0], *callers))), None)
         before, self._places = self._places, {empty_loop or places[0], *places[1:]}
         if before and (new := self._places - before - self._visited):
             self._visited = self._visited | new if len(self._visited) + len(new) <= _FEW_PLACES else set()
@@ -76,10 +66,6 @@ class Motion:
         stands = now - since >= _STANDING_SECONDS
         self.awaits_gpu = stands and self._has_gpu and _awaits_gpu(places[0], use_then, use, now - since)
         self.spins = self.awaits_gpu or (stands and (bool(empty_loop) or _is_polling(use_then, use)))
-
-
-def is_a_sleep(source: str) -> bool:
-    return bool(_SLEEPS.search(source))
 
 
 def cpu_use(pid: int) -> CpuUse:
@@ -109,26 +95,3 @@ def _awaits_gpu(place: Place, before: CpuUse, now: CpuUse, seconds: float) -> bo
 def _is_polling(before: CpuUse, now: CpuUse) -> bool:
     user, kernel, faults, *_ = (b - a for a, b in zip(before, now, strict=True))
     return kernel - _PAGE_FAULT_SECONDS * faults > _KERNEL_SHARE * (kernel + user)
-
-
-@functools.lru_cache(_MAX_FILES)
-def _empty_loops(file: str) -> dict[int, Place]:
-    """By each of their lines: the `while` loops that only ask and do nothing."""
-    try:
-        tree = ast.parse(Path(file).read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return {}
-    return {
-        line: Place(file, loop.lineno)
-        for loop in ast.walk(tree)
-        if isinstance(loop, ast.While)
-        and all(isinstance(each, ast.Pass | ast.Continue) for each in loop.body)
-        and not any(map(_may_do_something, ast.walk(loop.test)))
-        for line in range(loop.lineno, loop.body[-1].lineno + 1)
-    }
-
-
-def _may_do_something(node: ast.AST) -> bool:
-    if isinstance(node, ast.Call):
-        return not _ASKS.fullmatch(getattr(node.func, "attr", "") or getattr(node.func, "id", ""))
-    return isinstance(node, ast.NamedExpr)

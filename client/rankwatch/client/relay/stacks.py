@@ -29,6 +29,10 @@ class NoStacks(Exception):
     pass
 
 
+class Denied(NoStacks):
+    pass
+
+
 def ask_trainer(ring: Ring) -> int:
     """Returns the number of the request."""
     with _asking:
@@ -82,7 +86,5 @@ def py_spy_stacks(pid: int) -> Threads:
             raise NoStacks(f"py-spy failed: {error}") from error
         complaint = done.stderr.decode(errors="replace").strip()
         if "permission" in complaint.lower() or "not permitted" in complaint.lower():
-            raise NoStacks(
-                "ptrace is denied, by kernel.yama.ptrace_scope or the container's security profile"
-            )
+            raise Denied("ptrace is denied, by kernel.yama.ptrace_scope or the container's security profile")
     raise NoStacks(f"py-spy failed: {complaint.partition(chr(10))[0]}")

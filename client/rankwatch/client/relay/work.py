@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
+from rankwatch.client.relay.demand import Demand
 from rankwatch.client.relay.lulls import LullWatcher
 from rankwatch.client.relay.motion import Motion, cpu_use
 
@@ -24,6 +25,7 @@ _UNSEEN_NS = 3_000_000_000
 
 class _Sample(NamedTuple):
     cpu_seconds: float
+    training_cpu_seconds: float  # of the main thread, or of all if another trains
     descendants_cpu_seconds: float
     transferred_bytes: int
     resident_bytes: int
@@ -37,6 +39,7 @@ class WorkMeter:
         self._looked_ns = time.monotonic_ns()
         self._moved_ns = self._worked_ns = self._computed_ns = self._woke_ns = lulls.calls.moved_ns
         self._sample: _Sample | None = None
+        self._demand = Demand()
         self._main_thread: object = None
 
     def worked_ns(self) -> int:
@@ -50,20 +53,27 @@ class WorkMeter:
         if before != self._moved_ns or may_have_worked:
             self._worked_ns = self._woke_ns = self._looked_ns if may_have_worked else self._moved_ns
             self._sample, self._main_thread, self.moves_data = None, None, False
+            self._demand = Demand()
             return self._worked_ns
-        earlier, self._sample = self._sample, self._take_sample()
+        family = _descendants(self._process)
+        earlier, self._sample = self._sample, self._take_sample(family)
         if earlier:
-            self._note_work(earlier, self._sample, since)
+            self._note_work(earlier, self._sample, since, [each.pid for each in (self._process, *family)])
         return min(max(self._worked_ns, self._computed_ns), self._awake_until_ns(since))
 
-    def _note_work(self, before: _Sample, now: _Sample, since_ns: int) -> None:
+    def _note_work(self, before: _Sample, now: _Sample, since_ns: int, pids: list[int]) -> None:
         at, seconds, lull = self._looked_ns / 1e9, (self._looked_ns - since_ns) / 1e9, self._lulls.lull
-        cpu, descendants_cpu, transferred, grown = (
+        cpu, training_cpu, descendants_cpu, transferred, grown = (
             (b - a) / seconds for a, b in zip(before, now, strict=True)
         )
+        # A thread or child that only logs or monitors is not what a blocked training thread waits for.
+        if not self._demand.is_high(pids, seconds, cpu + descendants_cpu):
+            cpu, descendants_cpu = training_cpu, 0.0
         is_busy = cpu >= _BUSY_SHARE
-        if descendants_cpu >= _BUSY_SHARE or max(transferred, grown * is_busy) >= _BUSY_BYTES_PER_SECOND:
-            self._worked_ns, self.moves_data = since_ns, max(cpu, descendants_cpu) < _COMPUTING_SHARE
+        moves_data = max(transferred, grown * is_busy) >= _BUSY_BYTES_PER_SECOND
+        if descendants_cpu >= _BUSY_SHARE or moves_data:
+            self._worked_ns = since_ns
+            self.moves_data = moves_data and max(cpu, descendants_cpu) < _COMPUTING_SHARE
             if lull:
                 lull.motion, lull.busy_at = None, at
         elif is_busy and lull:  # as a spinning wait is too
@@ -83,11 +93,10 @@ class WorkMeter:
             self._woke_ns = since_ns
         return self._woke_ns if lull and lull.asleep_ns > self._woke_ns else self._looked_ns
 
-    def _take_sample(self) -> _Sample:
+    def _take_sample(self, family: list[psutil.Process]) -> _Sample:
         process, transferred = self._process, 0
         times = process.cpu_times()
         others = times.children_user + times.children_system
-        family = _descendants(process)
         for each in family:
             with contextlib.suppress(psutil.Error):
                 others += sum(each.cpu_times()[:4])
@@ -95,7 +104,11 @@ class WorkMeter:
             with contextlib.suppress(psutil.Error, AttributeError, ValueError):  # not every kernel counts it
                 counters = each.io_counters()
                 transferred += counters.read_chars + counters.write_chars + counters.read_bytes
-        return _Sample(times.user + times.system, others, transferred, process.memory_info().rss)
+        own = training = times.user + times.system
+        if self._lulls.calls.thread == "MainThread":
+            with contextlib.suppress(OSError):
+                training = cpu_use(process.pid).main_seconds
+        return _Sample(own, training, others, transferred, process.memory_info().rss)
 
 
 def _descendants(process: psutil.Process) -> list[psutil.Process]:

@@ -104,7 +104,7 @@ class RankLulls:
         until = min(now, rank.heard_until, rank.departure.left_at if rank.departure else now)
         *earlier, last = self._errand_times(lull, until)
         if last.work not in (Work.REQUESTS, Work.CHECKPOINT):
-            works = until - (rank.activity.worked_at or NEVER) < _WORK_SEEN_SECONDS
+            works = (rank.activity.worked_at or NEVER) > max(until - _WORK_SEEN_SECONDS, lull.since)
             last = last._replace(work=self._work_at(self._samples[-1:]) if works else None)
         return [*earlier, last][-MAX_ERRAND_TIMES:]
 

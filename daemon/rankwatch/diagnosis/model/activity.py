@@ -83,7 +83,8 @@ class Activity:
         self.spells = [*kept, spell][-MAX_SPELLS:]
 
     def work(self, at: float, has_waited: bool) -> None:
-        if self.worked_at is not None and not has_waited:
+        """A server's waits for requests say nothing of how long a request may stand still."""
+        if self.worked_at is not None and not (has_waited or self.serves):
             self.longest_pause = max(self.longest_pause, self.running_seconds(self.worked_at, at))
         self.worked_at = at
 

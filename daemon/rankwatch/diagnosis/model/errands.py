@@ -16,7 +16,7 @@ Stack = Sequence[Frame]
 # These match `file:function` of a frame that is not the user's.
 COMPILING = (
     r"/_dynamo/convert_frame\.py:|/_inductor/(compile_fx|async_compile)\.py:|/triton/compiler/"
-    r"|/torch/utils/cpp_extension\.py:"
+    r"|/torch/utils/cpp_extension\.py:|/torch/__init__\.py:compile$"
 )
 _CHECKPOINT = r"/torch/serialization\.py:|/safetensors/|:_?(save|load)_checkpoint$|:(save|from)_pretrained$"
 _LOCK = r"/filelock/|/file_baton\.py:"

@@ -29,10 +29,11 @@ def hang_of(verdict: Finding | Incident, at: float, hangs: Hangs) -> Hang | None
     return hangs.hang_at(at, culprits or {None, *verdict.suspects[:MAX_CULPRITS]})
 
 
-def cost_of(finding: Finding, hung_at: float, hangs: Hangs) -> float:
+def cost_of(finding: Finding, hung_at: float, hangs: Hangs, is_for_work: bool) -> float:
+    """A wait for work is a pause in the account, so its own length is its cost."""
     if policy_of(finding.kind).is_about_pace:  # a straggler's hang is another incident's
         return finding.lost_seconds
-    if not finding.is_for_work and (hang := hang_of(finding, hung_at, hangs)) and hang.is_whole:
+    if not is_for_work and (hang := hang_of(finding, hung_at, hangs)) and hang.is_whole:
         return hang.seconds
     return finding.waited_seconds if math.isfinite(finding.waited_seconds) else 0
 

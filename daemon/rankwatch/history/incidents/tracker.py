@@ -66,6 +66,7 @@ class _Fault:
     saved_cost: float = 0.0
     waited_at: float = NEVER  # when it was last found to hold ranks up
     hung_at: float = NEVER  # a time within its hang
+    was_for_work: bool = False
 
 
 class IncidentTracker:
@@ -208,6 +209,8 @@ class IncidentTracker:
             if _is_another_wait(finding, old):
                 fault.inspections, fault.unconfirmed, fault.places, fault.asked_before = {}, {}, {}, set()
                 fault.round, fault.described_at = StackRound(self._run, MAX_INSPECTIONS), NEVER
+                fault.was_for_work = False
+            fault.was_for_work |= finding.is_for_work
             fault.finding, fault.job = finding, job if finding is not old else fault.job
             if len(fault.places) < MAX_PLACES_LEARNT:
                 seen = itertools.chain.from_iterable(finding.places)
@@ -256,7 +259,7 @@ class IncidentTracker:
                 if policy_of(fault.finding.kind).is_about_pace:
                     self._describe(fault, now, is_over=True)
                 fault.incident.evidence.waited_seconds = fault.finding.waited_seconds
-                fault.incident.lost_seconds = cost_of(fault.finding, fault.hung_at, self._hangs)
+                fault.incident.lost_seconds = self._cost(fault)
                 _follow_the_clock(fault, now)
                 if (reason := self._why_gone(fault)) is CloseReason.JOB_MOVED_ON:
                     self._learn(fault, now.monotonic)
@@ -286,14 +289,15 @@ class IncidentTracker:
         if places:
             incident.evidence.learnt_limit_seconds = learnt_limit(seconds, finding.focus)
 
+    def _cost(self, fault: _Fault) -> float:
+        return cost_of(fault.finding, fault.hung_at, self._hangs, fault.was_for_work)
+
     def _settle_costs(self, now: float) -> None:
         self._just_closed = [each for each in self._just_closed if now - each.found_at < COST_SETTLES_SECONDS]
         for fault in self._just_closed:
             if now - fault.described_at >= _REFRESH_SECONDS and fault.hung_at > NEVER:
                 fault.described_at = now
-                if (
-                    cost := cost_of(fault.finding, fault.hung_at, self._hangs)
-                ) != fault.incident.lost_seconds:
+                if (cost := self._cost(fault)) != fault.incident.lost_seconds:
                     fault.incident = _copy(fault.incident)
                     fault.incident.lost_seconds = cost
                     self._put(fault.incident)
@@ -379,7 +383,7 @@ class IncidentTracker:
         incident, before = fault.incident, _copy(fault.incident)
         samples = fault.samples.conclusion if fault.samples else ""
         describe(incident, fault.finding, fault.job, fault.inspections, fault.round.asked, samples, is_over)
-        incident.lost_seconds = cost_of(fault.finding, fault.hung_at, self._hangs)
+        incident.lost_seconds = self._cost(fault)
         recurrences = before.evidence.recurrences
         incident.evidence.recurrences.extend(recurrences)
         incident.evidence.notes.extend(before.evidence.notes[-len(recurrences) :] if recurrences else ())

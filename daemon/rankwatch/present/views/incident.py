@@ -183,7 +183,7 @@ def _length(incident: Incident, seconds: float) -> str:
     if not (seconds or incident.run):
         return ""
     if policy_of(incident.kind).is_about_pace:
-        return f"{'open' if incident.open else 'was open'} for {duration(seconds)}"
+        return f"{'open' if incident.open else 'was open'} for {duration(seconds)}" * (seconds >= 1)
     return f"{'has lasted' if incident.open else 'lasted'} {duration(seconds)}"
 
 
@@ -202,6 +202,8 @@ def _cost(incident: Incident) -> str:
 
 
 def _over(incident: Incident, seconds: float) -> str:
+    if was_never_over(incident) and incident.closed_because and seconds >= 1:
+        return sentence(f"it lasted {duration(seconds)}, until {incident.closed_because}")
     after = f" after {duration(seconds)}" if seconds >= 1 else ""
     return sentence(": ".join(given(f"over{after}", incident.closed_because)))
 
@@ -219,7 +221,7 @@ def _state(incident: Incident, entry: IncidentEntry) -> str:
         f"Incident {entry.id}",
         entry.severity,
         entry.opened and f"opened {entry.opened}",
-        "open" if entry.is_open else closed,
+        "open" * (not entry.length.startswith("open")) if entry.is_open else closed,
         entry.length,
         f"{count(len(incident.waiting), 'rank')} held up" if incident.waiting else "",
         entry.cost,

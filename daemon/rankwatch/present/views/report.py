@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.model.activity import SHORTEST_PAUSE_SECONDS
 from rankwatch.present.names import job_name
 from rankwatch.present.text import count, duration, sentence, step_time
 from rankwatch.present.views.conditions import is_hang, outcome_condition
@@ -48,6 +49,7 @@ _COSTLY_SECONDS, _COSTLY_SHARE = 2.0, 0.01
 # Times the average other rank's loss.
 _STANDS_OUT = 2.0
 _PAUSES_NAMED = 3
+_SHORT_GAPS = f"Gaps of under {SHORTEST_PAUSE_SECONDS:.0f} s between requests count as serving."
 _TONES = {"failed": "critical", "unknown": "warning"}
 
 
@@ -133,7 +135,10 @@ def view_report(report: JobReport, when: When) -> ReportView:
             ],
         },
         attempts=Table(("", "started", "ran", "steps", "state", "downtime before it"), attempts),
-        notes=[*report.notes, *given("" if report.steps else report.step_split.summary)],
+        notes=[
+            *report.notes,
+            *given(_SHORT_GAPS * report.serving, "" if report.steps else report.step_split.summary),
+        ],
     )
 
 
@@ -146,7 +151,9 @@ def closing_lines(report: JobReport, where: str) -> Iterator[str]:
     named = f"; the pauses: {pauses}" if (pauses := _longest_pauses(report)) else ""
     yield f"not {_name(report, 'training')}: {', '.join(lost) or 'nothing'}{named}"
     ranks = [f"{_loser(each)} {duration(each.seconds)}" for each in _costly(report)[:3]]
-    nobody = next(iter(report.attempts[-1].measurement_gaps), "no rank cost much")
+    nobody = next(
+        iter(report.attempts[-1].measurement_gaps), "no rank cost much" + " outside pauses" * bool(named)
+    )
     blame = f"lost to {', '.join(ranks)}" if ranks else nobody
     yield f"{blame}; more: rankwatch report {where}"
 
@@ -181,7 +188,7 @@ def _headline(report: JobReport) -> str:
     if report.serving:
         idle = share(idle_seconds(report), report.seconds)
         up = f"{duration(report.seconds)}{attempts}"
-        return f"a server for {up}, {WAITING_FOR_REQUESTS} {idle:.0%} of the time"
+        return f"a server for {up}, {WAITING_FOR_REQUESTS} at least {idle:.0%} of the time"
     steps = count(report.steps, "step") if report.steps else "no optimizer steps"
     each = f" of {step_time(report.step_seconds)}" if report.step_seconds else ""
     return f"{steps}{each} in {duration(report.seconds)}{attempts}, goodput {report.goodput:.0%}"

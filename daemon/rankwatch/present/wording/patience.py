@@ -16,7 +16,8 @@ def how_to_mark(finding: Finding, job: Job) -> str:
         return f'If "{spell.label}" may take this long, raise the `up_to` of its expected().'
     advice = 'If the wait is by design, mark it: `with rankwatch.hooks.expected("what", up_to="10m"):`.'
     call = finding.focus and finding.focus.signature
-    may_serve = not job.steps and (not call or call.hands_out)
+    serves = any(rank.activity.serves for rank in job.ranks.values())
+    may_serve = not (job.steps or serves) and (not call or call.hands_out)
     return advice + " For a server that waits for requests, set RANKWATCH_WORKLOAD=serving." * may_serve
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import sys
 
+from torch.optim import Optimizer
+
 from rankwatch.hooks.process.warn import warn_once
 from rankwatch.proto import ring as layout
 
@@ -23,4 +25,17 @@ def chosen_workload() -> int | None:
 
 def apparent_workload() -> int:
     has_server = any(sys.modules.get(name) is not None for name in _SERVERS)
-    return layout.MAY_SERVE if has_server else layout.TRAINING
+    return layout.MAY_SERVE if has_server and not _has_made_an_optimizer() else layout.TRAINING
+
+
+def _has_made_an_optimizer() -> bool:
+    """RL trainers import a server too, and generate before their first step.
+
+    torch marks a class's `step` when the first of its kind is made.
+    """
+    classes: list[type] = [Optimizer]
+    for each in classes:
+        if getattr(vars(each).get("step"), "hooked", False) is True:
+            return True
+        classes += type.__subclasses__(each)
+    return False

@@ -40,7 +40,12 @@ def test_a_rank_that_works_is_waited_for_and_named(sidecar, start, env):
 def test_a_rank_that_only_looks_busy_is_absent(sidecar, start, program, env):
     start(f"pauses.{program}", size=2, **env)
     incident = sidecar.incident()
-    assert verdict(incident) == ("absent", [1], []) and incident["evidence"]["waited_seconds"] < 30
+    waited = incident["evidence"]["waited_seconds"]
+    assert verdict(incident) == ("absent", [1], []) and waited < 30
+    # Being looked at must not pass for work.
+    until(lambda: sidecar.incident()["evidence"]["waited_seconds"] > waited + 1, "the wait to grow")
+    culprit = sidecar.incident()["evidence"]["ranks"][0]
+    assert program in [frame["function"] for frame in culprit["inspection"]["threads"][0]["frames"]]
 
 
 def test_a_server_waits_for_requests_and_its_hang_is_found(sidecar, start):

@@ -56,7 +56,7 @@ def test_a_wait_that_recurs_is_told_once_with_its_new_limit():
     for _ in range(4):
         job.wait(5)
     assert job.events == [("opened", "absent"), ("closed", "absent")]
-    assert "opens another incident only if it passes 15 s" in job.notices[1].text()
+    assert "opens no further incident until it lasts 15 s" in job.notices[1].text()
 
 
 def test_a_death_in_a_routine_wait_is_told_at_once():
@@ -79,7 +79,7 @@ def test_the_log_sums_up_waits_by_where_the_late_rank_was(capsys):
         for operation in started + job.sim.start([0]):
             operation.end()
         printer.take(job.sim.train(1).incidents)
-    assert capsys.readouterr().err.count("opens another incident only if") >= 2
+    assert capsys.readouterr().err.count("opens no further incident until") == 2
     printer.sum_up([], 0)
     log = capsys.readouterr().err
     assert "evaluate.py:3" in log and "save.py:8" in log and "times" not in log

@@ -184,7 +184,7 @@ def test_a_servers_idle_time_is_no_loss(capsys):
     )
     assert report.serving and report.goodput == pytest.approx(0.95)
     assert list(closing_lines(report, "ID"))[:2] == [
-        "a server for 100 s, waiting for requests 80% of the time",
+        "a server for 100 s, waiting for requests at least 80% of the time",
         "not serving: start-up 5.0 s",
     ]
     assert not re.search("goodput|training|[pP]auses|optimizer", shown(capsys, report))

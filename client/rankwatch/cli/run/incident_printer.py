@@ -117,11 +117,12 @@ class IncidentPrinter:
         incident = followed.incident
         if followed.is_over and not incident.open:
             return
+        printed = followed.printed
         self._print(followed)
         if was_closed_as(incident, CloseReason.JOB_MOVED_ON):
             followed.is_over, limit = True, incident.evidence.learnt_limit_seconds
             over = f"incident {incident.id} is over: the job moved on after {duration(length_of(incident))}"
-            say(f"{over}. {learnt(limit)}" if limit else over)
+            say(f"{over}. {learnt(limit)}" if limit and printed == followed.printed else over)
 
     def _print(self, followed: _Followed) -> None:
         incident = followed.incident

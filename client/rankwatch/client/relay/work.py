@@ -39,7 +39,7 @@ class WorkMeter:
         self._looked_ns = time.monotonic_ns()
         self._moved_ns = self._worked_ns = self._computed_ns = self._woke_ns = lulls.calls.moved_ns
         self._sample: _Sample | None = None
-        self._demand = Demand()
+        self._demand, self._grown = Demand(), 0.0
         self._main_thread: object = None
 
     def worked_ns(self) -> int:
@@ -53,7 +53,7 @@ class WorkMeter:
         if before != self._moved_ns or may_have_worked:
             self._worked_ns = self._woke_ns = self._looked_ns if may_have_worked else self._moved_ns
             self._sample, self._main_thread, self.moves_data = None, None, False
-            self._demand = Demand()
+            self._demand, self._grown = Demand(), 0.0
             return self._worked_ns
         family = _descendants(self._process)
         earlier, self._sample = self._sample, self._take_sample(family)
@@ -70,6 +70,8 @@ class WorkMeter:
         if not self._demand.is_high(pids, seconds, cpu + descendants_cpu):
             cpu, descendants_cpu = training_cpu, 0.0
         is_busy = cpu >= _BUSY_SHARE
+        # Memory grows once for many reasons, such as the hooks' first look at their stacks.
+        grown, self._grown = min(grown, self._grown), grown
         moves_data = max(transferred, grown * is_busy) >= _BUSY_BYTES_PER_SECOND
         if descendants_cpu >= _BUSY_SHARE or moves_data:
             self._worked_ns = since_ns

@@ -9,6 +9,7 @@ from rankwatch.daemon.evaluate.carrying import CARRIED_MODULES
 from rankwatch.diagnosis.model.suspensions import suspensions_of
 from rankwatch.history.attempts import Attempts
 from rankwatch.history.carryovers import CarryoverFiles, Carryovers
+from rankwatch.proto import ring
 from support.fleet import Fleet
 from support.pace import finish, report_of, step, steps
 from support.sim import Host, Sim
@@ -138,6 +139,21 @@ def test_a_hang_that_began_while_no_sidecar_ran_is_not_the_one_before(restart):
     restart()
     second, first = sim.advance(8).incidents
     assert (first.open, second.open, first.lost_seconds) == (False, True, pytest.approx(40, abs=0.3))
+
+
+@pytest.mark.parametrize("down", [1, 6])
+def test_a_hang_whose_sidecar_dies_as_it_is_found_becomes_no_pause(restart, down):
+    sim = steps(Sim(2, host=restart.host), 10)
+    waiting = sim.start([0])
+    sim[1].be_at("train.py:3 in read")
+    while not sim.incidents:
+        sim.advance(0.1)
+    waited = sim.incident.evidence.waited_seconds
+    restart(down=down)
+    for operation in [*waiting, sim[1].start()]:
+        operation.end(ring.WAITED)
+    split = report_of(finish(steps(sim, 60))).split
+    assert (split.hangs, split.pauses) == (pytest.approx(waited + down, abs=0.5), 0)
 
 
 def test_jobs_keep_their_names_whichever_comes_back_first(restart):

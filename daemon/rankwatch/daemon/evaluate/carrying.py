@@ -38,7 +38,7 @@ class Carrier:
         self._subject = subject
         self._evaluator = evaluator
         self._carryovers = carryovers
-        self._saved_at, self._closes = NEVER, 0
+        self._saved_at, self._changes = NEVER, 0
 
     def resume(self, carryover: Carryover, now: float) -> None:
         self._evaluator.resume(carryover["evaluator"], carryover["saved_at"])
@@ -46,9 +46,10 @@ class Carrier:
 
     def save_if_due(self, now: float) -> None:
         period = max(SAVE_SECONDS, len(self._subject.job.ranks) / _RANKS_SAVED_PER_SECOND)
-        # What was saved before an incident closed would open it again.
-        before, self._closes = self._closes, self._evaluator.pace.closes
-        if now - self._saved_at >= min(period, LONGEST_SAVE_SECONDS) or before != self._closes:
+        # What was saved before an incident closed would open it again, and before it opened lacks its hang.
+        trackers = self._evaluator.pace, self._evaluator.faults
+        before, self._changes = self._changes, sum(each.opens_and_closes for each in trackers)
+        if now - self._saved_at >= min(period, LONGEST_SAVE_SECONDS) or before != self._changes:
             self.save(now)
 
     def save(self, now: float) -> None:

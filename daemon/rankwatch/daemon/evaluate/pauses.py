@@ -136,7 +136,7 @@ class PauseAccount:
         return _joined([*self._unsettled, *(each for own in self._under_way.values() for each in own)])
 
     def _counts(self, pause: _Pause, job: Job) -> bool:
-        """Not a short wait for an idle rank, nor what all do to start, nor an errand beside training."""
+        """Not a short wait for an idle rank, a hang, what all do to start, or an errand beside training."""
         since, until, half, covered = pause.since, pause.until, pause.seconds / 2, self._timeline.covered
         standstills = *self._standstills, (self._moved_at, math.inf)
         return (
@@ -144,6 +144,7 @@ class PauseAccount:
             and not (pause.is_before_training and pause.rank_count >= job.world_size)
             and sum(max(min(until, b) - max(since, a), 0.0) for a, b in standstills) >= half
             and covered(since, until, _BEFORE_PAUSES) < half
+            and (bool(pause.work) or covered(since, until, [Phase.HANG]) < job.stall_after / 2)
             and (not pause.is_part_of_a_step or covered(since, until, [Phase.LONG_WAIT]) >= half)
         )
 

@@ -226,9 +226,8 @@ class WaitAttribution:
 
     def _charge(self, timed: OperationTimings, stands_for: int) -> None:
         last = min(timed.timings, key=lambda timing: timing.seconds)
-        if (
-            self.is_serving and last.signature.hands_out
-        ):  # the ranks wait for a client, and not for their source
+        # A server's ranks wait for a client, and not for their source.
+        if self.is_serving and last.signature.hands_out:
             return
         weight = stands_for * max(timing.weight for timing in timed.timings)
         holds_training = self._holds_training(timed)

@@ -86,7 +86,7 @@ class IncidentTracker:
         self._noted_until = NEVER
         self._just_closed: list[_Fault] = []
         self._inherited_until = run.job.first_heard_at + _INHERITED_SECONDS[about_pace]
-        self.closes = 0
+        self.opens_and_closes = 0
         self._run = run
         self._registry = registry
         self._faults: list[_Fault] = []
@@ -345,6 +345,7 @@ class IncidentTracker:
             self._still_open.remove(earlier)
             return earlier
         run = self._run
+        self.opens_and_closes += 1
         return Incident(
             id=self._registry.new_id(), job=run.name, run=run.id, launch=run.launch, opened_at=now.wall
         )
@@ -429,7 +430,7 @@ class IncidentTracker:
         self._close(incident, reason, now)
 
     def _close(self, incident: Incident, reason: CloseReason, now: Now) -> Incident:
-        self.closes += 1
+        self.opens_and_closes += 1
         self._on_saved(closed := close(self._registry, incident, reason, now))
         return closed
 

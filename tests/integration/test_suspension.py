@@ -42,9 +42,17 @@ def frozen(pids):
         yield
     finally:
         (group / "freezer.state").write_text("THAWED")
-        for pid in (group / "cgroup.procs").read_text().split():
+        until(lambda: _is_removed(group), "the cgroup to empty")
+
+
+def _is_removed(group):
+    """A relay's py-spy can start or end in it meanwhile."""
+    for pid in (group / "cgroup.procs").read_text().split():
+        with contextlib.suppress(ProcessLookupError):
             (FREEZER / "cgroup.procs").write_text(pid)
+    with contextlib.suppress(OSError):
         group.rmdir()
+    return not group.exists()
 
 
 def everything(ranks):

@@ -68,7 +68,10 @@ def fleet(fork_server):
             stack.callback(ranks.close)
             return ranks
 
-        start("pauses", "bound.pauses_once", size=2)
+        # Before the others start, which could starve its rank of the CPU that shows it at work.
+        pausing = start("pauses", "bound.pauses", size=2)
+        until(lambda: monitoring.now("rankwatch_job_pause_seconds > 3"), "a pause")
+        pausing.allow("end")
         start("saves", "checkpoints.saves_and_loads").wait()
         start("cannot-save", "checkpoints.planner_raises").allow("end")
         start("times-out", "faults.times_out")

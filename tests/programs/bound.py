@@ -96,15 +96,18 @@ def asynchronously(rank):
     kit.report(sum(waits) / len(waits))
 
 
-def pauses_once(rank):
-    """Rank 0 computes alone for a few seconds, between two stretches of training."""
+def pauses(rank):
+    """Rank 0 computes alone for a few seconds, between stretches of training."""
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(8))], lr=0.0)
-    for step in range(200):
-        until = time.monotonic() + 4 * (rank == 0 and step == 100)
+    step, stop = 0, torch.zeros(1)
+    while not stop:
+        step += 1
+        until = time.monotonic() + 4 * (rank == 0 and step % 100 == 20)
         while time.monotonic() < until:
             sorted(str(each) for each in range(10_000))
         time.sleep(0.05)
-        kit.all_reduce()
+        stop = torch.tensor([float(kit.allowed("end"))])
+        torch.distributed.all_reduce(stop)
         optimizer.step()
 
 

@@ -482,6 +482,21 @@ def test_a_job_is_starting_until_it_moves_data_and_is_not_frozen_before_its_firs
     assert cards(steps(sim, 10).host)[0].view.condition is Condition.RUNNING
 
 
+@pytest.mark.parametrize("hosts", [1, 2])
+@pytest.mark.parametrize("seconds", [6, 6.2, 6.4, 6.6, 6.8])
+def test_a_job_is_not_frozen_as_its_hang_ends(hosts, seconds):
+    sim = steps(Fleet(4, hosts).advance(0.5) if hosts > 1 else Sim(4), 30)
+    waiting = sim.start([1, 2, 3])
+    assert sim.advance(seconds).verdict == ("absent", [0], [])
+    for operation in [*waiting, *sim.start([0])]:
+        operation.end()
+    seen = set()
+    for _ in range(30):
+        sim.train(0.1)
+        seen |= {cards(host)[0].view.condition for host in {sim.host_of(rank) for rank in range(4)}}
+    assert Condition.RUNNING in seen and Condition.FROZEN not in seen
+
+
 def test_a_pause_is_on_every_hosts_card_and_darkens_no_rank():
     calls = {"path": ["train.py:10 in step"]}
     fleet = steps(Fleet(4, 2).advance(0.5), 30, **calls)

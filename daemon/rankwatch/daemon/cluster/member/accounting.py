@@ -28,13 +28,18 @@ class Accounting:
         self._steps = HostSteps()
         self._operations = HostOperations()
         self._has_told_of_the_end = False
-        self._progress_at = self._recorded_at = self._operations_at = NEVER
+        self._progress_at = self._recorded_at = self._operations_at = self._active_at = NEVER
         self._copied: Attempt | None = None
         self._copied_at = NEVER
 
     def take_progress(self, reporter: Reporter | None, ranks_have_ended: bool, now: float) -> None:
         """Before the lead hears that the ranks have ended."""
         is_end, self._has_told_of_the_end = ranks_have_ended > self._has_told_of_the_end, ranks_have_ended
+        active_at = max((max(rank.active_at) for rank in self._run.job.watched_ranks()), default=NEVER)
+        # A hang closes as soon as the ranks move, and a record from before that would read as frozen.
+        if active_at > self._active_at + _RECORD_SECONDS:
+            self._progress_at = self._recorded_at = NEVER
+        self._active_at = active_at
         if is_end or now - self._progress_at >= _PROGRESS_SECONDS:
             self._progress_at, run = now, self._run
             told = host_progress([feed.progress for feed in run.feeds.values()], run.started_at, now)

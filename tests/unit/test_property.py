@@ -4,6 +4,7 @@ import random
 from collections import deque
 from dataclasses import dataclass, replace
 
+import pytest
 from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,8 @@ STALL_AFTER = 2.0
 # No healthy rank computes, or relay lags, for longer than this many ticks.
 LONGEST_PAUSE = 4
 
-FAULTS = st.sampled_from(["absent", "exited", "mismatch"])
+KINDS = ["absent", "exited", "mismatch"]
+FAULTS = st.sampled_from(KINDS)
 # Shrinking a failure would take many minutes.
 seeded = settings(derandomize=True, deadline=None, database=None, phases=[Phase.generate], max_examples=150)
 
@@ -158,9 +160,10 @@ def test_without_a_fault_no_incident_ever_opens(plan, signalled):
     assert not any(cluster.todo) and not any(cluster.queued)
 
 
-@settings(seeded, max_examples=400)
-@given(plans(), FAULTS, st.booleans(), st.data())
-def test_with_one_fault_no_innocent_rank_is_ever_named(plan, fault, signalled, data):
+@pytest.mark.parametrize("fault", KINDS)  # as one test, it can outlast its time limit on a busy machine
+@settings(seeded, max_examples=134)
+@given(plans(), st.booleans(), st.data())
+def test_with_one_fault_no_innocent_rank_is_ever_named(fault, plan, signalled, data):
     at = data.draw(st.integers(0, len(plan.steps) - 1))
     members = plan.steps[at].members
     culprit = data.draw(st.sampled_from(members))

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry
 
 from rankwatch.common.failures import classify
 from rankwatch.common.limits import MAX_HARDWARE_EVENTS
-from rankwatch.daemon.serve import metrics
+from rankwatch.daemon.serve.metrics.collector import SidecarCollector
 from rankwatch.daemon.sources.validation import PastLimit
 from rankwatch.diagnosis.checks.finding import Side
 from rankwatch.diagnosis.checks.stalls.unreached import NeverReached
@@ -259,7 +259,7 @@ def test_the_evidence_is_in_the_terminal_the_page_and_the_metrics(capsys):
     ) in " ".join(capsys.readouterr().out.split())
     assert "Port &lt;b&gt;:1 of node-1 counted symbol_error" in html.incident_page(sim.incident, served=False)
     registry = CollectorRegistry()
-    registry.register(metrics.SidecarCollector(sim.host.sidecar, lambda: sim.host.now))
+    registry.register(SidecarCollector(sim.host.sidecar, lambda: sim.host.now))
     labels = {"training_job": "train", "rank": "12", "event": "xid"}
     assert registry.get_sample_value("rankwatch_hardware_events_total", labels) == 1
     labels = {"training_job": "train", "kind": "absent", "host": "node-1", "rank": "12", "device": "GPU-ab"}

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
-from rankwatch.daemon.serve import metrics
+from rankwatch.daemon.serve.metrics.collector import MAX_ENDED_RANKS, SidecarCollector
 from rankwatch.proto.membership import run_of
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.peer_pb2 import Introduction
@@ -24,7 +24,7 @@ GOLDEN = ROOT / "tests" / "data" / "metrics.txt"
 
 def scrape(sim):
     registry = CollectorRegistry()
-    registry.register(metrics.SidecarCollector(sim.host.sidecar, lambda: sim.host.now))
+    registry.register(SidecarCollector(sim.host.sidecar, lambda: sim.host.now))
     return generate_latest(registry).decode()
 
 
@@ -79,7 +79,7 @@ def test_sizes_call_sites_tags_and_groups_do_not_add_series_without_end():
 
 def test_of_many_ended_jobs_only_the_last_keep_the_series_of_their_ranks():
     running = Sim(2, name="running").together()
-    jobs = [Sim(metrics.MAX_ENDED_RANKS // 2, host=running.host, name=f"j{n}", port=n) for n in range(3)]
+    jobs = [Sim(MAX_ENDED_RANKS // 2, host=running.host, name=f"j{n}", port=n) for n in range(3)]
     for job in reversed(jobs):
         for relay in job.together().relays.values():
             relay.finish()

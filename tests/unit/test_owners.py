@@ -4,7 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from rankwatch.common import credentials
-from rankwatch.daemon.serve.metrics import SidecarCollector
+from rankwatch.daemon.serve.metrics.collector import SidecarCollector
 from rankwatch.history import attempts
 from rankwatch.history.host_ranking import rank_hosts
 from rankwatch.history.incidents import registry

@@ -6,7 +6,8 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from rankwatch.daemon.serve import metrics, status
+from rankwatch.daemon.serve import status
+from rankwatch.daemon.serve.metrics.collector import SidecarCollector
 from rankwatch.history.clock import Now
 from rankwatch.history.owners import ADMINISTRATOR
 from rankwatch.present.terminal import listings
@@ -67,7 +68,7 @@ def test_an_incident_has_its_step_and_its_cost(capsys, detail):
 
 def scrape(host):
     registry = CollectorRegistry()
-    registry.register(metrics.SidecarCollector(host.sidecar, lambda: host.now))
+    registry.register(SidecarCollector(host.sidecar, lambda: host.now))
     families = text_string_to_metric_families(generate_latest(registry).decode())
     return {
         (each.name.removeprefix("rankwatch_job_"), each.labels.get("part")): each.value

@@ -15,7 +15,7 @@ from rankwatch.common.limits import MAX_NAME_CHARS
 from rankwatch.common.text import parse_duration, printable
 from rankwatch.daemon.serve import status
 from rankwatch.daemon.serve.access import LOGIN_PATH, current_caller
-from rankwatch.daemon.serve.metrics import SidecarCollector
+from rankwatch.daemon.serve.metrics.collector import SidecarCollector
 from rankwatch.daemon.serve.overview import watched_jobs
 from rankwatch.daemon.serve.search import Selection, choose
 from rankwatch.daemon.sidecar import Sidecar

@@ -62,3 +62,17 @@ def _channel_of(finding: Finding) -> object:
         channel.members[0],
         channel.members[-1],
     )
+
+
+def is_another_wait(new: Finding, old: Finding) -> bool:
+    """It has begun since, so the ranks have moved."""
+    return (
+        may_end(new)
+        and may_end(old)
+        and new.waited_seconds < old.waited_seconds
+        and (place_of(new) != place_of(old))
+    )
+
+
+def may_end(finding: Finding) -> bool:
+    return bool(finding.waited_seconds) and not finding.final

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
-import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -18,28 +16,31 @@ from rankwatch.history.attempts import has_grown
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.closing import mark_closed, mark_open
 from rankwatch.history.incidents.costs import COST_SETTLES_SECONDS, Hangs, cost_of, hang_of
-from rankwatch.history.incidents.evidence import contrast_rank, describe
+from rankwatch.history.incidents.evidence import describe
+from rankwatch.history.incidents.fault_stacks import FaultStacks
 from rankwatch.history.incidents.registry import IncidentRegistry
-from rankwatch.history.incidents.sameness import is_at, is_same_fault, names_alike, place_of, supersedes
+from rankwatch.history.incidents.sameness import (
+    is_another_wait,
+    is_at,
+    is_same_fault,
+    may_end,
+    names_alike,
+    place_of,
+    supersedes,
+)
 from rankwatch.history.incidents.stack_samples import StackSamples
-from rankwatch.history.incidents.stacks import MAX_STACKS, StackRound, Subject
+from rankwatch.history.incidents.stacks import Subject
 from rankwatch.present.verdict import Circumstances, word_recurrence, word_verdict
 from rankwatch.proto.v1.process_pb2 import Inspection
 from rankwatch.proto.v1.query_pb2 import Incident
 
 MAX_OPEN = 16  # for each run
-MAX_INSPECTED_RANKS = 8
-MAX_INSPECTIONS = 32
 MAX_RECURRENCES_NOTED = 8
 MAX_PLACES_LEARNT = 32  # from one incident
 
 _REFRESH_SECONDS = 1.0
 _RANKS_DESCRIBED_PER_SECOND = 2_000
 _RANKS_LISTED_PER_SECOND = 20_000
-# Stacks are taken again after the first of these, and then half as often each time, down to the second.
-_RETAKE_SECONDS = 5.0, 60.0
-# Samples come at random times, or they could fall at one point of each step.
-_SAMPLE_SECONDS = 0.3, 0.9
 # While only the length of a wait changes, the disk is spared.
 _SAVE_SECONDS = 30.0
 # How long it takes to find again what an earlier sidecar left open: a fault, and something about pace.
@@ -51,17 +52,12 @@ class _Fault:
     incident: Incident
     finding: Finding
     job: Job  # which the finding is about
-    round: StackRound
+    stacks: FaultStacks
     opened_at: float
     found_at: float = NEVER
-    inspections: dict[int, Inspection] = field(default_factory=dict)  # the latest, from any round
-    unconfirmed: dict[int, tuple[Inspection, float]] = field(default_factory=dict)  # with `_heard_until`
     places: dict[str, None] = field(default_factory=dict)  # all at which its late ranks have been
-    asked_before: set[int] = field(default_factory=set)
-    retake_seconds: float = _RETAKE_SECONDS[0]
     described_at: float = NEVER
     saved_at: float = NEVER
-    samples: StackSamples | None = None
     wall_offset: float = 0.0  # of the clock that its incident's times are on
     saved_cost: float = 0.0
     waited_at: float = NEVER  # when it was last found to hold ranks up
@@ -108,7 +104,7 @@ class IncidentTracker:
 
     @property
     def samples(self) -> StackSamples | None:
-        return next((fault.samples for fault in self._faults if fault.samples), self._inherited_samples)
+        return next(filter(None, (fault.stacks.samples for fault in self._faults)), self._inherited_samples)
 
     def resume(self, samples: StackSamples | None) -> None:
         """The job's past has been carried over, so there is nothing to wait for."""
@@ -154,10 +150,8 @@ class IncidentTracker:
 
     def inspected(self, inspection: Inspection) -> None:
         for fault in self._faults:
-            if fault.round.take(inspection):
-                fault.unconfirmed[inspection.rank] = inspection, self._heard_until(inspection.rank)
-                if not _may_end(fault.finding):
-                    self._confirm_stacks(fault)
+            if fault.stacks.take(inspection) and not may_end(fault.finding):
+                _confirm_stacks(fault)
 
     def end(self, now: Now) -> None:
         """The findings are kept, because a slow relay may yet bring the run back."""
@@ -180,21 +174,15 @@ class IncidentTracker:
         elif earlier or len(self._faults) + len(self._still_open) < MAX_OPEN + (
             not _stays_open(finding.kind)
         ):
-            stacks = StackRound(self._run, MAX_INSPECTIONS)
+            stacks = FaultStacks(self._run)
             self._faults.append(
                 _Fault(self._open(earlier, now), finding, job, stacks, now.monotonic, wall_offset=now.offset)
             )
             if earlier:
-                self._inherit_stacks(self._faults[-1])
+                stacks.inherit(earlier.evidence)
+                if policy_of(finding.kind).samples_stacks:
+                    stacks.samples, self._inherited_samples = self._inherited_samples, None
             self._found(self._faults[-1], finding, job, now)
-
-    def _inherit_stacks(self, fault: _Fault) -> None:
-        """So that its summary and advice stay as they are while the ranks are asked again."""
-        evidence = fault.incident.evidence
-        known = [each.inspection for each in evidence.ranks if each.inspection.taken_at]
-        fault.inspections = {each.rank: Inspection.FromString(each.SerializeToString()) for each in known}
-        if policy_of(fault.finding.kind).samples_stacks:
-            fault.samples, self._inherited_samples = self._inherited_samples, None
 
     def _found(self, fault: _Fault, finding: Finding, job: Job, now: Now) -> None:
         old = fault.finding
@@ -206,10 +194,9 @@ class IncidentTracker:
         if finding is old or supersedes(finding, old):
             if (finding.kind, finding.named, finding.critical) != (old.kind, old.named, old.critical):
                 fault.described_at = NEVER
-            if _is_another_wait(finding, old):
-                fault.inspections, fault.unconfirmed, fault.places, fault.asked_before = {}, {}, {}, set()
-                fault.round, fault.described_at = StackRound(self._run, MAX_INSPECTIONS), NEVER
-                fault.was_for_work = False
+            if is_another_wait(finding, old):
+                fault.stacks.start_over()
+                fault.places, fault.described_at, fault.was_for_work = {}, NEVER, False
             fault.was_for_work |= finding.is_for_work
             fault.finding, fault.job = finding, job if finding is not old else fault.job
             if len(fault.places) < MAX_PLACES_LEARNT:
@@ -224,25 +211,8 @@ class IncidentTracker:
         ):
             self._note_recurrence(fault.incident, finding, now)
         fault.found_at = now.monotonic
-        self._confirm_stacks(fault)
-        self._ask_for_stacks(fault, now.monotonic)
-
-    def _heard_until(self, number: int) -> float:
-        rank = self._run.job.ranks.get(number)
-        return rank.heard_until if rank else math.inf
-
-    def _confirm_stacks(self, fault: _Fault) -> None:
-        """A wait can end while a stack is taken, so one counts once later news shows the wait to last."""
-        stacks = fault.round
-        for number, (inspection, heard_until) in list(fault.unconfirmed.items()):
-            if _may_end(fault.finding) and self._heard_until(number) == heard_until < math.inf:
-                continue
-            del fault.unconfirmed[number]
-            fault.inspections[number] = inspection
-            if fault.samples:
-                fault.samples.add(inspection)
-            if len(stacks.asked) <= MAX_INSPECTIONS or len(stacks.inspections) == len(stacks.asked):
-                fault.described_at = NEVER
+        _confirm_stacks(fault)
+        fault.stacks.ask(fault.finding, now.monotonic)
 
     def _gone(self, faults: list[_Fault], now: Now) -> None:
         if now.monotonic >= self._inherited_until:
@@ -284,7 +254,7 @@ class IncidentTracker:
         places = list(fault.places) if is_usual and incident.points_at != "hardware" else []
         self._hangs.note_recovery(finding.culprits, places, seconds)
         if finding.is_for_work:  # its summary has said when the job would time out
-            known = Circumstances(inspections=fault.inspections, is_over=True)
+            known = Circumstances(inspections=fault.stacks.inspections, is_over=True)
             incident.summary = word_verdict(finding, fault.job, known).summary
         if places:
             incident.evidence.learnt_limit_seconds = learnt_limit(seconds, finding.focus)
@@ -361,39 +331,18 @@ class IncidentTracker:
             incident.updated_at = now.wall
             self._put(incident)
 
-    def _ask_for_stacks(self, fault: _Fault, now: float) -> None:
-        finding, policy = fault.finding, policy_of(fault.finding.kind)
-        # Where the ranks are says something only while they are held there.
-        is_due = now - fault.round.asked_at >= fault.retake_seconds and not fault.round.is_awaited(now)
-        if policy.samples_stacks and (not fault.samples or fault.samples.rank != finding.named[0]):
-            fault.samples, fault.retake_seconds = StackSamples(finding.named[0]), _SAMPLE_SECONDS[0]
-        if fault.round.asked and is_due and not finding.final:
-            fault.asked_before, fault.round = fault.round.asked, StackRound(self._run, MAX_INSPECTIONS)
-            fault.retake_seconds = min(2 * fault.retake_seconds, _RETAKE_SECONDS[1])
-            if fault.samples:
-                wants_more = fault.samples.wants_more
-                fault.retake_seconds = random.uniform(*_SAMPLE_SECONDS) if wants_more else _RETAKE_SECONDS[1]
-        if policy.takes_all_stacks and not fault.round.asked:
-            fault.round = StackRound(self._run, MAX_STACKS)
-            fault.round.ask_everyone(now)
-        named = itertools.islice(filter(self._run.can_inspect, finding.named), MAX_INSPECTED_RANKS)
-        fault.round.ask((number for number in [*named, contrast_rank(finding)] if number is not None), now)
-
     def _describe(self, fault: _Fault, now: Now, is_over: bool = False) -> None:
         _follow_the_clock(fault, now)
-        incident, before = fault.incident, _copy(fault.incident)
-        samples = fault.samples.conclusion if fault.samples else ""
-        describe(incident, fault.finding, fault.job, fault.inspections, fault.round.asked, samples, is_over)
+        incident, before, stacks = fault.incident, _copy(fault.incident), fault.stacks
+        samples = stacks.samples.conclusion if stacks.samples else ""
+        describe(incident, fault.finding, fault.job, stacks.inspections, stacks.asked, samples, is_over)
         incident.lost_seconds = self._cost(fault)
         recurrences = before.evidence.recurrences
         incident.evidence.recurrences.extend(recurrences)
         incident.evidence.notes.extend(before.evidence.notes[-len(recurrences) :] if recurrences else ())
         mark_open(incident)
         incident.owner.CopyFrom(self._run.owner)
-        awaited = fault.round.asked - fault.inspections.keys() - fault.asked_before
-        incident.gathering = bool(awaited) and (
-            fault.round.is_awaited(now.monotonic) or bool(fault.unconfirmed)
-        )
+        incident.gathering = stacks.is_gathering(now.monotonic)
         fault.described_at = now.monotonic
         if incident == before:
             return
@@ -442,6 +391,11 @@ def close(registry: IncidentRegistry, incident: Incident, reason: CloseReason, n
     return closed
 
 
+def _confirm_stacks(fault: _Fault) -> None:
+    if fault.stacks.confirm(fault.finding):
+        fault.described_at = NEVER
+
+
 def _follow_the_clock(fault: _Fault, now: Now) -> None:
     """When the wall clock is set, an incident's start moves with its job's, and its length stays true."""
     if abs(step := now.offset - fault.wall_offset) >= 1:
@@ -451,20 +405,6 @@ def _follow_the_clock(fault: _Fault, now: Now) -> None:
 
 def _gist(incident: Incident) -> object:
     return list(incident.culprits), incident.gathering, incident.points_at, incident.advice
-
-
-def _may_end(finding: Finding) -> bool:
-    return bool(finding.waited_seconds) and not finding.final
-
-
-def _is_another_wait(new: Finding, old: Finding) -> bool:
-    """It has begun since, so the ranks have moved."""
-    return (
-        _may_end(new)
-        and _may_end(old)
-        and new.waited_seconds < old.waited_seconds
-        and (place_of(new) != place_of(old))
-    )
 
 
 def _is_a_guess(finding: Finding) -> bool:

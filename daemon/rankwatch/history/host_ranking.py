@@ -10,6 +10,7 @@ from networkx.utils import UnionFind
 from rankwatch.common.failures import is_contained_error, proves_faulty_hardware
 from rankwatch.diagnosis.close_reasons import CloseReason
 from rankwatch.diagnosis.model.hardware import CONTAINED_XID
+from rankwatch.diagnosis.timing.timeline import LEAST_LOSS_SECONDS
 from rankwatch.history.incidents.closing import was_closed_as
 from rankwatch.history.owners import owner_key
 from rankwatch.present.names import hosts_of, owner_name
@@ -20,7 +21,6 @@ from rankwatch.proto.v1.owner_pb2 import Owner
 from rankwatch.proto.v1.query_pb2 import Incident, JobReport
 
 _KINDS_A_HOST_CAN_CAUSE = ("exited", "failed", "absent", "stuck", "straggler")
-_LEAST_LOSS_SECONDS = 0.01
 _LINK_EVENTS = ("nvlink_down", "nvlink_errors", "port_down", "port_errors")
 
 
@@ -146,7 +146,7 @@ def _losses_of_job(report: JobReport, incidents: Iterable[Incident]) -> Iterator
     for loss in report.lost_to_hosts:
         recovered = loss.hang_seconds if has_finished else loss.recovered_seconds or passed[loss.host]
         seconds = loss.seconds - max(min(recovered, loss.hang_seconds - explained[loss.host]), 0)
-        if loss.host and seconds >= _LEAST_LOSS_SECONDS:
+        if loss.host and seconds >= LEAST_LOSS_SECONDS:
             yield loss.host, seconds
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from rankwatch.common.limits import MAX_LOSSES
 from rankwatch.diagnosis.checks.kinds import policy_of
+from rankwatch.diagnosis.model.errands import MAX_ERRAND_RANKS
 from rankwatch.diagnosis.timing.step_spans import MAX_SPANS, StepSpan, thinned
 from rankwatch.history.owners import is_named, owner_key
 from rankwatch.history.step_splits import add_step_splits
@@ -22,7 +23,6 @@ MAX_ATTEMPTS_LISTED = 100
 MAX_INCIDENTS_LISTED = 100
 MAX_WAITING_LISTED = 64
 MAX_PAUSES_LISTED = 64
-MAX_ERRAND_RANKS = 64
 # With no launcher or scheduler to say so, a job that comes back this soon after a fault has been restarted.
 RESTART_SECONDS = 600.0
 # An attempt's ranks may start before the last of those before them are gone.

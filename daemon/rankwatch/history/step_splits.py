@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from rankwatch.diagnosis.timing import step_shares as shares
+from rankwatch.diagnosis.timing.timeline import OTHER_LABELS
 from rankwatch.present.wording.step_split import step_split_summary
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import JobReport
 from rankwatch.proto.v1.step_split_pb2 import ExposedCommunication, StepSplit
 
 MAX_LISTED = 16
-_OTHERS = "(others)"
 _INPUT_UNSEEN = {shares.NOT_SAMPLED, shares.NO_LOADER}
 
 
@@ -26,7 +26,9 @@ def conclude(split: StepSplit) -> None:
         split.input_seconds *= scale
     if others := parts[MAX_LISTED:]:
         seconds, may_overlap = sum(each.seconds for each in others), any(each.may_overlap for each in others)
-        parts[MAX_LISTED:] = [ExposedCommunication(group=_OTHERS, seconds=seconds, may_overlap=may_overlap)]
+        parts[MAX_LISTED:] = [
+            ExposedCommunication(group=OTHER_LABELS, seconds=seconds, may_overlap=may_overlap)
+        ]
     del split.communication[:]
     for each in parts:
         split.communication.add(

@@ -11,7 +11,6 @@ from typing import Any
 from rankwatch.daemon.evaluate.crash import crash_of
 from rankwatch.daemon.evaluate.losses import LossAccount
 from rankwatch.daemon.evaluate.pauses import PauseAccount
-from rankwatch.daemon.evaluate.step_points import step_points
 from rankwatch.daemon.evaluate.step_split import StepSplitAccount
 from rankwatch.daemon.sources.decoding import short
 from rankwatch.daemon.sources.progress import MAX_MARKS, MAX_PAUSES, OUTCOMES, decode_intervals
@@ -30,7 +29,7 @@ from rankwatch.diagnosis.timing.timeline import HANGS, MAX_CULPRITS, Cause, Hang
 from rankwatch.history import learnt_waits
 from rankwatch.history.clock import Now
 from rankwatch.history.incidents.stacks import Subject
-from rankwatch.history.job_report import add_attempts
+from rankwatch.history.job_report import add_attempts, point_of
 from rankwatch.proto.v1 import peer_pb2 as peer
 from rankwatch.proto.v1.attempt_pb2 import Attempt, TimeSplit
 from rankwatch.proto.v1.peer_pb2 import Progress
@@ -203,7 +202,11 @@ class Account:
             split=split,
             suspended=self._suspended_since < math.inf and not has_ended,
             expecting="" if has_ended else self._timeline.label_since(now.monotonic - _REPORTED_SECONDS),
-            step_times=step_points(self._step_times, self._counted_from, to_wall),
+            step_times=[
+                point_of(span, to_wall)
+                for span in self._step_times.spans.items
+                if span.until > self._counted_from
+            ],
             pauses=self._pauses.totals(by_cause, job),
             pause=None if has_ended else self._pauses.current(now.monotonic, job, self._hung_at),
             learnt_waits=learnt_waits.encode(job.learnt_waits),

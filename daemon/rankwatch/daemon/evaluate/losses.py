@@ -9,10 +9,8 @@ from collections.abc import Collection, Mapping
 
 from rankwatch.common.limits import MAX_LOSSES
 from rankwatch.diagnosis.model.snapshot import Job
-from rankwatch.diagnosis.timing.timeline import MAX_CULPRITS, Cause, Timeline
+from rankwatch.diagnosis.timing.timeline import LEAST_LOSS_SECONDS, MAX_CULPRITS, Cause, Timeline
 from rankwatch.proto.v1.attempt_pb2 import Attempt, HostLoss, RankLoss
-
-_LEAST_LOSS_SECONDS = 0.01
 
 
 class LossAccount:
@@ -61,7 +59,7 @@ class LossAccount:
         attempt.lost_to_ranks.extend(
             RankLoss(rank=number, host=hosts[number], seconds=lost[number], hang_seconds=hung[number])
             for number in heapq.nlargest(MAX_LOSSES, lost, key=lost.__getitem__)
-            if lost[number] >= _LEAST_LOSS_SECONDS
+            if lost[number] >= LEAST_LOSS_SECONDS
         )
         attempt.lost_to_hosts.extend(
             HostLoss(
@@ -71,5 +69,5 @@ class LossAccount:
                 recovered_seconds=max(recovered[host], 0.0),
             )
             for host in heapq.nlargest(MAX_LOSSES, by_host, key=by_host.__getitem__)
-            if host and by_host[host] >= _LEAST_LOSS_SECONDS
+            if host and by_host[host] >= LEAST_LOSS_SECONDS
         )

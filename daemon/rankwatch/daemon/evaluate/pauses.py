@@ -10,9 +10,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from rankwatch.daemon.sources.decoding import short
-from rankwatch.daemon.sources.lulls import MAX_ERRAND_TIMES, MAX_RANKS_NAMED
+from rankwatch.daemon.sources.lulls import MAX_ERRAND_TIMES
 from rankwatch.diagnosis.model.activity import SHORTEST_PAUSE_SECONDS, Interval, Phase
-from rankwatch.diagnosis.model.errands import Errand, Work
+from rankwatch.diagnosis.model.errands import MAX_ERRAND_RANKS, Errand, Work
 from rankwatch.diagnosis.model.snapshot import NEVER, Job
 from rankwatch.diagnosis.timing.timeline import Cause, Stretch, Timeline
 from rankwatch.proto.v1 import attempt_pb2 as attempt
@@ -160,7 +160,7 @@ def _decode(told: Iterable[peer.ErrandTime], offset: float, job: Job) -> Iterato
                 each.is_part_of_a_step,
                 each.is_waiting,
                 each.is_before_training,
-                {number for number in each.errand.ranks[:MAX_RANKS_NAMED] if number < job.world_size},
+                {number for number in each.errand.ranks[:MAX_ERRAND_RANKS] if number < job.world_size},
                 min(each.errand.rank_count, job.world_size),
             )
 
@@ -181,7 +181,7 @@ def _joined(pauses: Iterable[_Pause]) -> list[_Pause]:
 
 
 def _lowest(ranks: set[int]) -> set[int]:
-    return set(heapq.nsmallest(MAX_RANKS_NAMED, ranks)) if len(ranks) > MAX_RANKS_NAMED else ranks
+    return set(heapq.nsmallest(MAX_ERRAND_RANKS, ranks)) if len(ranks) > MAX_ERRAND_RANKS else ranks
 
 
 def _label(errand: Errand) -> str:

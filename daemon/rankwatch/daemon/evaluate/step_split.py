@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rankwatch.daemon.sources.decoding import short
@@ -146,14 +145,12 @@ class StepSplitAccount:
             split.caveats.append(shares.NO_LOADER)
 
 
-def _outside_pauses(steps: list[Share], timeline: Timeline) -> Iterable[Share]:
-    def paused(since: float, until: float) -> float:
-        return timeline.covered(since, until, _LEFT_OUT)
-
-    def chosen() -> Iterator[Share]:
-        for each in steps:
-            if paused(each.until - each.seconds, each.until) <= _PAUSED_SHARE * each.seconds:
-                yield each
-
+def _outside_pauses(steps: list[Share], timeline: Timeline) -> list[Share]:
     since = min((each.until - each.seconds for each in steps), default=math.inf)
-    return chosen() if paused(since, math.inf) else steps
+    if not timeline.covered(since, math.inf, _LEFT_OUT):
+        return steps
+    return [
+        each
+        for each in steps
+        if timeline.covered(each.until - each.seconds, each.until, _LEFT_OUT) <= _PAUSED_SHARE * each.seconds
+    ]

@@ -15,7 +15,7 @@ from rankwatch.daemon.sources.decoding import frame_of, path_of
 from rankwatch.daemon.sources.requests import RankRequests
 from rankwatch.diagnosis.model import errands
 from rankwatch.diagnosis.model.activity import MAX_PLACES, SHORTEST_PAUSE_SECONDS, Lull, Phase, Spell
-from rankwatch.diagnosis.model.errands import Errand, Stack, Work
+from rankwatch.diagnosis.model.errands import MAX_ERRAND_RANKS, Errand, Stack, Work
 from rankwatch.diagnosis.model.snapshot import NEVER, Rank
 from rankwatch.proto.v1 import attempt_pb2 as attempt
 from rankwatch.proto.v1 import ingest_pb2 as ingest
@@ -25,7 +25,6 @@ MAX_CALLING_LINES = 4_096
 MAX_SAMPLES = 256  # of one lull. Past that, every other one is dropped
 MAX_SAMPLES_PER_BATCH = 8
 MAX_ERRAND_TIMES = 16  # of each sort, in one message
-MAX_RANKS_NAMED = 64
 
 # A lull is a pause once it is this many of the rank's steps long.
 _STEPS_OF_A_PAUSE = 2
@@ -247,7 +246,7 @@ def _encode(times: Iterable[tuple[int, ErrandTime]]) -> list[peer.ErrandTime]:
         else:
             continue
         message.errand.rank_count += 1
-        message.errand.ranks.extend([number] * (message.errand.rank_count <= MAX_RANKS_NAMED))
+        message.errand.ranks.extend([number] * (message.errand.rank_count <= MAX_ERRAND_RANKS))
     return messages
 
 

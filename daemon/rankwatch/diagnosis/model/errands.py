@@ -6,10 +6,12 @@ import enum
 import hashlib
 import itertools
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 from rankwatch.diagnosis.model.snapshot import Frame
+
+MAX_ERRAND_RANKS = 64  # that are named with one errand
 
 Stack = Sequence[Frame]
 
@@ -50,7 +52,7 @@ def errand_of(stack: Stack, calling_lines: Container[str]) -> Errand:
 
     That stays the same all through an evaluation, while the innermost line does not.
     """
-    frames = list(itertools.takewhile(lambda frame: not _is_in(_MODEL, frame), reversed(stack)))
+    frames = _outside_the_model(stack)
     own = [at for at, frame in enumerate(frames) if not frame.library]
     if not own:
         return UNSEEN
@@ -74,7 +76,7 @@ def errand_of(stack: Stack, calling_lines: Container[str]) -> Errand:
 
 def place_of(stack: Stack) -> str:
     """Equal in later runs, unless the user's innermost line has moved. Python's own frames are left out."""
-    frames = list(itertools.takewhile(lambda frame: not _is_in(_MODEL, frame), reversed(stack)))
+    frames = _outside_the_model(stack)
     theirs = (frame for frame in frames if not frame.library or "-packages/" in frame.file)
     line = next((frame.line for frame in reversed(frames) if not frame.library), 0)
     return place_key(line, *((frame.short_file, frame.function) for frame in theirs))
@@ -89,15 +91,15 @@ def site_of(frame: Frame) -> str:
 
 
 def is_compiling(stack: Stack) -> bool:
-    return any(_matches(COMPILING, stack))
+    return _has(COMPILING, stack)
 
 
 def is_in_a_checkpoint(stack: Stack) -> bool:
-    return any(_matches(_CHECKPOINT, stack))
+    return _has(_CHECKPOINT, stack)
 
 
 def is_at_a_file_lock(stack: Stack) -> bool:
-    return any(_matches(_LOCK, stack))
+    return _has(_LOCK, stack)
 
 
 def is_waiting(stack: Stack) -> bool:
@@ -106,7 +108,12 @@ def is_waiting(stack: Stack) -> bool:
 
 def is_in_a_request(stack: Stack, request_lines: Container[str]) -> bool:
     """Nothing tells all the ways of waiting for a client, so a server is taken to wait unless this holds."""
-    return any(_matches(_REQUEST, stack)) or any(site_of(frame) in request_lines for frame in stack)
+    return _has(_REQUEST, stack) or any(site_of(frame) in request_lines for frame in stack)
+
+
+def _outside_the_model(stack: Stack) -> list[Frame]:
+    """Outermost first."""
+    return list(itertools.takewhile(lambda frame: not _is_in(_MODEL, frame), reversed(stack)))
 
 
 def _leads_on(frame: Frame, calling_lines: Container[str]) -> bool:
@@ -114,8 +121,8 @@ def _leads_on(frame: Frame, calling_lines: Container[str]) -> bool:
     return site_of(frame) in calling_lines or "-packages/" not in frame.file or "/torch/" in frame.file
 
 
-def _matches(pattern: str, stack: Stack) -> Iterator[bool]:
-    return (_is_in(pattern, frame) for frame in stack)
+def _has(pattern: str, stack: Stack) -> bool:
+    return any(_is_in(pattern, frame) for frame in stack)
 
 
 def _is_in(pattern: str, frame: Frame) -> bool:

@@ -15,6 +15,7 @@ MAX_STRETCHES = 512
 MAX_LABELS = 64
 MAX_CULPRITS = 64  # of one hang
 OTHER_LABELS = "(others)"
+LEAST_LOSS_SECONDS = 0.01  # that is charged to a rank or a host
 MAX_SUSPENSIONS = 64
 HANGS = Phase.HANG, Phase.LONG_WAIT
 NOT_STEPPING = Phase.SUSPENDED, Phase.EXPECTED, Phase.CHECKPOINT, Phase.PAUSE, *HANGS

@@ -163,7 +163,7 @@ def _is_waited_for(stall: Stall, number: int) -> bool:
         seconds, is_late = patience.seconds_in_a_request(context, rank, stall.judged_at), False
         if seconds < job.stall_after:
             return True
-    return not is_late and seconds < patience.WORK_PATIENCE * job.stall_after and _works(stall, number)
+    return not is_late and seconds < patience.work_limit(job) and _works(stall, number)
 
 
 def _works(stall: Stall, number: int) -> bool:

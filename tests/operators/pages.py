@@ -2,8 +2,6 @@
 
 import html
 import re
-import urllib.error
-import urllib.parse
 import urllib.request
 
 from rankwatch.daemon.serve.overview import watched_jobs

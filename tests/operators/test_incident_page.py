@@ -2,8 +2,6 @@
 
 import re
 import urllib.error
-import urllib.parse
-import urllib.request
 
 import pytest
 

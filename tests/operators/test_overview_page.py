@@ -6,7 +6,6 @@ import re
 import time
 import urllib.error
 import urllib.parse
-import urllib.request
 
 import pytest
 

@@ -129,16 +129,17 @@ def test_after_an_upgrade_a_job_goes_on_from_its_stored_attempt(restart):
     assert sim.incident.id == first.id and report.split.waits == pytest.approx(16, abs=0.7)
 
 
-def test_a_hang_that_began_while_no_sidecar_ran_is_not_the_one_before(restart):
+@pytest.mark.parametrize("seconds", [2.5, 40])
+def test_a_hang_that_began_while_no_sidecar_ran_is_not_the_one_before(restart, seconds):
     sim = steps(Sim(3, host=restart.host), 5)
     waiting = sim.start([0, 2])
-    sim.advance(40)
+    sim.advance(seconds)
     for operation in [*waiting, sim[1].start()]:
         operation.end()
     sim.start([0, 2])
     restart()
     second, first = sim.advance(8).incidents
-    assert (first.open, second.open, first.lost_seconds) == (False, True, pytest.approx(40, abs=0.3))
+    assert (first.open, second.open, first.lost_seconds) == (False, True, pytest.approx(seconds, abs=0.3))
 
 
 @pytest.mark.parametrize("down", [1, 6])

@@ -6,6 +6,8 @@ from rankwatch.diagnosis.checks import Finding
 from rankwatch.diagnosis.checks.kinds import policy_of
 from rankwatch.proto.v1.query_pb2 import Incident, Place
 
+_SLACK_SECONDS = 1.0  # by which two sidecars may differ on the length of one wait
+
 
 def is_same_fault(new: Finding, old: Finding) -> bool:
     if policy_of(old.kind).is_about_pace:
@@ -71,6 +73,16 @@ def is_another_wait(new: Finding, old: Finding) -> bool:
         and may_end(old)
         and new.waited_seconds < old.waited_seconds
         and (place_of(new) != place_of(old))
+    )
+
+
+def is_a_later_wait(finding: Finding, incident: Incident, wall_time: float) -> bool:
+    """Than that of an incident which an earlier sidecar left open."""
+    if not (waited := finding.waited_seconds):
+        return False
+    is_elsewhere = may_end(finding) and finding.focus and not is_at(incident, finding)
+    return waited + _SLACK_SECONDS < incident.evidence.waited_seconds or bool(
+        is_elsewhere and wall_time - waited > incident.opened_at
     )
 
 

@@ -20,6 +20,7 @@ from rankwatch.history.incidents.evidence import describe
 from rankwatch.history.incidents.fault_stacks import FaultStacks
 from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.incidents.sameness import (
+    is_a_later_wait,
     is_another_wait,
     is_at,
     is_same_fault,
@@ -168,7 +169,7 @@ class IncidentTracker:
             unmatched.remove(cause)
             self._found(cause, finding, job, now)
             return
-        earlier = self._still_open_like(finding)
+        earlier = self._still_open_like(finding, now)
         if earlier and _stays_open(earlier.kind) and not is_at(earlier, finding):
             self._note_recurrence(earlier, finding, now)
         elif earlier or len(self._faults) + len(self._still_open) < MAX_OPEN + (
@@ -299,10 +300,9 @@ class IncidentTracker:
             return CloseReason.JOB_STOPPED
         return CloseReason.JOB_ENDED if any(rank.departure for rank in ranks) else usual
 
-    def _still_open_like(self, finding: Finding) -> Incident | None:
+    def _still_open_like(self, finding: Finding, now: Now) -> Incident | None:
         kindred = [each for each in self._still_open if _stays_open(each.kind) == _stays_open(finding.kind)]
-        if waited := finding.waited_seconds:  # a shorter wait than an incident's is a later one
-            kindred = [each for each in kindred if each.evidence.waited_seconds <= waited + _REFRESH_SECONDS]
+        kindred = [each for each in kindred if not is_a_later_wait(finding, each, now.wall)]
         if policy_of(finding.kind).is_about_pace:
             kindred = [each for each in kindred if each.kind == finding.kind]
         alike = [each for each in kindred if is_at(each, finding)] + [

@@ -1,5 +1,6 @@
 """`rankwatch daemon` starting, stopping and meeting a hostile machine."""
 
+import contextlib
 import json
 import resource
 import signal
@@ -105,6 +106,26 @@ def test_incidents_are_read_after_their_writer_was_killed_in_the_middle(folder):
     assert subprocess.run([sys.executable, "-c", script, store.path]).returncode == -signal.SIGKILL
     assert store.path.with_name("incidents.sqlite-journal").exists()
     assert [each["id"] for each in json.loads(rankwatch("incidents", "--json").stdout)["incidents"]] == ["1"]
+
+
+def test_a_kill_loses_no_incident_that_waits_for_a_slow_store(unstarted_sidecar, start, folder):
+    sidecar = unstarted_sidecar.start()
+    with contextlib.closing(sqlite3.connect(Store(sidecar.state_dir).path)) as other:
+        other.execute("BEGIN IMMEDIATE")  # which holds up writers as a slow disk does, and lets readers in
+        start("faults.wrong_reduction").succeed()
+        incident = sidecar.incident(lambda found: not found["open"])
+        until(lambda: [each for each in sidecar.stored_incidents() if not each.open], "a note of the close")
+        sidecar.stop(signal.SIGKILL)
+    assert json.loads(rankwatch("incidents", "--json").stdout) == {"incidents": [incident]}
+    told = f"--on-incident=(cat; echo) >> {folder}/told"
+    assert sidecar.start("--report-dir", folder / "reports", told).incidents() == [incident]
+    sidecar.stop()
+    notices = filter(None, (folder / "told").read_text().splitlines())
+    assert [json.loads(each)["event"] for each in notices] == ["opened", "closed"]
+    (report,) = (folder / "reports").glob("*.json")
+    assert json.loads(report.read_text())["incident"] == incident
+    assert not list(sidecar.state_dir.glob("unsaved*"))
+    assert [each.id for each in sidecar.stored_incidents()] == [incident["id"]]
 
 
 def test_it_starts_on_a_full_disk_and_saves_once_there_is_room(unstarted_sidecar, start):

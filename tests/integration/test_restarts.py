@@ -67,7 +67,7 @@ def test_seven_kills_leave_hangs_their_one_cost_and_the_job_its_goodput(cluster,
     def hangs(count):
         return until(
             lambda: (found := [i for i in lead.incidents() if i["kind"] == "absent"])[count - 1 :] and found,
-            "a hang",
+            lambda: f"hang {count}: {[(verdict(i), i['summary']) for i in lead.incidents()]}\n{lead.log}",
         )
 
     restart(cluster, 0)
@@ -84,6 +84,7 @@ def test_seven_kills_leave_hangs_their_one_cost_and_the_job_its_goodput(cluster,
     restart(cluster, 0)
     ranks.allow("hang-1")
     hangs(2)
+    until(lambda: len(lead.stored_incidents()) >= 2, "the note that a thread makes of it")
     lead.stop(signal.SIGKILL)
     time.sleep(1.5)
     ranks.allow("go-1")  # it ends while no sidecar runs

@@ -14,6 +14,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from rankwatch.client import Client, SidecarUnavailable
+from rankwatch.history.sinks.store import Store
 from support.forks import ForkedProcess, ForkServer
 from support.waiting import until
 
@@ -96,6 +97,10 @@ class SidecarProcess:
 
     def incidents(self):
         return self._poll("/api/v1/incidents")["incidents"]
+
+    def stored_incidents(self):
+        """What the next sidecar would find."""
+        return Store(self.state_dir).load()[0]
 
     def jobs(self):
         return self._poll("/api/v1/jobs")["jobs"]

@@ -8,6 +8,7 @@ from rankwatch.diagnosis.checks.kinds import KINDS, Policy
 from rankwatch.history import sinks
 from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.sink_writer import SinkWriters
+from rankwatch.history.unsaved import UnsavedFile
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.sim import Sim
 
@@ -32,7 +33,7 @@ def test_a_sink_is_one_file(tmp_path, monkeypatch):
     (tmp_path / "journal.py").write_text(example("history/sinks/journal.py"))
     monkeypatch.setattr(sinks, "__path__", [*sinks.__path__, str(tmp_path)])
     monkeypatch.setenv("RANKWATCH_JOURNAL", str(tmp_path / "journal"))
-    writers = SinkWriters(sinks.open_sinks(sinks.Folders(tmp_path)))
+    writers = SinkWriters(sinks.open_sinks(sinks.Folders(tmp_path)), UnsavedFile(tmp_path))
     del sys.modules[f"{sinks.__name__}.journal"]
     IncidentRegistry([], writers).put(Incident(id="1", kind="absent", open=True))
     writers.close()

@@ -159,7 +159,8 @@ def test_the_list_from_report_folders_is_safe_in_a_shell_line(folder):
 
 def test_a_state_folder_of_an_earlier_release_is_read_by_host_and_time(folder):
     incidents = [fault(days_ago=2), fault("other"), fault()]
-    writers = SinkWriters([Store(folder / "state")])
+    store = Store(folder / "state")
+    writers = SinkWriters([store], store.unsaved)
     for incident in incidents:
         IncidentRegistry([], writers).put(incident)
     writers.close()

@@ -4,7 +4,9 @@ import contextlib
 import json
 import shutil
 import sqlite3
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,9 +17,11 @@ from rankwatch.history.report_format import MAX_REPORT_BYTES, ReportError, read_
 from rankwatch.history.sink_writer import SinkWriters
 from rankwatch.history.sinks import IncidentRecord
 from rankwatch.history.sinks.store import Store
+from rankwatch.history.unsaved import MAX_UNSAVED, UnsavedFile
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 from support.sim import MemorySink
+from support.waiting import until
 
 DATA = Path(__file__).parent.parent / "data"
 REPORT = DATA / "report-v1.json"
@@ -69,7 +73,7 @@ def test_a_store_of_version_1_is_read_as_it_is_and_migrates_at_its_first_write(t
 
 def test_the_oldest_closed_incidents_make_room_on_disk_too(tmp_path):
     store = Store(tmp_path)
-    saver = SinkWriters([store])
+    saver = SinkWriters([store], store.unsaved)
     incidents = registry.IncidentRegistry([], saver)
     incidents.put(closed(0, open=True))
     for number in range(1, registry.MAX_INCIDENTS + 5):
@@ -115,6 +119,39 @@ def test_a_damaged_row_is_counted_and_the_rest_is_read(tmp_path):
     store.write({key: IncidentRecord(Incident(), document) for key, document in documents.items()})
     assert store.load() == ([closed(1)], 2)
     assert sqlite3.connect(store.path).execute("SELECT count(*) FROM incidents").fetchone() == (3,)
+
+
+def record(number, updated_at, summary=""):
+    incident = closed(number, updated_at=updated_at, summary=summary)
+    return IncidentRecord(incident, json.dumps(to_document(incident)))
+
+
+@pytest.mark.parametrize("is_a_side_store", [False, True])
+def test_what_was_left_unsaved_is_read_unless_it_is_older_or_damaged(tmp_path, is_a_side_store):
+    store = Store(tmp_path / "left")
+    store.write({"1": record(1, 5, "stored"), "2": record(2, 5, "stored")})
+    store.unsaved.write([record(1, 4, "noted"), record(2, 5, "noted"), record(3, 1, "noted")])
+    (path,) = store.path.parent.glob("unsaved*")
+    path.write_bytes(b"\0\0\xff\n[]\n" + path.read_bytes() + b'{"id": "4", "ki')
+    assert path.stat().st_mode & 0o077 == 0
+    assert [each.incident.id for each in store.left_unsaved()] == ["2", "3"]
+    if is_a_side_store:
+        side, store = store, Store(tmp_path)
+        store.take_in(side)
+        assert not path.exists()
+    assert [each.summary for each in store.load()[0]] == ["stored", "noted", "noted"]
+
+
+def test_only_the_latest_incidents_are_noted_for_a_sink_that_hangs(tmp_path):
+    unsaved, goes_on = UnsavedFile(tmp_path), threading.Event()
+    writers = SinkWriters([SimpleNamespace(write=lambda changes: changes and goes_on.wait(60))], unsaved)
+    for number in range(MAX_UNSAVED + 3):
+        writers.submit(str(number), record(number, 0))
+    latest = list(map(str, range(3, MAX_UNSAVED + 3)))
+    until(lambda: [each.incident.id for each in unsaved.read()] == latest, "the note")
+    goes_on.set()
+    writers.close()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_jobs_name_cannot_put_a_report_elsewhere(tmp_path):

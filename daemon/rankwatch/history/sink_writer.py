@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
 from rankwatch.history.sinks import IncidentRecord, Sink, SinkError
+from rankwatch.history.unsaved import UnsavedFile
 
 # Changes that wait for a failing sink. Past this the oldest is dropped, deletions first.
 MAX_UNWRITTEN = 4_096
@@ -25,8 +26,12 @@ log = logging.getLogger(__name__)
 
 
 class SinkWriters:
-    def __init__(self, sinks: Iterable[Sink]) -> None:
+    def __init__(self, sinks: Iterable[Sink], unsaved: UnsavedFile) -> None:
+        self._unsaved = unsaved
         self._writers = [Writer(sink.write, type(sink).__name__) for sink in sinks]
+        self._noter = Writer[None](self._note_unsaved, "Unsaved incidents")
+        for writer in self._writers:
+            writer.on_written = self._note_soon
 
     @property
     def problem(self) -> str:
@@ -35,17 +40,29 @@ class SinkWriters:
     def submit(self, incident_id: str, entry: IncidentRecord | None) -> None:
         for writer in self._writers:
             writer.submit(incident_id, entry)
+        self._note_soon()
 
     def close(self) -> None:
         for writer in self._writers:
             writer.close()
+        self._noter.close()
+
+    def _note_soon(self) -> None:
+        self._noter.submit("", None)
+
+    def _note_unsaved(self, changes: Mapping[str, None]) -> None:
+        if changes:  # until the first, an earlier sidecar's note is still needed
+            pending = {key: each for writer in self._writers for key, each in writer.pending().items()}
+            self._unsaved.write(list(filter(None, pending.values())))
 
 
 class Writer(Generic[_Record]):
     def __init__(self, write: Callable[[Mapping[str, _Record | None]], None], name: str) -> None:
         self.problem = ""
         self._write_changes, self._name = write, name
+        self.on_written: Callable[[], None] = lambda: None
         self._unwritten: dict[str, _Record | None] = {}
+        self._writing: dict[str, _Record | None] = {}
         self._changed = threading.Condition()
         self._closing = False
         with _LOGGING:
@@ -63,6 +80,10 @@ class Writer(Generic[_Record]):
                 del self._unwritten[next(itertools.chain(deletions, self._unwritten))]
             self._changed.notify()
 
+    def pending(self) -> dict[str, _Record | None]:
+        with self._changed:
+            return self._writing | self._unwritten
+
     def close(self) -> None:
         with self._changed:
             self._closing = True
@@ -76,10 +97,12 @@ class Writer(Generic[_Record]):
                 if self.problem:
                     self._changed.wait_for(lambda: self._closing, _RETRY_SECONDS)
                 self._changed.wait_for(lambda: self._unwritten or self._closing or self.problem)
-                changes, self._unwritten, closing = self._unwritten, {}, self._closing
-            if (changes or self.problem) and not self._write(changes):
-                with self._changed:
-                    self._unwritten = changes | self._unwritten
+                self._writing, self._unwritten, closing = self._unwritten, {}, self._closing
+            is_written = not (self._writing or self.problem) or self._write(self._writing)
+            with self._changed:
+                self._unwritten, self._writing = self._unwritten if is_written else self.pending(), {}
+            if is_written:
+                self.on_written()
 
     def _write(self, changes: Mapping[str, _Record | None]) -> bool:
         problem = ""

@@ -34,7 +34,7 @@ from rankwatch.history.clock import read_clock
 from rankwatch.history.incidents.registry import IncidentRegistry
 from rankwatch.history.job_report_files import writing_job_reports
 from rankwatch.history.sink_writer import SinkWriters, Writer
-from rankwatch.history.sinks import Folders, SinkError, open_sinks
+from rankwatch.history.sinks import Folders, IncidentRecord, SinkError, open_sinks
 from rankwatch.history.sinks.store import Store, StoreError, StoreUnwritable
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
@@ -66,13 +66,16 @@ async def _serve(settings: Settings) -> None:
         stack.enter_context(claim_socket(settings.socket))
         port = stack.enter_context(bind_port(settings.http))
         own_folder = claim_store_folder(settings, stack)
-        sidecar = Sidecar(settings, _open_registry(settings, own_folder, stack), read_clock())
+        registry, left_unsaved = _open_registry(settings, own_folder, stack)
+        sidecar = Sidecar(settings, registry, read_clock())
         stack.callback(sidecar.save_carryovers)
         sidecar.http_address = join_address(*port.getsockname()[:2])
 
         stack.push_async_callback(_let_calls_unwind)
         if settings.webhook or settings.on_incident:
             await stack.enter_async_context(notifying(sidecar, own_folder))
+        for record in left_unsaved:  # as changes, since their notices may not have gone out either
+            registry.put(record.incident)
         network = Network(sidecar)
         stack.push_async_callback(network.stop)
         await network.start()
@@ -107,13 +110,15 @@ async def _let_calls_unwind() -> None:
 
 def _open_registry(
     settings: Settings, own_folder: Path, stack: contextlib.AsyncExitStack
-) -> IncidentRegistry:
+) -> tuple[IncidentRegistry, list[IncidentRecord]]:
+    """Also gives the changes that a killed sidecar had no time to store."""
     store = Store(own_folder)
     stored: list[Incident] = []
     attempts: list[Attempt] = []
+    left_unsaved: list[IncidentRecord] = []
     try:
-        stored, damaged = store.load()
-        attempts = store.load_attempts()
+        stored, damaged = store.load_rows()
+        attempts, left_unsaved = store.load_attempts(), store.left_unsaved()
         store.prepare()
     except StoreError as error:
         if not isinstance(error, StoreUnwritable) and not settings.is_unattended:
@@ -122,7 +127,7 @@ def _open_registry(
         if damaged:
             log.warning("%d incidents in %s cannot be read, and are left as they are", damaged, store.path)
     try:
-        writers = SinkWriters(open_sinks(Folders(own_folder, settings.report_dir)))
+        writers = SinkWriters(open_sinks(Folders(own_folder, settings.report_dir)), store.unsaved)
     except SinkError as error:
         raise StartupError(str(error)) from error
     stack.callback(writers.close)
@@ -134,7 +139,7 @@ def _open_registry(
     stack.callback(registry.attempts.save_running)
     if settings.report_dir:
         stack.enter_context(writing_job_reports(settings.report_dir, registry))
-    return registry
+    return registry, left_unsaved
 
 
 async def _check_until(stop: asyncio.Event, sidecar: Sidecar, network: Network) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rankwatch.history.documents import from_document, incident_from_document, to_document
-from rankwatch.history.sinks import NO_SPACE, Changes, Folders, SinkError
+from rankwatch.history.sinks import NO_SPACE, Changes, Folders, IncidentRecord, SinkError
+from rankwatch.history.unsaved import UnsavedFile
 from rankwatch.proto.v1.attempt_pb2 import Attempt
 from rankwatch.proto.v1.query_pb2 import Incident
 
@@ -38,6 +39,7 @@ class Store:
 
     def __init__(self, state_dir: Path) -> None:
         self.path = state_dir / FILE_NAME
+        self.unsaved = UnsavedFile(state_dir)
 
     @staticmethod
     def side_folder(state_dir: Path, number: int) -> Path:
@@ -45,7 +47,7 @@ class Store:
 
     def take_in(self, side: Store) -> None:
         """Moves its rows here. Those of one run are newer there, since it ran after this store's writer."""
-        side.prepare()
+        side.write({each.incident.id: each for each in side.left_unsaved()})
         with self._connection("rwc") as connection:
             _create(connection)
             connection.execute("ATTACH ? AS side", (f"{side.path.absolute().as_uri()}?mode=rw",))
@@ -53,6 +55,7 @@ class Store:
             connection.execute("INSERT OR REPLACE INTO main.attempts SELECT * FROM side.attempts")
             connection.commit()
             side.path.unlink()
+        side.unsaved.write([])
 
     def prepare(self) -> None:
         """Make the file if it is missing, and fail now if it cannot be written."""
@@ -60,6 +63,18 @@ class Store:
             _create(connection)
 
     def load(self) -> tuple[list[Incident], int]:
+        """As `load_rows`, with what their writer has had no time to store."""
+        noted = self.unsaved.read()  # first, since a running writer moves them from there to the rows
+        stored, damaged = self.load_rows()
+        latest = {each.id: each for each in (*stored, *(new.incident for new in _newer(noted, stored)))}
+        return sorted(latest.values(), key=lambda incident: incident.opened_at), damaged
+
+    def left_unsaved(self) -> list[IncidentRecord]:
+        """None for a store that has been moved away."""
+        noted = self.unsaved.read()
+        return _newer(noted, self.load_rows()[0]) if noted and self.exists() else []
+
+    def load_rows(self) -> tuple[list[Incident], int]:
         """The incidents, oldest first, and the number of rows that could not be read."""
         if not self.exists():
             return [], 0
@@ -143,6 +158,12 @@ def side_stores(state_dir: Path) -> list[Store]:
     with contextlib.suppress(OSError):
         return [Store(each.parent) for each in sorted(state_dir.glob(f"{_SIDE_PREFIX}*/{FILE_NAME}"))]
     return []
+
+
+def _newer(noted: list[IncidentRecord], stored: list[Incident]) -> list[IncidentRecord]:
+    """After a power cut, a note may be older than its row."""
+    stored_at = {each.id: each.updated_at for each in stored}
+    return [each for each in noted if each.incident.updated_at >= stored_at.get(each.incident.id, 0)]
 
 
 def _keep_private(path: Path) -> None:

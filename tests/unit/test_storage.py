@@ -134,7 +134,7 @@ def test_what_was_left_unsaved_is_read_unless_it_is_older_or_damaged(tmp_path, i
     (path,) = store.path.parent.glob("unsaved*")
     path.write_bytes(b"\0\0\xff\n[]\n" + path.read_bytes() + b'{"id": "4", "ki')
     assert path.stat().st_mode & 0o077 == 0
-    assert [each.incident.id for each in store.left_unsaved()] == ["2", "3"]
+    assert [each.incident.id for each in store.left_unsaved(store.load_rows()[0])] == ["2", "3"]
     if is_a_side_store:
         side, store = store, Store(tmp_path)
         store.take_in(side)

@@ -100,7 +100,9 @@ class Writer(Generic[_Record]):
                 self._writing, self._unwritten, closing = self._unwritten, {}, self._closing
             is_written = not (self._writing or self.problem) or self._write(self._writing)
             with self._changed:
-                self._unwritten, self._writing = self._unwritten if is_written else self.pending(), {}
+                if not is_written:
+                    self._unwritten = self.pending()
+                self._writing = {}
             if is_written:
                 self.on_written()
 

@@ -118,7 +118,7 @@ def _open_registry(
     left_unsaved: list[IncidentRecord] = []
     try:
         stored, damaged = store.load_rows()
-        attempts, left_unsaved = store.load_attempts(), store.left_unsaved()
+        attempts, left_unsaved = store.load_attempts(), store.left_unsaved(stored)
         store.prepare()
     except StoreError as error:
         if not isinstance(error, StoreUnwritable) and not settings.is_unattended:

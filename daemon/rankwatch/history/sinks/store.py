@@ -47,7 +47,8 @@ class Store:
 
     def take_in(self, side: Store) -> None:
         """Moves its rows here. Those of one run are newer there, since it ran after this store's writer."""
-        side.write({each.incident.id: each for each in side.left_unsaved()})
+        stored, _ = side.load_rows()
+        side.write({each.incident.id: each for each in side.left_unsaved(stored)})
         with self._connection("rwc") as connection:
             _create(connection)
             connection.execute("ATTACH ? AS side", (f"{side.path.absolute().as_uri()}?mode=rw",))
@@ -69,10 +70,9 @@ class Store:
         latest = {each.id: each for each in (*stored, *(new.incident for new in _newer(noted, stored)))}
         return sorted(latest.values(), key=lambda incident: incident.opened_at), damaged
 
-    def left_unsaved(self) -> list[IncidentRecord]:
-        """None for a store that has been moved away."""
-        noted = self.unsaved.read()
-        return _newer(noted, self.load_rows()[0]) if noted and self.exists() else []
+    def left_unsaved(self, stored: list[Incident]) -> list[IncidentRecord]:
+        """`stored` is from `load_rows`. A store that has been moved away has left nothing."""
+        return _newer(self.unsaved.read(), stored) if self.exists() else []
 
     def load_rows(self) -> tuple[list[Incident], int]:
         """The incidents, oldest first, and the number of rows that could not be read."""
